@@ -1,0 +1,47 @@
+"""A plan: which device holds which shard of which weight."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from sharding.config.targets import Target
+from sharding.config.types import Config, Rule
+from sharding.plan.outline import Outline, Weight
+from sharding.theta import ShardedTensor
+from sharding.theta.placement import Placement
+
+
+@dataclass(frozen=True)
+class PlacedWeight:
+    weight: Weight
+    sharded: ShardedTensor  # `Replicated` in a stage of one device
+    rule: Rule | None  # the rule that decided, if one matched
+
+
+@dataclass(frozen=True)
+class Device:
+    id: int
+    stage: int
+    rank: int
+    weight_bytes: int
+    cache_bytes: int
+    memory: int | None  # its budget
+
+
+@dataclass(frozen=True)
+class Stage:
+    index: int
+    layers: range
+    devices: tuple[Device, ...]  # by rank
+    target: Target
+    compiler_flags: tuple[str, ...]
+    weights: Mapping[str, PlacedWeight]  # by `Weight.name`
+    caches: Mapping[str, Placement]  # by `Cache.name`; a split is of dimension 2, the heads
+
+
+@dataclass(frozen=True)
+class Plan:
+    config: Config
+    outline: Outline
+    limits: Mapping[str, int]  # with the defaults filled in
+    stages: tuple[Stage, ...]
+    warnings: tuple[str, ...] = ()
