@@ -1,0 +1,120 @@
+"""What a host needs to know to load and drive a bundle's modules."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+VERSION = 1
+
+Dimension = int | str  # a number, a name bounded under `limits`, or an expression of such names
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    name: str
+    dtype: str
+    shape: tuple[Dimension, ...]
+
+
+@dataclass(frozen=True)
+class InputSpec(TensorSpec):
+    below: int | None = None  # the values index a table of this many rows
+    default: int | None = None  # what fills the input if the user gives none
+
+
+@dataclass(frozen=True)
+class Piece:
+    """Index ranges of a stored tensor, and the index of the parameter at which they land."""
+
+    key: str
+    ranges: tuple[tuple[int, int], ...]
+    at: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Parameter:
+    """A row-major tensor in scope `model`: pieces of the checkpoint, or a small table of integers."""
+
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+    pieces: tuple[Piece, ...] = ()
+    values: tuple[int, ...] | None = None
+
+
+@dataclass(frozen=True)
+class File:
+    name: str
+    sha256: str
+
+
+@dataclass(frozen=True)
+class Device:
+    id: int
+    module: File
+    parameters: tuple[Parameter, ...]
+    caches: tuple[TensorSpec, ...]  # passed after the stage's arguments, and updated in place
+    archive: File | None = None  # after `pack`, the parameters
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str  # as the config spells it, normalised
+    driver: str  # IREE's: local-task, cuda, hip, vulkan or metal
+    architecture: str  # what the code was really built for; for a CPU, the machine: x86_64 or aarch64
+    features: tuple[str, ...]  # the CPU features that the code needs
+    flags: tuple[str, ...]  # given to iree-compile
+
+
+@dataclass(frozen=True)
+class Stage:
+    layers: tuple[int, int]  # the first and the last
+    target: Target
+    arguments: tuple[TensorSpec, ...]  # each a model input or a result of the stage before, by name
+    results: tuple[TensorSpec, ...]  # the same on every rank
+    imports: tuple[str, ...]  # the collectives that the host provides
+    devices: tuple[Device, ...]  # by rank
+
+
+@dataclass(frozen=True)
+class Factory:
+    source: str  # a Python file, relative to the bundle unless the config's was absolute, or a module's name
+    function: str
+    layers: str
+
+
+@dataclass(frozen=True)
+class Model:
+    family: str
+    kind: Literal["decoder", "forward"]  # a decoder has `prefill` and `decode`
+    dtype: str
+    settings: dict[str, Any]  # from config.json, as compiled in
+    inputs: tuple[InputSpec, ...]
+    outputs: tuple[TensorSpec, ...]
+    page_size: int | None = None
+    refill_at: int | None = None  # a row that grows past this length is prefilled again
+    factory: Factory | None = None
+
+
+@dataclass(frozen=True)
+class Stored:
+    dtype: str
+    shape: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Weights:
+    location: str | None  # hf://name@commit, or a path from the bundle unless the config's was absolute
+    tensors: dict[str, Stored]  # by key
+    ties: dict[str, str]  # a weight's name, to the key of another weight whose bytes it reads
+
+
+@dataclass(frozen=True)
+class Manifest:
+    version: int
+    shardc: str
+    iree: str
+    model: Model
+    limits: dict[str, int]
+    weights: Weights
+    stages: tuple[Stage, ...]
+    files: tuple[File, ...] = ()  # after `pack`, the tokenizer and its kin
