@@ -1,0 +1,92 @@
+"""The `shardc` command."""
+
+import importlib
+import importlib.util
+from typing import Any
+
+import click
+
+from sharding.errors import InputError, did_you_mean
+
+from .failures import WANTS_JSON, reported
+
+# Each command's module, in the order of use. It is imported on demand, so no command pays for another.
+COMMANDS = {
+    "inspect": "planning",
+    "init": "planning",
+    "plan": "planning",
+    "export": "exporting",
+    "verify": "exporting",
+    "run": "running",
+    "pack": "running",
+    "targets": "housekeeping",
+    "cache": "housekeeping",
+    "schema": "planning",
+}
+
+
+class Shardc(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in COMMANDS or not importlib.util.find_spec(f".{COMMANDS[cmd_name]}", __package__):
+            return None
+        members = vars(importlib.import_module(f".{COMMANDS[cmd_name]}", __package__)).values()
+        return next((it for it in members if isinstance(it, click.Command) and it.name == cmd_name), None)
+
+    def resolve_command(
+        self, ctx: click.Context, args: list[str]
+    ) -> tuple[str | None, click.Command | None, list[str]]:
+        if args[0] not in COMMANDS and not ctx.resilient_parsing:
+            hint = did_you_mean(args[0], COMMANDS) or f"see `{ctx.command_path} --help`"
+            raise InputError(f"unknown command `{args[0]}`", hint=hint)
+        return super().resolve_command(ctx, args)
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        ctx.meta[WANTS_JSON] = "--json" in args  # also when the rest of the line does not parse
+        with reported(ctx):
+            return super().parse_args(ctx, args)
+
+    def invoke(self, ctx: click.Context) -> Any:
+        with reported(ctx):
+            return super().invoke(ctx)
+
+
+def print_versions(context: click.Context, _: click.Parameter, wanted: bool) -> None:
+    if not wanted or context.resilient_parsing:
+        return
+    from importlib import metadata
+
+    for package in ("shardc", "torch", "iree-base-compiler", "iree-base-runtime"):
+        try:
+            click.echo(f"{package} {metadata.version(package)}")
+        except metadata.PackageNotFoundError:
+            click.echo(f"{package} is not installed")
+    context.exit()
+
+
+@click.group("shardc", cls=Shardc, context_settings={"help_option_names": ["-h", "--help"]})
+@click.option(
+    "--version",
+    is_flag=True,
+    is_eager=True,
+    expose_value=False,
+    callback=print_versions,
+    help="Show the versions of shardc, torch and IREE.",
+)
+def main() -> None:
+    """Turn a safetensors checkpoint and a YAML file into one IREE module per device.
+
+    \b
+    Example:
+      shardc init hf://HuggingFaceTB/SmolLM2-135M-Instruct --devices 2 -o plan.yaml
+      shardc export plan.yaml -o bundle
+      shardc run bundle --prompt "The capital of France is"
+
+    \b
+    Shell completion (also zsh_source, fish_source):
+      eval "$(_SHARDC_COMPLETE=bash_source shardc)"
+
+    Exit status: 0 done; 1 a check failed; 2 bad input; 3 the compiler, the runtime or the system failed.
+    """

@@ -1,0 +1,18 @@
+import os
+
+import pytest
+
+# These would change what the command line prints. Its consoles read them on import, before any fixture.
+for name in ("GITHUB_ACTIONS", "FORCE_COLOR", "TTY_COMPATIBLE"):
+    os.environ.pop(name, None)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def shared_compile_cache(tmp_path_factory):
+    """One cache for the whole run: never the user's own, and no module is compiled twice by two workers."""
+    run_folder = tmp_path_factory.getbasetemp()
+    if "PYTEST_XDIST_WORKER" in os.environ:
+        run_folder = run_folder.parent
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("SHARDC_CACHE", str(run_folder / "compile-cache"))
+        yield

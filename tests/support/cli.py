@@ -1,0 +1,14 @@
+"""Runs the command line as a user would."""
+
+import sys
+from pathlib import Path
+
+from click.testing import CliRunner
+from shardc_cli.main import main
+
+SHARDC = str(Path(sys.executable).with_name("shardc"))  # for tests that need a process of its own
+
+
+def shardc(*args, env=None):
+    """Run in this process. The result has `exit_code`, `stdout` and `stderr`."""
+    return CliRunner().invoke(main, [str(arg) for arg in args], env=env, catch_exceptions=False)
