@@ -1,18 +1,25 @@
 """A config as frozen values. Positions are kept so that later steps can point at a line."""
 
+import os.path
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Final, Literal
 
 from sharding.config.targets import Target
 from sharding.errors import Position
 
 Size = int | str  # a number, or a product of numbers and the model's sizes: "kv_heads * head_dim"
+Dimension = int | Literal["experts"]  # of the stored tensor, or the one that experts are stacked along
+
+EXPERTS: Final = "experts"
+DEFAULT_LIMITS = {"batch": 4, "context": 2048}
+DTYPE_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2}  # what activations and the cache can be
 
 
 @dataclass(frozen=True)
 class Rule:
     pattern: str
-    split: int | None  # None replicates
+    split: Dimension | None  # None replicates
     unit: Size = 1
     parts: int | tuple[Size, ...] = 1  # so many equal sections, or each section's size
     follow: str | None = None  # how the key of another weight of the same layer ends
@@ -39,12 +46,51 @@ class Factory:
 
 
 @dataclass(frozen=True)
+class Parallel:
+    pipeline: int = 1
+    tensor: int = 1
+    experts: bool = False
+    pipeline_at: Position | None = field(default=None, compare=False)
+    tensor_at: Position | None = field(default=None, compare=False)
+    experts_at: Position | None = field(default=None, compare=False)
+
+
+@dataclass(frozen=True)
+class StageSpec:
+    """A stage as the config asks for it, with what it inherits from the top level filled in."""
+
+    layers: range
+    devices: tuple[int, ...]
+    target: Target
+    memory: int | None = None
+    experts: bool = False
+    compiler_flags: tuple[str, ...] = ()  # the top level's, then its own
+    layers_at: Position | None = field(default=None, compare=False)
+    devices_at: Position | None = field(default=None, compare=False)
+    experts_at: Position | None = field(default=None, compare=False)
+    memory_at: Position | None = field(default=None, compare=False)
+
+
+@dataclass(frozen=True)
 class Config:
     path: Path
     weights: str  # as written: hf://, absolute, or relative to `path`'s folder
-    dtype: str
-    limits: dict[str, int]  # only those that the file gives
-    rules: tuple[Rule, ...]
-    model: Factory | None
-    target: Target
-    compiler_flags: tuple[str, ...]
+    dtype: str = "float32"
+    limits: dict[str, int] = field(default_factory=dict)  # only those that the file gives
+    rules: tuple[Rule, ...] = ()
+    model: Factory | None = None
+    target: Target = field(default_factory=lambda: Target("cpu"))
+    compiler_flags: tuple[str, ...] = ()
+    parallel: Parallel = Parallel()  # applies when `stages` is empty
+    stages: tuple[StageSpec, ...] = ()
+    memory: int | None = None
+    weights_at: Position | None = field(default=None, compare=False)
+    memory_at: Position | None = field(default=None, compare=False)
+    limits_at: dict[str, Position] = field(default_factory=dict, compare=False)
+
+    @property
+    def weights_location(self) -> str:
+        """`weights` as `load_theta` takes it, from any working directory."""
+        if "://" in self.weights:
+            return self.weights
+        return str(self.path.parent / os.path.expanduser(self.weights))

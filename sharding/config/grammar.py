@@ -1,0 +1,123 @@
+"""Every key of a config. The reader and the JSON Schema are both made from these definitions."""
+
+from sharding.config import words
+from sharding.config.fields import Key, ListOf, MapOf, Record, Schema, Word
+from sharding.config.rules import RULES
+from sharding.config.targets import known_targets, parse_target
+from sharding.config.types import DEFAULT_LIMITS, DTYPE_BYTES
+
+VERSION = 1
+MAX_DEVICES = 4096
+MAX_LIMIT = 2**31 - 1  # positions are 32-bit integers
+SCHEMA_FILE = "shardc.schema.json"
+
+_INPUT_DTYPES = [*DTYPE_BYTES, "int64", "int32", "int16", "int8", "uint8", "bool"]
+_COUNT = words.integer(1, MAX_DEVICES)
+_TARGET = Word(
+    "a target such as cpu or cuda:sm_80",
+    lambda node: parse_target(node.text, node.at),
+    {"type": "string", "examples": known_targets()},
+)
+_FLAGS = ListOf(
+    words.text("a flag of iree-compile", "--.+", "write a flag and its value as one item: `--name=value`"),
+    '["--iree-opt-level=O3"]',
+    may_be_empty=True,
+)
+_EXPERTS = Key(words.SWITCH, "Give each rank whole experts, in place of a slice of every expert.", False)
+
+_PARALLEL = Record(
+    {
+        "pipeline": Key(_COUNT, "How many stages the layers are cut into.", 1),
+        "tensor": Key(_COUNT, "How many devices share each stage's weights.", 1),
+        "experts": _EXPERTS,
+    },
+    "parallel: {pipeline: 2, tensor: 2}",
+)
+_STAGE = Record(
+    {
+        "layers": Key(words.LAYERS, "The first and last layer, such as 0-11, or one layer.", required=True),
+        "devices": Key(
+            ListOf(words.integer(0, MAX_DEVICES - 1), "[0, 1]"),
+            "The stage's devices, by rank.",
+            required=True,
+        ),
+        "target": Key(_TARGET, "In place of the top level's target."),
+        "memory": Key(words.MEMORY, "In place of the top level's budget."),
+        "experts": _EXPERTS,
+        "compiler_flags": Key(_FLAGS, "Added after the top level's flags.", ()),
+    },
+    "{layers: 0-11, devices: [0, 1]}",
+)
+_INPUT = Record(
+    {
+        "shape": Key(
+            ListOf(words.EXTENT, "[batch, context, 32]", may_be_empty=True),
+            "A name is a dynamic size, bounded under `limits`.",
+            required=True,
+        ),
+        "dtype": Key(words.choice(_INPUT_DTYPES), "The type of the elements.", "float32"),
+    },
+    "{shape: [batch, context, 32], dtype: float32}",
+)
+_MODEL = Record(
+    {
+        "factory": Key(
+            words.text("`FILE.py:FUNCTION` or `MODULE:FUNCTION`", r"(?:.+\.py|\w+(?:\.\w+)*)\s*:\s*\w+"),
+            "FILE.py:FUNCTION or MODULE:FUNCTION. It takes config.json as a dict and returns an nn.Module.",
+            required=True,
+        ),
+        "layers": Key(
+            words.text("a path of attributes such as `encoder.blocks`", r"[^.\s]+(?:\.[^.\s]+)*"),
+            "The path of the module's list of repeated layers.",
+            required=True,
+        ),
+        "inputs": Key(
+            MapOf(_INPUT, "{x: {shape: [batch, 32]}}"), "The arguments of `forward`, by name.", required=True
+        ),
+    },
+    "model: {factory: net.py:build, layers: blocks, inputs: {x: {shape: [batch, 32]}}}",
+)
+_LIMITS = MapOf(
+    words.integer(1, MAX_LIMIT),
+    "{batch: 4, context: 2048}",
+    known={
+        "batch": f"The most rows in a batch; {DEFAULT_LIMITS['batch']} by default.",
+        "context": f"The most tokens in a row; {DEFAULT_LIMITS['context']} by default, or the model's own if less.",
+    },
+)
+
+CONFIG = Record(
+    {
+        "version": Key(words.integer(1, VERSION), "The version of this format.", VERSION),
+        "weights": Key(
+            words.text("a path or hf://ORG/NAME"),
+            "hf://ORG/NAME[@REVISION], a folder, a .safetensors file or an index; relative to this file.",
+            required=True,
+        ),
+        "parallel": Key(_PARALLEL, "Stages of equal width, cut so that the fullest device holds least."),
+        "stages": Key(
+            ListOf(_STAGE, f"[{_STAGE.example}]"), "The stages spelled out, in place of `parallel`.", ()
+        ),
+        "target": Key(_TARGET, "What the modules are compiled for; cpu by default.", parse_target("cpu")),
+        "dtype": Key(
+            words.choice(list(DTYPE_BYTES)),
+            "Of activations and the cache. Weights stay as stored.",
+            "float32",
+        ),
+        "memory": Key(words.MEMORY, "Each device's budget for weights and cache, such as 24GiB."),
+        "limits": Key(_LIMITS, "The bounds of dynamic sizes. The cache holds batch x context tokens.", ()),
+        "rules": Key(RULES, "Globs over checkpoint keys, laid over the family's. The last match wins.", ()),
+        "compiler_flags": Key(_FLAGS, "Further flags for iree-compile.", ()),
+        "model": Key(_MODEL, "Your own module, in place of a built-in family. It needs --allow-code."),
+    },
+    "weights: hf://HuggingFaceTB/SmolLM2-135M-Instruct",
+)
+
+
+def config_schema() -> Schema:
+    return {
+        "$schema": "http://json-schema.org/draft-07/schema#",
+        "title": "shardc config",
+        **CONFIG.schema(),
+        "not": {"required": ["parallel", "stages"]},
+    }

@@ -1,0 +1,130 @@
+"""From a YAML file to a `Config`, with every check that needs no checkpoint."""
+
+import os.path
+from pathlib import Path
+
+from sharding.config.document import Entries, Node, Scalar, read_document
+from sharding.config.fields import Named, Values
+from sharding.config.grammar import CONFIG, MAX_DEVICES, VERSION
+from sharding.config.rules import build_rules
+from sharding.config.stages import check_stages
+from sharding.config.types import DEFAULT_LIMITS, Config, Factory, InputSpec, Parallel, StageSpec
+from sharding.config.words import parse_integer
+from sharding.errors import InputError, did_you_mean
+
+
+def load_config(path: str | Path) -> Config:
+    path = Path(path)
+    root = read_document(path)
+    _check_version(root)
+    top = CONFIG.read(root, "config")
+    if "parallel" in top and "stages" in top:
+        raise InputError(
+            "`parallel` and `stages` cannot both be given",
+            at=top.at("stages"),
+            hint="keep `parallel` to have the layers cut for you, or `stages` to cut them yourself",
+        )
+    stages = tuple(_stage(stage, top) for stage in top["stages"])
+    check_stages(stages)
+    model = _factory(top["model"], path.parent) if "model" in top else None
+    _check_limits(top)
+    return Config(
+        path=path,
+        weights=top["weights"],
+        dtype=top["dtype"],
+        limits={limit.name: limit.value for limit in top["limits"]},
+        rules=build_rules(top["rules"]),
+        model=model,
+        target=top["target"],
+        compiler_flags=top["compiler_flags"],
+        parallel=_parallel(top["parallel"]) if "parallel" in top else Parallel(),
+        stages=stages,
+        memory=top["memory"],
+        weights_at=top.at("weights"),
+        memory_at=top.at("memory"),
+        limits_at={limit.name: limit.at for limit in top["limits"]},
+    )
+
+
+def _check_version(root: Node) -> None:
+    """Done first: a newer config may well have keys that this version would call misspelt."""
+    entry = root.entries.get("version") if isinstance(root, Entries) else None
+    if entry and isinstance(entry.value, Scalar) and (parse_integer(entry.value.text) or 0) > VERSION:
+        raise InputError(
+            f"this config is of version {entry.value.text}, and this shardc reads up to version {VERSION}",
+            at=entry.value.at,
+            hint="upgrade shardc",
+        )
+
+
+def _parallel(given: Values) -> Parallel:
+    if (devices := given["pipeline"] * given["tensor"]) > MAX_DEVICES:
+        raise InputError(
+            f"`parallel` asks for {devices:,} devices, and the limit is {MAX_DEVICES:,}",
+            at=given.at("tensor"),
+            hint="the number of devices is pipeline x tensor",
+        )
+    return Parallel(
+        pipeline=given["pipeline"],
+        tensor=given["tensor"],
+        experts=given["experts"],
+        pipeline_at=given.at("pipeline"),
+        tensor_at=given.at("tensor"),
+        experts_at=given.at("experts"),
+    )
+
+
+def _stage(given: Values, top: Values) -> StageSpec:
+    return StageSpec(
+        layers=given["layers"],
+        devices=given["devices"],
+        target=given["target"] or top["target"],
+        memory=given["memory"] or top["memory"],
+        experts=given["experts"],
+        compiler_flags=top["compiler_flags"] + given["compiler_flags"],
+        layers_at=given.at("layers"),
+        devices_at=given.at("devices"),
+        experts_at=given.at("experts"),
+        memory_at=given.at("memory") or top.at("memory"),
+    )
+
+
+def _factory(given: Values, folder: Path) -> Factory:
+    source, _, function = (word.strip() for word in given["factory"].rpartition(":"))
+    if not given["inputs"]:
+        hint = "name each argument of `forward`: `inputs: {x: {shape: [batch, 32]}}`"
+        raise InputError("`inputs` is empty", at=given.at("inputs"), hint=hint)
+    return Factory(
+        source=folder / os.path.expanduser(source) if source.endswith(".py") else source,
+        function=function,
+        layers=given["layers"],
+        inputs=tuple(_input(entry) for entry in given["inputs"]),
+        at=given.at("factory"),
+        layers_at=given.at("layers"),
+    )
+
+
+def _input(entry: Named[Values]) -> InputSpec:
+    if not entry.name.isidentifier():
+        hint = "an input is named as its argument of `forward` is"
+        raise InputError(f"`{entry.name}` cannot be the name of an argument", at=entry.at, hint=hint)
+    return InputSpec(entry.name, entry.value["shape"], entry.value["dtype"])
+
+
+def _check_limits(top: Values) -> None:
+    """Each dynamic size has a limit, and each limit bounds something."""
+    inputs = top["model"]["inputs"] if "model" in top else ()
+    dynamic = {size: entry for entry in inputs for size in entry.value["shape"] if isinstance(size, str)}
+    names = [*DEFAULT_LIMITS, *(size for size in dynamic if size not in DEFAULT_LIMITS)]
+    for limit in top["limits"]:
+        if limit.name not in names:
+            hint = did_you_mean(limit.name.lower(), names) or f"the limits are {', '.join(names)}"
+            raise InputError(f"unknown limit `{limit.name}`", at=limit.at, hint=hint)
+    bounded = [*DEFAULT_LIMITS, *(limit.name for limit in top["limits"])]
+    for size, entry in dynamic.items():
+        if size not in bounded:
+            raise InputError(
+                f"the size `{size}` of input `{entry.name}` has no limit",
+                at=entry.value.at("shape"),
+                hint=did_you_mean(size, bounded) or f"bound it: `limits: {{{size}: 1024}}`",
+            )

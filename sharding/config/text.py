@@ -1,0 +1,78 @@
+"""The text of a config file, however an editor saved it."""
+
+import codecs
+import re
+import unicodedata
+from dataclasses import dataclass
+from pathlib import Path
+
+from sharding.errors import InputError, Position
+
+MAX_BYTES = 256 * 1024
+
+# UTF-32's little-endian mark starts with UTF-16's, so it is tried first.
+_MARKS = {
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+}
+# Controls, and the characters that YAML takes for line breaks while editors do not.
+_UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029\ufffe\uffff]")
+
+
+@dataclass(frozen=True)
+class Text:
+    file: str
+    lines: tuple[str, ...]
+
+    def position(self, line: int, column: int, length: int = 1) -> Position:
+        """The place at a line and column that count from 0, cut to the end of that line."""
+        line = min(line, len(self.lines) - 1)
+        text = _UNPRINTABLE.sub("\ufffd", self.lines[line])
+        return Position(self.file, line + 1, column + 1, max(1, min(length, len(text) - column)), text)
+
+
+def read_text(path: Path) -> Text:
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise InputError(
+            f"cannot read the config {path}: {error.strerror}",
+            hint="give the path of a YAML file; `shardc init` writes one",
+        ) from None
+    if len(data) > MAX_BYTES:
+        raise InputError(
+            f"{path} is over {MAX_BYTES // 1024} KiB, the limit for a config",
+            hint="give the path of a YAML file; the checkpoint goes under its `weights` key",
+        )
+    text = Text(str(path), tuple(re.split(r"\r*\n|\r", _decode(data, path).rstrip("\r\n"))))
+    for number, line in enumerate(text.lines):
+        if found := _UNPRINTABLE.search(line):
+            raise InputError(
+                f"YAML does not allow the character {describe_character(found[0])}",
+                at=text.position(number, found.start()),
+                hint="remove it; a config is plain text",
+            )
+    return text
+
+
+def describe_character(character: str) -> str:
+    return f"U+{ord(character):04X} ({unicodedata.name(character, 'a control character').lower()})"
+
+
+def _decode(data: bytes, path: Path) -> str:
+    encoding = next((name for mark, name in _MARKS.items() if data.startswith(mark)), "utf-8")
+    if encoding == "utf-8" and data[:2].count(0) == 1:  # UTF-16 without a mark, as YAML detects it
+        encoding = "utf-16-le" if data[0] else "utf-16-be"
+    try:
+        return data.decode(encoding).lstrip("\ufeff")
+    except UnicodeDecodeError as error:
+        before = data[: error.start].decode(encoding, "replace")
+        text = Text(str(path), tuple(re.split(r"\r?\n", data.decode(encoding, "replace"))))
+        raise InputError(
+            f"the config is not valid {encoding.upper()}",
+            at=text.position(before.count("\n"), len(before.rpartition("\n")[2])),
+            hint="save it as UTF-8",
+        ) from None
