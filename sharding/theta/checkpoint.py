@@ -1,0 +1,94 @@
+"""A checkpoint: its config.json, its weight files' headers and its side files."""
+
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from sharding.errors import InputError, Position, did_you_mean
+from sharding.theta.discovery import discover, read_entry
+from sharding.theta.json_file import JsonFile, read_json_file
+from sharding.theta.source import Folder, Source, stays_inside
+from sharding.theta.storage import FileStorage, WeightFile
+
+HUB_PREFIX = "hf://"
+MAX_CONFIG_BYTES = 10_000_000
+
+
+class Checkpoint:
+    """Opening one reads config.json, the index and the headers, and nothing else."""
+
+    location: str  # an absolute path, or hf://org/name@commit
+    config: dict[str, Any]
+    files: tuple[WeightFile, ...]
+    storages: dict[str, FileStorage]  # by key
+    warnings: tuple[str, ...]
+
+    def __init__(self, location: str | Path) -> None:
+        self._source, entry = _open_source(location)
+        self.location = os.path.join(self._source.location, entry) if entry else self._source.location
+        self._config = self._read_config()
+        self.config = self._config.data
+        found = read_entry(self._source, entry) if entry else discover(self._source, self.config)
+        self.files = tuple(file for file, _ in found.headers)
+        self.storages = {storage.key: storage for _, storages in found.headers for storage in storages}
+        self.warnings = found.warnings
+
+    def file(self, name: str) -> Path | None:
+        """A side file such as tokenizer.json, downloaded if need be; None if the checkpoint has none."""
+        if not stays_inside(name):
+            raise InputError(f"{name!r} is outside the checkpoint {self.location}")
+        return self._source.file(name)
+
+    def config_position(self, key: str) -> Position | None:
+        """Where config.json has `key`, which may be a dotted path such as `rope_scaling.type`."""
+        return self._config.position(key)
+
+    def fetch(self, keys: Iterable[str]) -> None:
+        """Download the files that hold these keys. A quantized weight's key stands for all of its parts."""
+        wanted = set(keys)
+        held = [
+            (name, storage.file.name)
+            for key, storage in self.storages.items()
+            for name in (key, key.rpartition(".weight_")[0] + ".weight")
+            if name in wanted
+        ]
+        if absent := wanted.difference(name for name, _ in held):
+            raise InputError(f"{self.location} has no tensor `{min(absent)}`")
+        self._source.fetch(sorted({file for _, file in held}))
+
+    def _read_config(self) -> JsonFile:
+        where, path = f"{self._source.location}/config.json", self._source.file("config.json")
+        return read_json_file(path, where, MAX_CONFIG_BYTES) if path else JsonFile(where, "", {})
+
+
+def _open_source(location: str | Path) -> tuple[Source, str | None]:
+    """The source, and the file in it if `location` names one."""
+    text = os.fspath(location)
+    if not text or "\0" in text:
+        raise InputError(
+            f"{text!r} is not a path", hint="give a folder, a .safetensors file or hf://org/name"
+        )
+    path = Path(os.path.expanduser(text)).absolute()
+    if ".." in path.parts:  # only the file system knows where `..` leads from a symlink
+        path = (
+            Path(os.path.realpath(path))
+            if os.path.isdir(path)
+            else Path(os.path.realpath(path.parent), path.name)
+        )
+    if os.path.isdir(path):
+        return Folder(path), None
+    if os.path.lexists(path):
+        return Folder(path.parent), path.name
+    raise InputError(f"{text} does not exist", hint=_missing_hint(text, path))
+
+
+def _missing_hint(text: str, path: Path) -> str:
+    if "://" not in text and text.count("/") == 1 and not text.startswith(("/", ".", "~")):
+        fallback = f"for a model on the Hugging Face Hub, write {HUB_PREFIX}{text}"
+    else:
+        fallback = f"weights are a folder, a .safetensors file, an index or {HUB_PREFIX}org/name"
+    try:
+        return did_you_mean(path.name, os.listdir(path.parent)) or fallback
+    except OSError:
+        return fallback

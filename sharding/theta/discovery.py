@@ -1,0 +1,146 @@
+"""Which files of a source are the weights, and whether they agree with their index."""
+
+import posixpath
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from sharding.errors import InputError
+from sharding.theta.header import CONVERT_HINT
+from sharding.theta.json_file import JsonFile, read_json_file
+from sharding.theta.source import Header, Source, stays_inside
+
+MAX_INDEX_BYTES = 100_000_000
+
+_SINGLE = "model.safetensors"
+_INDEX = "model.safetensors.index.json"
+_ADAPTER = "adapter_model.safetensors"
+_OTHER_FORMATS = (".bin", ".pt", ".pth", ".ckpt", ".gguf", ".h5", ".msgpack", ".onnx", ".npz")
+_NUMBERED = re.compile(r".*-\d+-of-0*(?!1\.)[1-9]\d*\.safetensors")
+_AGAIN_HINT = "the index and the files may be of different revisions; download the checkpoint again"
+
+
+@dataclass(frozen=True)
+class Found:
+    headers: list[Header]
+    warnings: tuple[str, ...] = ()
+
+
+def read_entry(source: Source, name: str) -> Found:
+    """The weights that one file stands for: itself, or the files that it is the index of."""
+    if name.endswith(".json"):
+        return Found(_Index(source, name).headers())
+    return Found(source.headers([name]))
+
+
+def discover(source: Source, config: dict[str, Any]) -> Found:
+    """The weights of a folder or repository."""
+    chosen = config.get("transformers_weights")
+    if chosen is not None:
+        if not (isinstance(chosen, str) and stays_inside(chosen) and source.has(chosen)):
+            raise InputError(
+                f"`transformers_weights` in config.json names `{chosen}`, which is not in {source.location}",
+                hint="correct that setting or remove it",
+            )
+        return read_entry(source, chosen)
+    if source.has(_INDEX) and source.has(_SINGLE):
+        return _index_or_single(source)
+    return read_entry(source, next(filter(source.has, (_INDEX, _SINGLE)), None) or _only_candidate(source))
+
+
+def _index_or_single(source: Source) -> Found:
+    # Saving into a used folder leaves the old index or the old single file, but removes old numbered files.
+    index = _Index(source, _INDEX)
+    if not all(map(source.has, index.files)):
+        stale = f"{source.location}: reading {_SINGLE}, since {_INDEX} lists files that are not there"
+        return Found(source.headers([_SINGLE]), (stale,))
+    passed_over = f"{source.location}: following {_INDEX}, where transformers would read {_SINGLE}"
+    return Found(index.headers(), () if _SINGLE in index.files else (passed_over,))
+
+
+def _only_candidate(source: Source) -> str:
+    names = sorted(name for name in source.names() if not name.startswith("."))
+    indexes = [name for name in names if ".safetensors.index." in name and name.endswith(".json")]
+    candidates = indexes or [name for name in names if name.endswith(".safetensors") and name != _ADAPTER]
+    if any(map(_NUMBERED.fullmatch, candidates)):
+        raise InputError(
+            f"{source.location} has numbered files such as {candidates[0]}, but no {_INDEX}",
+            hint="download the index too",
+        )
+    if len(candidates) > 1:
+        raise InputError(
+            f"{source.location} has no {_SINGLE}, and several files could be the weights: "
+            + ", ".join(candidates[:5]),
+            hint="give the path of the one to use",
+        )
+    if candidates:
+        return candidates[0]
+    if _ADAPTER in names:
+        raise InputError(
+            f"{source.location} holds an adapter, not a whole model",
+            hint="merge it into its base model (peft's `merge_and_unload`) and save that",
+        )
+    if others := [name for name in names if name.endswith(_OTHER_FORMATS)]:
+        raise InputError(f"{source.location} has {others[0]}, but no safetensors weights", hint=CONVERT_HINT)
+    raise InputError(
+        f"{source.location} has no safetensors weights",
+        hint=f"give the folder that holds {_SINGLE} or {_INDEX}",
+    )
+
+
+class _Index:
+    def __init__(self, source: Source, name: str) -> None:
+        self._source = source
+        where, path = f"{source.location}/{name}", source.file(name)
+        if path is None:
+            raise InputError(f"{where} does not exist")
+        self._json = read_json_file(path, where, MAX_INDEX_BYTES)
+        self._homes = _weight_map(self._json)
+        self.files = sorted(set(self._homes.values()))
+
+    def headers(self) -> list[Header]:
+        for name in self.files:
+            if not self._source.has(name):
+                key = next(key for key, home in self._homes.items() if home == name)
+                raise self._disagreement(key, "which does not exist")
+        headers = self._source.headers(self.files)
+        found: dict[str, str] = {}
+        for file, storages in headers:
+            for storage in storages:
+                if found.setdefault(storage.key, file.name) != file.name:
+                    raise InputError(
+                        f"`{storage.key}` is in both {found[storage.key]} and {file.name} "
+                        f"of {self._source.location}",
+                        hint=_AGAIN_HINT,
+                    )
+        for key, home in self._homes.items():
+            if found.get(key) != home:
+                raise self._disagreement(key, f"but it is in {found.get(key, 'none of the files')}")
+        return headers
+
+    def _disagreement(self, key: str, fact: str) -> InputError:
+        return InputError(
+            f"{self._json.where} puts `{key}` in {self._homes[key]}, {fact}",
+            at=self._json.position(key),
+            hint=_AGAIN_HINT,
+        )
+
+
+def _weight_map(index: JsonFile) -> dict[str, str]:
+    homes = index.data.get("weight_map")
+    if not homes or not isinstance(homes, dict) or not all(type(name) is str for name in homes.values()):
+        raise InputError(
+            f"{index.where} is not a safetensors index: it needs a `weight_map` from keys to file names",
+            at=index.position("weight_map"),
+            hint="give the checkpoint's folder, a .safetensors file or its .safetensors.index.json",
+        )
+    keys = {name: key for key, name in homes.items()}
+    for name, key in keys.items():
+        if not stays_inside(name):
+            raise InputError(
+                f"{index.where} puts `{key}` in {name!r}, which is outside its folder",
+                at=index.position(key),
+                hint="an index may name only files in or below its own folder",
+            )
+    plain = {name: posixpath.normpath(name) for name in keys}
+    return {key: plain[name] for key, name in homes.items()}

@@ -1,0 +1,112 @@
+"""A quantized weight as one tensor, and stacks of experts of either kind."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from sharding.errors import InputError
+from sharding.theta.dense import Assembled, Dense, Tile
+from sharding.theta.layout import Array, DType, Shape, with_item
+from sharding.theta.lazy import Lazy
+from sharding.theta.placement import Range
+from sharding.theta.quantization import Quantization
+from sharding.theta.storage import Storage
+
+
+@dataclass(frozen=True)
+class Quantized(Lazy):
+    """Values, scales and zero points that are cut and placed together. `Quantization` has their layout."""
+
+    name: str
+    shape: Shape  # of the expanded weight
+    dtype: DType  # of the values as stored
+    format: Quantization
+    members: tuple[tuple[str, Dense], ...] = field(repr=False)  # by role
+
+    @property
+    def quantization(self) -> Quantization:
+        return self.format
+
+    @property
+    def nbytes(self) -> int:
+        return sum(part.nbytes for _, part in self.members)
+
+    @property
+    def storages(self) -> frozenset[Storage]:
+        return frozenset().union(*(part.storages for _, part in self.members))
+
+    def parts(self) -> Mapping[str, Dense]:
+        return dict(self.members)
+
+    def is_contiguous(self) -> bool:
+        return all(part.is_contiguous() for _, part in self.members)
+
+    def granule(self, dim: int) -> int:
+        dim = self._dim(dim)
+        return math.lcm(*(self._coverage(role, dim) or 1 for role, _ in self.members))
+
+    def cut(self, dim: int, ranges: Sequence[Range]) -> "Quantized":
+        dim = self._dim(dim)
+        self._check_cuts(dim, ranges)
+        if any(stop % self.granule(dim) for _, stop in ranges[:-1]):
+            raise InputError(f"the short last quantization group of `{self.name}` has to stay last")
+        members = tuple(
+            (role, part.cut(dim, own) if (own := self._part_ranges(role, dim, ranges)) else part)
+            for role, part in self.members
+        )
+        shape = with_item(self.shape, dim, sum(stop - start for start, stop in ranges))
+        return Quantized(self.name, shape, self.dtype, self.format, members)
+
+    def cut_nbytes(self, dim: int, ranges: Sequence[Range]) -> int:
+        dim = self._dim(dim)
+        return sum(
+            part.cut_nbytes(dim, own) if (own := self._part_ranges(role, dim, ranges)) else part.nbytes
+            for role, part in self.members
+        )
+
+    def read(self) -> Array:
+        return self.format.expand({role: part.read() for role, part in self.members}, self.shape)
+
+    def clone(self) -> "Quantized":
+        members = tuple((role, part.clone()) for role, part in self.members)
+        return Quantized(self._clone_name(), self.shape, self.dtype, self.format, members)
+
+    def _coverage(self, role: str, dim: int) -> int:
+        matrix_dim = dim - (len(self.shape) - 2)
+        return self.format.coverage(role)[matrix_dim] if matrix_dim >= 0 else 1
+
+    def _part_ranges(self, role: str, dim: int, ranges: Sequence[Range]) -> list[Range] | None:
+        """The ranges in a part's own indices; None if every cut needs the whole part."""
+        step = self._coverage(role, dim)
+        return [(start // step, math.ceil(stop / step)) for start, stop in ranges] if step else None
+
+
+def stack(tensors: Sequence[Lazy], name: str) -> Lazy:
+    """Tensors of one shape and format, along a new first dimension."""
+    first = tensors[0]
+    expected = _form(first)
+    for other in tensors:
+        if _form(other) != expected:
+            raise InputError(
+                f"`{other.name}` is {_describe(other)}, but `{first.name}` is {_describe(first)}",
+                hint="the experts of a layer must all have one shape, dtype and quantization",
+            )
+    parts = [tensor.parts() for tensor in tensors]
+    members = tuple((role, _stack_dense([each[role] for each in parts], name)) for role in parts[0])
+    if first.quantization is None:
+        return members[0][1]
+    return Quantized(name, (len(tensors), *first.shape), first.dtype, first.quantization, members)
+
+
+def _stack_dense(tensors: Sequence[Dense], name: str) -> Dense:
+    tiles = tuple(Tile((i, *at), view) for i, tensor in enumerate(tensors) for at, view in tensor.tiles())
+    return Assembled(name, (len(tensors), *tensors[0].shape), tensors[0].dtype, tiles)
+
+
+def _form(tensor: Lazy) -> object:
+    return tensor.shape, tensor.quantization, [(part.dtype, part.shape) for part in tensor.parts().values()]
+
+
+def _describe(tensor: Lazy) -> str:
+    parts = (f"{part.dtype}{list(part.shape)} {role}" for role, part in tensor.parts().items())
+    return " with ".join(parts)

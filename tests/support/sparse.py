@@ -1,0 +1,88 @@
+"""Llama checkpoints of any size with real headers. The data are holes, so they take no room and read as 0."""
+
+import json
+import math
+from pathlib import Path
+
+_SIZES = ("num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads")
+PRESETS = {
+    "8B": dict(zip(_SIZES, (32, 4096, 14336, 32), strict=True)),
+    "70B": dict(zip(_SIZES, (80, 8192, 28672, 64), strict=True)),
+    "405B": dict(zip(_SIZES, (126, 16384, 53248, 128), strict=True)),
+}
+_LLAMA_3_1 = {
+    "architectures": ["LlamaForCausalLM"],
+    "model_type": "llama",
+    "dtype": "bfloat16",
+    "hidden_act": "silu",
+    "max_position_embeddings": 131072,
+    "num_key_value_heads": 8,
+    "rms_norm_eps": 1e-5,
+    "rope_theta": 500000.0,
+    "rope_scaling": {
+        "rope_type": "llama3",
+        "factor": 8.0,
+        "low_freq_factor": 1.0,
+        "high_freq_factor": 4.0,
+        "original_max_position_embeddings": 8192,
+    },
+    "tie_word_embeddings": False,
+    "vocab_size": 128256,
+}
+
+
+def write_sparse_llama(folder, preset="8B", *, layers=None, **settings):
+    """Write a Llama 3.1 of a preset's shape into `folder`. `settings` override config.json."""
+    config = _LLAMA_3_1 | PRESETS[preset] | settings | ({"num_hidden_layers": layers} if layers else {})
+    return write_sparse_checkpoint(folder, config, _llama_shapes(config))
+
+
+def write_sparse_checkpoint(folder, config, shapes, file_bytes=5 * 10**9):
+    """Write config.json, an index and files of bfloat16 tensors with the given shapes by key."""
+    folder = Path(folder)
+    folder.mkdir(parents=True, exist_ok=True)
+    headers, end = [{}], 0
+    for key, shape in shapes.items():
+        size = 2 * math.prod(shape)
+        if end and end + size > file_bytes:
+            headers.append({})
+            end = 0
+        headers[-1][key] = {"dtype": "BF16", "shape": list(shape), "data_offsets": [end, end + size]}
+        end += size
+    homes = {}
+    for number, header in enumerate(headers, 1):
+        name = f"model-{number:05}-of-{len(headers):05}.safetensors"
+        homes |= dict.fromkeys(header, name)
+        text = json.dumps({"__metadata__": {"format": "pt"}, **header}).encode()
+        text += b" " * (-len(text) % 8)
+        with open(folder / name, "wb") as file:
+            file.write(len(text).to_bytes(8, "little") + text)
+            file.truncate(file.tell() + max(entry["data_offsets"][1] for entry in header.values()))
+    index = {"metadata": {"total_size": 2 * sum(map(math.prod, shapes.values()))}, "weight_map": homes}
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
+    (folder / "config.json").write_text(json.dumps(config, indent=2))
+    return folder
+
+
+def _llama_shapes(config):
+    hidden, inner, vocab = config["hidden_size"], config["intermediate_size"], config["vocab_size"]
+    head_dim = config.get("head_dim", hidden // config["num_attention_heads"])
+    queries, keys = config["num_attention_heads"] * head_dim, config["num_key_value_heads"] * head_dim
+    layer = {
+        "input_layernorm": (hidden,),
+        "self_attn.q_proj": (queries, hidden),
+        "self_attn.k_proj": (keys, hidden),
+        "self_attn.v_proj": (keys, hidden),
+        "self_attn.o_proj": (hidden, queries),
+        "post_attention_layernorm": (hidden,),
+        "mlp.gate_proj": (inner, hidden),
+        "mlp.up_proj": (inner, hidden),
+        "mlp.down_proj": (hidden, inner),
+    }
+    shapes = {"model.embed_tokens.weight": (vocab, hidden)}
+    for index in range(config["num_hidden_layers"]):
+        shapes |= {f"model.layers.{index}.{name}.weight": shape for name, shape in layer.items()}
+    shapes["model.norm.weight"] = (hidden,)
+    if not config["tie_word_embeddings"]:
+        shapes["lm_head.weight"] = (vocab, hidden)
+    return shapes
