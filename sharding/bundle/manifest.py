@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 VERSION = 1
+MANIFEST = "manifest.json"
 
 Dimension = int | str  # a number, a name bounded under `limits`, or an expression of such names
 
@@ -106,6 +107,7 @@ class Weights:
     location: str | None  # hf://name@commit, or a path from the bundle unless the config's was absolute
     tensors: dict[str, Stored]  # by key
     ties: dict[str, str]  # a weight's name, to the key of another weight whose bytes it reads
+    fingerprint: str | None = None  # after `pack`, tells one fine-tune's archives from another's
 
 
 @dataclass(frozen=True)
@@ -118,3 +120,7 @@ class Manifest:
     weights: Weights
     stages: tuple[Stage, ...]
     files: tuple[File, ...] = ()  # after `pack`, the tokenizer and its kin
+
+    @property
+    def devices(self) -> tuple[Device, ...]:
+        return tuple(device for stage in self.stages for device in stage.devices)

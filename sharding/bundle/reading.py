@@ -1,0 +1,122 @@
+"""Opening a bundle, and checking its files against their hashes."""
+
+import hashlib
+import json
+import os
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from sharding.bundle.manifest import MANIFEST, VERSION, File, Manifest
+from sharding.errors import InputError
+
+_COPY_AGAIN = "copy the bundle again, or export it again"
+
+
+@dataclass(frozen=True)
+class Bundle:
+    folder: Path
+    manifest: Manifest
+
+    @property
+    def packed(self) -> bool:
+        """Whether it has archives, for all of its devices or for some."""
+        return any(device.archive for device in self.manifest.devices)
+
+    def checked(self, file: File) -> Path:
+        """The path of a file of the bundle, once its content has the manifest's hash."""
+        path = self.folder / file.name
+        if not path.is_file():
+            raise InputError(f"{path} is missing from the bundle", hint=_COPY_AGAIN)
+        if sha256_of(path) != file.sha256:
+            raise InputError(f"{path} is damaged: its SHA-256 hash is not the manifest's", hint=_COPY_AGAIN)
+        return path
+
+    def resolve(self, written: str) -> Path:
+        """Where a path in the manifest leads."""
+        return Path(os.path.normpath(self.folder.resolve() / written))
+
+
+def sha256_of(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def open_bundle(folder: str | Path) -> Bundle:
+    folder = Path(folder)
+    path = folder / MANIFEST
+    if not path.is_file():
+        raise _not_a_bundle(folder)
+    manifest = _parse(path)
+    if fault := next(_faults(manifest), None):
+        raise InputError(f"{path}: {fault}", hint=_COPY_AGAIN)
+    return Bundle(folder, manifest)
+
+
+def _not_a_bundle(folder: Path) -> InputError:
+    if folder.name == MANIFEST and folder.is_file():
+        return InputError(f"{folder} is not a folder", hint=f"name the bundle's folder: {folder.parent}")
+    reason = f"it has no {MANIFEST}" if folder.is_dir() else "there is no such folder"
+    return InputError(f"{folder} is not a bundle: {reason}", hint="`shardc export CONFIG -o DIR` makes one")
+
+
+def _parse(path: Path) -> Manifest:
+    # Imported here so that an export, which only writes manifests, does not wait for it.
+    from pydantic import TypeAdapter, ValidationError
+
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+        _check_version(path, json.loads(text))
+        return TypeAdapter(Manifest).validate_json(text, strict=True)
+    except ValidationError as error:
+        first = error.errors()[0]
+        place = ".".join(map(str, first["loc"]))
+        raise InputError(f"{path}: `{place}`: {first['msg'].lower()}", hint=_COPY_AGAIN) from None
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path} is not valid JSON: {error}", hint=_COPY_AGAIN) from None
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from None
+
+
+def _check_version(path: Path, document: Any) -> None:
+    version = document.get("version") if isinstance(document, dict) else None
+    if type(version) is not int or version < 1:
+        raise InputError(f"{path} is not a shardc manifest: it has no valid `version`", hint=_COPY_AGAIN)
+    if version > VERSION:
+        raise InputError(
+            f"{path} has version {version}, and this shardc reads up to version {VERSION}",
+            hint=f"upgrade shardc to {document.get('shardc', 'a newer release')}, or export the model again",
+        )
+
+
+def _faults(manifest: Manifest) -> Iterator[str]:
+    """What is wrong with a manifest whose fields all have the right types."""
+    devices, model = manifest.devices, manifest.model
+    if not manifest.stages or not all(stage.devices for stage in manifest.stages):
+        yield "it needs at least one stage, and a device in each"
+    for id, count in Counter(device.id for device in devices).items():
+        if count > 1:
+            yield f"device {id} is listed {count} times"
+    for file in (*manifest.files, *(file for it in devices for file in (it.module, it.archive) if file)):
+        if file.name in ("", ".", "..") or any(character in file.name for character in "/\\\0"):
+            yield f"the file `{file.name}` is outside the bundle's folder"
+    if model.kind == "decoder" and not (model.page_size and {"batch", "context"} <= set(manifest.limits)):
+        yield "a decoder needs `model.page_size`, `limits.batch` and `limits.context`"
+
+    inputs = {spec.name for spec in model.inputs}
+    handed: set[str] = set()
+    for index, stage in enumerate(manifest.stages):
+        for spec in stage.arguments:
+            if spec.name not in handed | inputs:
+                yield f"stage {index} takes `{spec.name}`, which neither the inputs nor the stage before give"
+        handed = {spec.name for spec in stage.results}
+    for spec in model.outputs:
+        if spec.name not in handed:
+            yield f"the last stage does not give the output `{spec.name}`"
+
+    for device in devices:
+        for key in (piece.key for parameter in device.parameters for piece in parameter.pieces):
+            if key not in manifest.weights.tensors:
+                yield f"device {device.id} reads `{key}`, which is not among `weights.tensors`"
