@@ -103,7 +103,7 @@ class _Builder:
         self._values += values
         if self._values > MAX_VALUES:
             raise InputError(
-                f"the config has over {MAX_VALUES:,} values once its aliases are expanded, which is the limit",
+                f"the config has over {MAX_VALUES:,} values with its aliases expanded, which is the limit",
                 at=at,
                 hint="one rule with a `*` can stand for many",
             )

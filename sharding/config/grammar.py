@@ -82,7 +82,7 @@ _LIMITS = MapOf(
     "{batch: 4, context: 2048}",
     known={
         "batch": f"The most rows in a batch; {DEFAULT_LIMITS['batch']} by default.",
-        "context": f"The most tokens in a row; {DEFAULT_LIMITS['context']} by default, or the model's own if less.",
+        "context": f"The most tokens in a row; {DEFAULT_LIMITS['context']} by default, or the model's own.",
     },
 )
 

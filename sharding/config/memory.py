@@ -3,7 +3,8 @@
 import re
 from fractions import Fraction
 
-MEMORY_PATTERN = r"([0-9][0-9_]{0,24}(?:\.[0-9]{1,18})?(?:[eE]\+?[0-9]{1,2})?|\.[0-9]{1,18})\s*(?:([kKmMgGtT])([iI])?)?[bB]?"
+_NUMBER = r"[0-9][0-9_]{0,24}(?:\.[0-9]{1,18})?(?:[eE]\+?[0-9]{1,2})?|\.[0-9]{1,18}"
+MEMORY_PATTERN = rf"({_NUMBER})\s*(?:([kKmMgGtT])([iI])?)?[bB]?"
 _PREFIXES = "kmgt"
 _BINARY_UNITS = [("TiB", 1024**4), ("GiB", 1024**3), ("MiB", 1024**2), ("KiB", 1024)]
 _DECIMAL_UNITS = [("TB", 1000**4), ("GB", 1000**3), ("MB", 1000**2), ("kB", 1000)]

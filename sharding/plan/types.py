@@ -15,6 +15,7 @@ class PlacedWeight:
     weight: Weight
     sharded: ShardedTensor  # `Replicated` in a stage of one device
     rule: Rule | None  # the rule that decided, if one matched
+    obstacle: str | None = None  # why it is replicated although the rule splits it
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,10 @@ class Device:
     cache_bytes: int
     memory: int | None  # its budget
 
+    @property
+    def total_bytes(self) -> int:
+        return self.weight_bytes + self.cache_bytes
+
 
 @dataclass(frozen=True)
 class Stage:
@@ -36,6 +41,7 @@ class Stage:
     compiler_flags: tuple[str, ...]
     weights: Mapping[str, PlacedWeight]  # by `Weight.name`
     caches: Mapping[str, Placement]  # by `Cache.name`; a split is of dimension 2, the heads
+    experts: bool = False  # each rank holds whole experts
 
 
 @dataclass(frozen=True)
@@ -45,3 +51,10 @@ class Plan:
     limits: Mapping[str, int]  # with the defaults filled in
     stages: tuple[Stage, ...]
     warnings: tuple[str, ...] = ()
+
+    @property
+    def devices(self) -> tuple[Device, ...]:
+        """Every stage's devices, by id."""
+        return tuple(
+            sorted((device for stage in self.stages for device in stage.devices), key=lambda d: d.id)
+        )

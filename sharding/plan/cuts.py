@@ -1,0 +1,39 @@
+"""Where to cut the layers into stages."""
+
+import math
+import operator
+from collections.abc import Callable, Sequence
+
+Loads = Sequence[Sequence[int]]  # `[first][count - 1]`: the fullest device's bytes with these layers
+
+
+def cut_layers(loads: Loads, budgets: Sequence[int]) -> list[range]:
+    """One run of layers for each budget, so that the largest share of a budget is as small as it can be.
+
+    Among the cuts that reach this, the most even one is taken.
+    """
+    worst, _ = _search(loads, budgets, max, math.inf)
+    _, cut = _search(loads, budgets, lambda total, share: total + share * share, worst)
+    return cut
+
+
+def _search(
+    loads: Loads, budgets: Sequence[int], combine: Callable[[float, float], float], ceiling: float
+) -> tuple[float, list[range]]:
+    """The cut with the least combined shares, none of which is above `ceiling`."""
+    layers = len(loads)
+    best: dict[int, tuple[float, list[range]]] = {0: (0.0, [])}  # by how many layers are placed
+    for stage, budget in enumerate(budgets):
+        last_stop = layers - (len(budgets) - stage - 1)
+        reached: dict[int, tuple[float, int]] = {}
+        for start, (before, _) in sorted(best.items(), key=operator.itemgetter(0), reverse=True):
+            for stop, load in enumerate(loads[start][: last_stop - start], start + 1):
+                if (share := load / budget) > ceiling:
+                    break
+                score = combine(before, share)
+                if stop not in reached or score < reached[stop][0]:
+                    reached[stop] = score, start
+        best = {
+            stop: (score, [*best[start][1], range(start, stop)]) for stop, (score, start) in reached.items()
+        }
+    return best[layers]

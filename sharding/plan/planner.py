@@ -1,0 +1,157 @@
+"""From a config and a model's outline to a plan."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from sharding.config.stages import check_depth
+from sharding.config.types import DEFAULT_LIMITS, Config, StageSpec
+from sharding.errors import InputError
+from sharding.plan.coverage import check_coverage
+from sharding.plan.cuts import cut_layers
+from sharding.plan.footprint import Footprint
+from sharding.plan.layout import Layout, lay_out
+from sharding.plan.matching import generalise, match_overrides
+from sharding.plan.outline import Outline
+from sharding.plan.splits import Splits
+from sharding.plan.types import Device, PlacedWeight, Plan, Stage
+from sharding.plan.widths import check_width
+from sharding.theta.placement import Split
+
+
+def make_plan(config: Config, outline: Outline) -> Plan:
+    planner = Planner(config, outline)
+    if config.stages:
+        check_depth(config.stages, outline.layers)
+    return planner.plan(config.stages or planner.parallel_stages())
+
+
+@dataclass(frozen=True)
+class _Shape:
+    """What all stages of one width have in common."""
+
+    splits: Splits
+    layout: Layout
+    footprint: Footprint
+
+
+class Planner:
+    """Plans any stages under a config's rules and limits, working out each width once."""
+
+    def __init__(self, config: Config, outline: Outline) -> None:
+        self._config = config
+        self._outline = outline
+        self._limits = _limits(config, outline)
+        self._overrides = match_overrides(outline, config.rules)
+        self._splits: dict[bool, Splits] = {}
+        self._shapes: dict[tuple[int, bool], _Shape] = {}
+
+    def parallel_stages(self) -> list[StageSpec]:
+        """The stages that the config's `parallel` stands for."""
+        config, parallel, layers = self._config, self._config.parallel, self._outline.layers
+        if parallel.pipeline > layers:
+            raise InputError(
+                f"{parallel.pipeline} stages are more than the model's {layers} layers",
+                at=parallel.pipeline_at,
+                hint=f"the most that works is `pipeline: {layers}`",
+            )
+        check_width(self._outline, parallel.tensor, parallel.experts, parallel.tensor_at, parallel.experts_at)
+        return self.balanced_stages(parallel.tensor, [config.memory] * parallel.pipeline, parallel.experts)
+
+    def balanced_stages(self, width: int, budgets: Sequence[int | None], experts: bool) -> list[StageSpec]:
+        """A stage of `width` devices for each budget, cut so that the fullest device is least full."""
+        if len(budgets) == 1:
+            cut = [range(self._outline.layers)]
+        else:
+            cut = cut_layers(
+                self._shape(width, experts).footprint.loads(), [budget or 1 for budget in budgets]
+            )
+        return [
+            StageSpec(
+                layers=layers,
+                devices=tuple(range(index * width, (index + 1) * width)),
+                target=self._config.target,
+                memory=budget,
+                experts=experts,
+                compiler_flags=self._config.compiler_flags,
+            )
+            for index, (layers, budget) in enumerate(zip(cut, budgets, strict=True))
+        ]
+
+    def plan(self, specs: Sequence[StageSpec]) -> Plan:
+        for spec in specs:
+            check_width(self._outline, len(spec.devices), spec.experts, spec.devices_at, spec.experts_at)
+        stages = tuple(self._stage(index, spec) for index, spec in enumerate(specs))
+        plan = Plan(self._config, self._outline, self._limits, stages, tuple(_warnings(stages)))
+        check_coverage(plan)
+        return plan
+
+    def _shape(self, width: int, experts: bool) -> _Shape:
+        if experts not in self._splits:
+            self._splits[experts] = Splits(self._outline, self._overrides, experts)
+        if (width, experts) not in self._shapes:
+            layout = lay_out(self._outline, self._splits[experts], width)
+            footprint = Footprint(self._outline, layout, self._limits, self._config.dtype)
+            self._shapes[width, experts] = _Shape(self._splits[experts], layout, footprint)
+        return self._shapes[width, experts]
+
+    def _stage(self, index: int, spec: StageSpec) -> Stage:
+        shape = self._shape(len(spec.devices), spec.experts)
+        weight_bytes = shape.footprint.weight_bytes(spec.layers)
+        cache_bytes = shape.footprint.cache_bytes(spec.layers)
+        return Stage(
+            index=index,
+            layers=spec.layers,
+            devices=tuple(
+                Device(device, index, rank, weight_bytes[rank], cache_bytes[rank], spec.memory)
+                for rank, device in enumerate(spec.devices)
+            ),
+            target=spec.target,
+            compiler_flags=spec.compiler_flags,
+            weights={
+                weight.name: PlacedWeight(
+                    weight,
+                    weight.tensor.shard(shape.layout.weights[weight.name], spec.devices),
+                    shape.splits.rule(weight),
+                    shape.layout.obstacles.get(weight.name),
+                )
+                for weight in self._outline.weights
+                if any(layer in spec.layers for layer in weight.needed_at)
+            },
+            caches={
+                cache.name: shape.layout.caches[cache.name]
+                for cache in self._outline.caches
+                if cache.layer in spec.layers
+            },
+            experts=spec.experts,
+        )
+
+
+def _limits(config: Config, outline: Outline) -> dict[str, int]:
+    limits = DEFAULT_LIMITS | config.limits
+    if outline.max_context and limits["context"] > outline.max_context:
+        if "context" in config.limits:
+            raise InputError(
+                f"a context of {limits['context']} is more than the model's own, {outline.max_context}",
+                at=config.limits_at.get("context"),
+                hint=f"the most that works is `context: {outline.max_context}`",
+            )
+        limits["context"] = outline.max_context
+    return limits
+
+
+def _warnings(stages: Sequence[Stage]) -> Iterator[str]:
+    uncut: dict[str, dict[str, None]] = defaultdict(dict)  # the kinds of weight behind each obstacle
+    for stage in stages:
+        for placed in stage.weights.values():
+            if placed.obstacle:
+                uncut[placed.obstacle][generalise(placed.weight.keys[0])] = None
+    for obstacle, kinds in uncut.items():
+        yield f"replicating {', '.join(f'`{kind}`' for kind in kinds)}: {obstacle}"
+    for stage in stages:
+        splits = any(isinstance(placed.sharded.placement, Split) for placed in stage.weights.values())
+        if len(stage.devices) > 1 and not splits:
+            yield (
+                f"no weight of stage {stage.index} is split, so its {len(stage.devices)} devices all hold "
+                "and do the same; `rules` say what to split"
+            )
