@@ -8,6 +8,7 @@ from typing import Any
 from sharding.errors import InputError, Position, did_you_mean
 from sharding.theta.discovery import discover, read_entry
 from sharding.theta.json_file import JsonFile, read_json_file
+from sharding.theta.schemes import Scheme, read_schemes
 from sharding.theta.source import Folder, Source, stays_inside
 from sharding.theta.storage import FileStorage, WeightFile
 
@@ -20,6 +21,7 @@ class Checkpoint:
 
     location: str  # an absolute path, or hf://org/name@commit
     config: dict[str, Any]
+    schemes: tuple[Scheme, ...]
     files: tuple[WeightFile, ...]
     storages: dict[str, FileStorage]  # by key
     warnings: tuple[str, ...]
@@ -29,6 +31,7 @@ class Checkpoint:
         self.location = os.path.join(self._source.location, entry) if entry else self._source.location
         self._config = self._read_config()
         self.config = self._config.data
+        self.schemes = read_schemes(self._config)  # first, so that a refusal names the scheme, not a dtype
         found = read_entry(self._source, entry) if entry else discover(self._source, self.config)
         self.files = tuple(file for file, _ in found.headers)
         self.storages = {storage.key: storage for _, storages in found.headers for storage in storages}

@@ -147,7 +147,7 @@ class ShardedTensor:
             raise InputError(f"`{self.name}` needs one or more distinct devices, not {devices}")
         if isinstance(self.placement, Split) and len(self.placement.ranges) != len(devices):
             raise InputError(
-                f"`{self.name}` has {len(self.placement.ranges)} shards, so it cannot go on devices {devices}",
+                f"`{self.name}` has {len(self.placement.ranges)} shards, but the devices are {devices}",
                 hint="give one device for each shard, or split the tensor again",
             )
 

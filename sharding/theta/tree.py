@@ -13,6 +13,7 @@ import numpy as np
 from sharding.errors import InputError
 from sharding.theta.checkpoint import Checkpoint
 from sharding.theta.dense import Assembled, Dense, Piece, Tensor, Tile
+from sharding.theta.grouping import group_parts
 from sharding.theta.layout import DType, Shape, row_major_strides
 from sharding.theta.lazy import Lazy
 from sharding.theta.placement import Range
@@ -36,7 +37,7 @@ class Theta(Mapping[str, Lazy]):
                 for key, storage in checkpoint.storages.items()
             }
         )
-        self._entries: Mapping[str, Lazy] = self.stored
+        self._entries = group_parts(self.stored, checkpoint)
 
     @property
     def config(self) -> dict[str, Any]:
