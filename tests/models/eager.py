@@ -1,0 +1,44 @@
+"""Runs a built-in model in eager torch on a checkpoint's weights, as the runtime would drive it."""
+
+import numpy as np
+import torch
+
+from sharding.models.build import build_model
+from sharding.models.paging import PAGE_SIZE, pages_for
+from sharding.models.settings import read_settings
+from sharding.plan.binding import outline_family
+from sharding.theta import load_theta
+
+
+def int32(values):
+    return torch.tensor(values, dtype=torch.int32)
+
+
+def load_model(folder, dtype=torch.float32):
+    theta = load_theta(folder)
+    settings = read_settings(theta.config)
+    model = build_model(settings)
+    state = {
+        weight.name: torch.from_numpy(weight.tensor.read().astype(np.float32)).to(dtype)
+        for weight in outline_family(theta).weights
+    }
+    model.load_state_dict(state, assign=True)
+    return model, settings
+
+
+def stepped_logits(folder, rows, steps, dtype=torch.float32):
+    """Feed rows of unequal length, `steps[i]` tokens at a time. Yields (row, position, logits) after each."""
+    model, settings = load_model(folder, dtype)
+    pages = pages_for(max(map(len, rows)))
+    page_table = torch.arange(len(rows) * pages, dtype=torch.int32).flip(0).view(len(rows), pages)
+    shape = (len(rows) * pages, 2, settings.kv_heads, PAGE_SIZE, settings.head_dim)
+    caches = [torch.full(shape, torch.nan, dtype=dtype)] * settings.layers
+    total = int32([len(row) for row in rows]) if settings.refill_at else None
+    start = [0] * len(rows)
+    for step in steps:
+        chunks = [row[first : first + step] for row, first in zip(rows, start, strict=True)]
+        tokens = int32([chunk + [0] * (step - len(chunk)) for chunk in chunks])
+        count = [len(chunk) for chunk in chunks]
+        logits, caches = model(tokens, int32(start), int32(count), page_table, caches, total)
+        start = [first + added for first, added in zip(start, count, strict=True)]
+        yield from ((row, start[row] - 1, logits[row]) for row in range(len(rows)) if count[row])
