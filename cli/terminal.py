@@ -5,6 +5,7 @@ import re
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import click
 from rich.console import Console, ConsoleOptions, RenderableType
@@ -37,6 +38,10 @@ class PlainConsole(Console):
         super().__init__(
             stderr=stderr, width=width, markup=False, emoji=False, highlight=False, soft_wrap=True
         )
+
+    def render_str(self, text: str, **options: Any) -> Text:
+        # Escaped before a table measures it, or the longer text would be cut.
+        return super().render_str(inert(text), **options)
 
     def render(self, renderable: RenderableType, options: ConsoleOptions | None = None) -> Iterable[Segment]:
         for segment in super().render(renderable, options):
