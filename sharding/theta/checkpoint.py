@@ -9,10 +9,9 @@ from sharding.errors import InputError, Position, did_you_mean
 from sharding.theta.discovery import discover, read_entry
 from sharding.theta.json_file import JsonFile, read_json_file
 from sharding.theta.schemes import Scheme, read_schemes
-from sharding.theta.source import Folder, Source, stays_inside
+from sharding.theta.source import HUB_PREFIX, Folder, Source, stays_inside
 from sharding.theta.storage import FileStorage, WeightFile
 
-HUB_PREFIX = "hf://"
 MAX_CONFIG_BYTES = 10_000_000
 
 
@@ -35,7 +34,7 @@ class Checkpoint:
         found = read_entry(self._source, entry) if entry else discover(self._source, self.config)
         self.files = tuple(file for file, _ in found.headers)
         self.storages = {storage.key: storage for _, storages in found.headers for storage in storages}
-        self.warnings = found.warnings
+        self.warnings = self._source.warnings + found.warnings
 
     def file(self, name: str) -> Path | None:
         """A side file such as tokenizer.json, downloaded if need be; None if the checkpoint has none."""
@@ -72,18 +71,24 @@ def _open_source(location: str | Path) -> tuple[Source, str | None]:
         raise InputError(
             f"{text!r} is not a path", hint="give a folder, a .safetensors file or hf://org/name"
         )
-    path = Path(os.path.expanduser(text)).absolute()
-    if ".." in path.parts:  # only the file system knows where `..` leads from a symlink
-        path = (
-            Path(os.path.realpath(path))
-            if os.path.isdir(path)
-            else Path(os.path.realpath(path.parent), path.name)
-        )
+    if text.startswith(HUB_PREFIX):
+        from sharding.theta.hub import Repository  # here, because huggingface_hub is slow to import
+
+        return Repository(text), None
+    path = _absolute(text)
     if os.path.isdir(path):
         return Folder(path), None
     if os.path.lexists(path):
         return Folder(path.parent), path.name
     raise InputError(f"{text} does not exist", hint=_missing_hint(text, path))
+
+
+def _absolute(text: str) -> Path:
+    """Symlinks stay, as config.json lies beside a cache's link. Only those before a `..` must be followed."""
+    path = Path()
+    for part in Path(os.path.expanduser(text)).absolute().parts:
+        path = Path(os.path.realpath(path)).parent if part == ".." else path / part
+    return path
 
 
 def _missing_hint(text: str, path: Path) -> str:

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Collection, Sequence
+from functools import partial
 from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import Protocol
 
@@ -9,11 +10,15 @@ from sharding.errors import InputError
 from sharding.theta.header import PROBE_BYTES, header_end, parse_header
 from sharding.theta.storage import FileStorage, WeightFile
 
+HUB_PREFIX = "hf://"
+
 Header = tuple[WeightFile, list[FileStorage]]
 
 
 class Source(Protocol):
     """A folder or a repository. Names are relative to it."""
+
+    warnings: tuple[str, ...]
 
     @property
     def location(self) -> str: ...
@@ -39,6 +44,8 @@ def stays_inside(name: str) -> bool:
 
 
 class Folder:
+    warnings: tuple[str, ...] = ()
+
     def __init__(self, path: Path) -> None:
         self._path = path
 
@@ -77,13 +84,20 @@ class Folder:
 
     def _header(self, name: str) -> Header:
         path = self._regular_file(name)
-        try:
-            with path.open("rb", buffering=0) as stream:
-                status = os.fstat(stream.fileno())
-                end = header_end(stream.read(PROBE_BYTES), status.st_size, str(path))
-                stream.seek(0)
-                head = stream.read(end)
-        except OSError as error:
-            raise InputError(f"cannot read {path}: {error.strerror}") from None
-        file = WeightFile(name, os.path.realpath(path), status.st_size, lambda: path, status.st_mtime_ns)
+        head, status = read_head(path)
+        file = WeightFile(
+            name, os.path.realpath(path), status.st_size, partial(Path, path), status.st_mtime_ns
+        )
         return file, parse_header(head, file, str(path))
+
+
+def read_head(path: Path) -> tuple[bytes, os.stat_result]:
+    """A safetensors file's bytes up to the end of its header, and its status at that moment."""
+    try:
+        with path.open("rb", buffering=0) as stream:
+            status = os.fstat(stream.fileno())
+            end = header_end(stream.read(PROBE_BYTES), status.st_size, str(path))
+            stream.seek(0)
+            return stream.read(end), status
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from None

@@ -1,0 +1,144 @@
+"""A repository on the Hugging Face Hub as a source, pinned to one commit. Only `fetch` downloads weights."""
+
+import re
+import time
+from collections.abc import Collection, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+
+from huggingface_hub import HfApi, constants, hf_hub_download, hf_hub_url, try_to_load_from_cache
+from huggingface_hub.errors import FileMetadataError, HFValidationError
+from huggingface_hub.utils import build_hf_headers, get_session, hf_raise_for_status, validate_repo_id
+
+from sharding.errors import InputError
+from sharding.theta.header import PROBE_BYTES, header_end, parse_header
+from sharding.theta.hub_cache import HubCache
+from sharding.theta.hub_errors import FAILURES, UnreachableError, explained, is_transient
+from sharding.theta.source import HUB_PREFIX, Header, read_head, stays_inside
+from sharding.theta.storage import WeightFile
+
+_CONNECTIONS = 16
+_RETRY_SECONDS = (0.2, 1.0)
+_COMMIT = re.compile(r"[0-9a-f]{40}")
+
+
+class Repository:
+    def __init__(self, address: str) -> None:
+        self._id, revision = _parse(address)
+        self._cache = HubCache(self._id)
+        self.warnings: tuple[str, ...] = ()
+        self._commit, self._names = self._pin(address, revision)
+
+    @property
+    def location(self) -> str:
+        return f"{HUB_PREFIX}{self._id}@{self._commit}"
+
+    def names(self) -> Collection[str]:
+        return [name for name in self._names if "/" not in name]
+
+    def has(self, name: str) -> bool:
+        return name in self._names
+
+    def file(self, name: str) -> Path | None:
+        if not self.has(name):
+            return None
+        with explained(f"{self.location}/{name}"):
+            return Path(hf_hub_download(self._id, name, revision=self._commit))
+
+    def headers(self, names: Sequence[str]) -> list[Header]:
+        with ThreadPoolExecutor(_CONNECTIONS) as pool:
+            return list(pool.map(self._header, names))
+
+    def fetch(self, names: Sequence[str]) -> None:
+        for name in names:  # in turn, so that Ctrl-C is not left waiting for other threads' downloads
+            self.file(name)
+
+    def _pin(self, address: str, revision: str) -> tuple[str, frozenset[str]]:
+        """The commit that `revision` means now, and its files."""
+        known = self._cache.listing(revision)
+        if known and known[0] == revision:  # a commit never changes
+            return known
+        try:
+            with explained(address):
+                info = HfApi().model_info(
+                    self._id, revision=revision, timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT
+                )
+                if not info.sha or not _COMMIT.fullmatch(info.sha):
+                    raise FileMetadataError("its answer names no commit")
+        except UnreachableError as error:
+            known = known or self._cache.downloaded_listing(revision)
+            if known is None:
+                raise
+            if not constants.is_offline_mode():
+                self.warnings = (f"{error.message}; using the cached commit {known[0]}",)
+            return known
+        names = frozenset(filter(stays_inside, (file.rfilename for file in info.siblings or ())))
+        self._cache.save_listing(revision, info.sha, names)
+        return info.sha, names
+
+    def _downloaded(self, name: str) -> Path | None:
+        path = try_to_load_from_cache(self._id, name, revision=self._commit)
+        return Path(path) if isinstance(path, str) else None
+
+    def _header(self, name: str) -> Header:
+        where = f"{self.location}/{name}"
+        if path := self._downloaded(name):
+            head, status = read_head(path)
+            size = status.st_size
+        elif known := self._cache.head(self._commit, name):
+            head, size = known
+        else:
+            with explained(where):
+                probe, size = self._first_bytes(name, PROBE_BYTES)
+                head, size = self._first_bytes(name, header_end(probe, size, where))
+            self._cache.save_head(self._commit, name, head, size)
+        file = WeightFile(name, where, size, partial(self._downloaded, name))
+        return file, parse_header(head, file, where)
+
+    def _first_bytes(self, name: str, count: int) -> tuple[bytes, int]:
+        """The start of a file, and its whole size."""
+        url = hf_hub_url(self._id, name, revision=self._commit)
+        for pause in _RETRY_SECONDS:
+            try:
+                return _request_start(url, count)
+            except FAILURES as error:
+                if not is_transient(error):
+                    raise
+            time.sleep(pause)
+        return _request_start(url, count)
+
+
+def _request_start(url: str, count: int) -> tuple[bytes, int]:
+    # `get_safetensors_metadata` drops the header's length and duplicate keys, and checks nothing.
+    headers = build_hf_headers() | {"Range": f"bytes=0-{count - 1}", "Accept-Encoding": "identity"}
+    with get_session().stream(
+        "GET", url, headers=headers, timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT
+    ) as reply:
+        if reply.status_code == 416:  # an empty file has no first byte
+            return b"", 0
+        hf_raise_for_status(reply)
+        size = reply.headers.get("Content-Range" if reply.status_code == 206 else "Content-Length", "")
+        size = size.rpartition("/")[2]
+        data = bytearray()
+        for chunk in reply.iter_bytes():
+            data += chunk
+            if len(data) > count:  # a mirror may ignore the range and send the whole file
+                break
+    if not size.isdecimal() or len(data) < min(count, int(size)):
+        raise FileMetadataError("its answer is not the range of bytes that was asked for")
+    return bytes(data[:count]), int(size)
+
+
+def _parse(address: str) -> tuple[str, str]:
+    name, at, revision = address.removeprefix(HUB_PREFIX).rstrip("/").partition("@")
+    try:
+        validate_repo_id(name)
+        if not at or stays_inside(revision):
+            return name, revision or "main"
+    except HFValidationError:
+        pass
+    raise InputError(
+        f"{address} is not the address of a repository",
+        hint=f"write {HUB_PREFIX}org/name or {HUB_PREFIX}org/name@revision",
+    )
