@@ -89,9 +89,8 @@ class LlamaSettings(Settings):
         if self.family == "mixtral" and ".mlp." in name:
             parts = name.replace(".mlp.", ".block_sparse_moe.").split(".")
             names.insert(0, ".".join(_MIXTRAL_NAMES.get(part, part) for part in parts))
-        if self.family == "gemma3":
-            inner = name.removeprefix("model.")
-            names[:0] = [f"language_model.{name}", f"model.language_model.{inner}"]
+        if self.family in ("gemma3", "gemma3_text"):
+            names += [f"language_model.{name}", f"model.language_model.{name.removeprefix('model.')}"]
         return list(dict.fromkeys(key for name in names for key in with_any_prefix(name, "model.")))
 
     def _attention_shapes(self) -> Shapes:
@@ -197,9 +196,9 @@ _GEMMA3 = {
     "max_position_embeddings": 131072,
     "rope_theta": 1e6,
     "rope_local_base_freq": 1e4,
-    "sliding_window_pattern": 6,
     "final_logit_softcapping": None,
 }
+_GEMMA3_FULL_EVERY = 6
 _PHI3 = {
     **_LLAMA,
     "vocab_size": 32064,
@@ -266,8 +265,8 @@ def read_gemma2(config: Fields) -> LlamaSettings:
 
 def read_gemma3_text(config: Fields) -> LlamaSettings:
     config = config.with_defaults(_GEMMA3)
-    settings = _read_gemma(config, "gemma3_text", full_every=config.integer("sliding_window_pattern"))
-    return replace(settings, qk_norm=True)
+    full_every = config.optional_integer("sliding_window_pattern") or _GEMMA3_FULL_EVERY
+    return replace(_read_gemma(config, "gemma3_text", full_every), qk_norm=True)
 
 
 def read_gemma3(config: Fields) -> LlamaSettings:

@@ -49,6 +49,8 @@ def read_rope(config: Fields, head_dim: int, *, phi: bool) -> Rope:
         rope = replace(rope, partial_rotary_factor=_read_fraction(section, config, head_dim))
     else:
         _require_whole_heads(rope_type, section, config)
+    if config.get("rope_scaling"):
+        _require_nothing_hidden(config.section("rope_parameters"), rope)
     # Unlike other keys, this one overrides the section's when it is at the top.
     original = config if config.has("original_max_position_embeddings") else section
     return _scaled(rope, section, original, config, head_dim)
@@ -87,7 +89,11 @@ def _read_type(section: Fields, aliases: tuple[str, ...] = ()) -> str:
     if section.get(key) == "dynamic":
         hint = "up to `max_position_embeddings` it changes nothing, so for such contexts remove the scaling"
         raise section.unsupported(key, hint)
-    return section.choice(key, _TYPES + aliases) if section.has(key) else "default"
+    if section.has(key):
+        return section.choice(key, _TYPES + aliases)
+    if section.has("factor"):
+        raise section.invalid("rope_type", "given, to say what `factor` means")
+    return "default"
 
 
 def _read_theta(section: Fields, config: Fields, key: str) -> float:
@@ -113,6 +119,14 @@ def _require_whole_heads(rope_type: str, section: Fields, config: Fields) -> Non
     if rope_type != "default":
         fields = section if section.has("partial_rotary_factor") else config
         fields.require("partial_rotary_factor", 1, "only phi3 rotates part of a head")
+
+
+def _require_nothing_hidden(hidden: Fields, rope: Rope) -> None:
+    # Adding `rope_scaling` to a newer file makes transformers drop the model's own base without a word.
+    for key in ("rope_theta", "partial_rotary_factor"):
+        if hidden.get(key) not in (None, getattr(rope, key)):
+            problem = f"is {hidden.get(key)}, but `rope_scaling` replaces it by {getattr(rope, key)}"
+            raise hidden.error(key, problem, "move the keys of `rope_scaling` into `rope_parameters`")
 
 
 def _scaled(rope: Rope, section: Fields, original: Fields, config: Fields, head_dim: int) -> Rope:

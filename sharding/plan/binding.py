@@ -1,6 +1,7 @@
 """A model's weights, found in a checkpoint and checked against it."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import accumulate
 from pathlib import Path
 
 import ml_dtypes
@@ -17,6 +18,12 @@ from sharding.theta.layout import Shape
 
 _FLOATS = tuple(map(np.dtype, (np.float32, np.float16, ml_dtypes.bfloat16)))
 _MAX_COMPARED = 2000  # keys; looking for a similar one is slow
+# The tensor that holds a projection of all experts, the projection's section of it, and how many it has.
+_FUSED_EXPERTS = {
+    "gate_proj": ("gate_up_proj", 0, 2),
+    "up_proj": ("gate_up_proj", 1, 2),
+    "down_proj": ("down_proj", 0, 1),
+}
 _SAME_MODEL = "check that config.json and the weights come from the same model"
 
 
@@ -91,14 +98,13 @@ class _Binder:
             keys = tuple(f"{before}.{expert}.{after}" for expert in range(shape[0]))
             return stack([self._checked(key, shape[1:]) for key in keys], name), keys
         # transformers can also save them as it holds them: stacked, with gate and up in one tensor.
-        sections = ["down_proj"] if projection == "down_proj" else ["gate_proj", "up_proj"]
-        key = self._find(f"{path}.{'down_proj' if len(sections) == 1 else 'gate_up_proj'}")
+        stored, section, sections = _FUSED_EXPERTS[projection]
+        key = self._find(f"{path}.{stored}")
         if key is None:
             raise self._missing(first, shape[1:], layer)
         count, rows, columns = shape
-        start = sections.index(projection) * rows
-        fused = self._checked(key, (count, len(sections) * rows, columns))
-        return fused.cut(1, [(start, start + rows)]), (key,)
+        fused = self._checked(key, (count, sections * rows, columns))
+        return fused.cut(1, [(section * rows, (section + 1) * rows)]), (key,)
 
     def _find(self, name: str) -> str | None:
         keys = [key for key in self._settings.spellings(name) if key in self._theta]
@@ -121,25 +127,30 @@ class _Binder:
         if tensor.quantization is None and tensor.dtype not in _FLOATS:
             raise InputError(
                 f"`{key}` is stored as {tensor.dtype}, with no quantization that shardc knows",
-                hint="weights are float32, float16 or bfloat16, or as config.json's `quantization_config` says",
+                hint="save it as float32, float16 or bfloat16, "
+                "or restore `quantization_config` in config.json",
             )
         _check_shape(tensor, shape, "config.json", _SAME_MODEL)
         return tensor
 
     def _missing(self, name: str, shape: Shape, layer: int | None) -> InputError:
-        spellings = self._settings.spellings(name)
-        key = spellings[0]
         if name == HEAD:
             hint = "if the head shares the embedding, set `tie_word_embeddings` to true in config.json"
-        elif layer and not any(
-            f"{self._settings.layers_path.split('.')[-1]}.{layer}." in k for k in self._theta
-        ):
-            hint = (
-                f"config.json gives {self._settings.layers} layers, but the weights stop before layer {layer}"
-            )
+            return _absent(name, shape, "config.json", hint)
+        spellings = self._settings.spellings(name)
+        stored = {path for key in self._theta for path in _paths(key)}
+        # Name it in the checkpoint's own style: by the spelling that starts most like the stored keys.
+        key = max(spellings, key=lambda spelling: len(stored.intersection(_paths(spelling))))
+        if layer and f"{key.partition(f'.{layer}.')[0]}.{layer}" not in stored:
+            hint = f"config.json gives {self._settings.layers} layers, but the weights have no layer {layer}"
         else:
             hint = _renamed(min(spellings, key=len), self._theta) or _SAME_MODEL
         return _absent(key, shape, "config.json", hint)
+
+
+def _paths(key: str) -> Iterator[str]:
+    """`a`, `a.b` and `a.b.c`, for `a.b.c`."""
+    return accumulate(key.split("."), "{}.{}".format)
 
 
 def _absent(key: str, shape: Shape, needer: str, hint: str) -> InputError:

@@ -8,6 +8,17 @@ from sharding.models.paging import PAGE_SIZE, pages_for
 from sharding.models.settings import read_settings
 from sharding.plan.binding import outline_family
 from sharding.theta import load_theta
+from tests.support.checkpoints import reference_hidden_state, reference_logits
+
+TOKENS = [[(7 * i * i + 13 * row + i) % 101 for i in range(37)] for row in range(2)]
+ROWS = [TOKENS[0], TOKENS[1][:33]]
+# One token, chunks that cross a page and the windows, then decoding until after the shorter row has ended.
+STEPS = [1, 18, 12, 1, 3, 1, 1]
+ENCODER_INPUTS = {
+    "input_ids": [row[:9] for row in TOKENS],
+    "attention_mask": [[1] * 9, [1] * 4 + [0] * 5],
+    "token_type_ids": [[0] * 5 + [1] * 4, [0] * 9],
+}
 
 
 def int32(values):
@@ -42,3 +53,22 @@ def stepped_logits(folder, rows, steps, dtype=torch.float32):
         logits, caches = model(tokens, int32(start), int32(count), page_table, caches, total)
         start = [first + added for first, added in zip(start, count, strict=True)]
         yield from ((row, start[row] - 1, logits[row]) for row in range(len(rows)) if count[row])
+
+
+def encode(folder, dtype=torch.float32):
+    inputs = {name: int32(values) for name, values in ENCODER_INPUTS.items()}
+    return load_model(folder, dtype)[0](**inputs)["last_hidden_state"]
+
+
+def results_and_reference(folder, dtype=torch.float32):
+    """What the model computes from the standard inputs, and what transformers does."""
+    if read_settings(load_theta(folder).config).kind == "encoder":
+        return encode(folder, dtype), reference_hidden_state(folder, **ENCODER_INPUTS)
+    rows, positions, logits = zip(*stepped_logits(folder, ROWS, STEPS, dtype), strict=True)
+    return torch.stack(logits), reference_logits(folder, TOKENS)[rows, positions]
+
+
+def assert_matches_transformers(folder):
+    results, reference = results_and_reference(folder)
+    torch.testing.assert_close(results, reference, atol=1e-4, rtol=0)
+    return results
