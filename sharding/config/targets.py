@@ -88,6 +88,7 @@ def parse_target(text: str, at: Position | None = None) -> Target:
     spelling = "".join(text.lower().split())
     if target := _spellings().get(spelling):
         return target
+    hint: str | None
     if spelling in NAMES:
         example = {"cuda": "sm_80", "rocm": "gfx942", "vulkan": "rdna3"}[spelling]
         hint = f"write `{spelling}:{example}`, say; `shardc targets` lists them all"
