@@ -3,6 +3,8 @@
 import re
 from fractions import Fraction
 
+from sharding.errors import InputError
+
 _NUMBER = r"[0-9][0-9_]{0,24}(?:\.[0-9]{1,18})?(?:[eE]\+?[0-9]{1,2})?|\.[0-9]{1,18}"
 MEMORY_PATTERN = rf"({_NUMBER})\s*(?:([kKmMgGtT])([iI])?)?[bB]?"
 _PREFIXES = "kmgt"
@@ -18,6 +20,20 @@ def parse_memory(text: str) -> int | None:
     number, prefix, binary = found.groups()
     unit: int = (1024 if binary else 1000) ** (_PREFIXES.index(prefix.lower()) + 1) if prefix else 1
     return int(Fraction(number.replace("_", "")) * unit) or None
+
+
+def parse_budgets(text: str) -> list[int]:
+    """The sizes in a list such as `24GiB,8GiB`."""
+    budgets = []
+    for word in text.split(","):
+        if (budget := parse_memory(word)) is None:
+            hint = "write sizes such as 24GiB or 80GB, with commas between them"
+            raise InputError(f"`{word.strip()}` in `{text}` is not an amount of memory", hint=hint)
+        budgets.append(budget)
+    if len({word.strip()[-1].isdigit() for word in text.split(",")}) > 1:
+        hint = "give each its unit, and write a fraction with a point: `24GiB,1.5GiB`"
+        raise InputError(f"only some of the sizes in `{text}` have a unit", hint=hint)
+    return budgets
 
 
 def spell_memory(nbytes: int) -> str:

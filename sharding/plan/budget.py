@@ -31,3 +31,12 @@ def check_budget(plan: Plan) -> None:
     raise CheckError(
         message, at=config.stages[worst.stage].memory_at if config.stages else config.memory_at, hint=hint
     )
+
+
+def fits(plan: Plan) -> bool:
+    return not any(map(excess, plan.devices))
+
+
+def fullest(plan: Plan) -> Device:
+    """The device with the largest share of its budget, or without budgets the most bytes."""
+    return max(plan.devices, key=lambda device: device.total_bytes / (device.memory or 1))

@@ -1,7 +1,7 @@
 """Where to cut the layers into stages."""
 
+import bisect
 import math
-import operator
 from collections.abc import Callable, Sequence
 
 Loads = Sequence[Sequence[int]]  # `[first][count - 1]`: the fullest device's bytes with these layers
@@ -17,6 +17,17 @@ def cut_layers(loads: Loads, budgets: Sequence[int]) -> list[range]:
     return cut
 
 
+def fewest_stages(loads: Loads, budget: int) -> int | None:
+    """None if some layer is over the budget all by itself."""
+    placed = stages = 0
+    while placed < len(loads):
+        fitting = bisect.bisect_right(loads[placed], budget)
+        if not fitting:
+            return None
+        placed, stages = placed + fitting, stages + 1
+    return stages
+
+
 def _search(
     loads: Loads, budgets: Sequence[int], combine: Callable[[float, float], float], ceiling: float
 ) -> tuple[float, list[range]]:
@@ -26,7 +37,7 @@ def _search(
     for stage, budget in enumerate(budgets):
         last_stop = layers - (len(budgets) - stage - 1)
         reached: dict[int, tuple[float, int]] = {}
-        for start, (before, _) in sorted(best.items(), key=operator.itemgetter(0), reverse=True):
+        for start, (before, _) in reversed(best.items()):
             for stop, load in enumerate(loads[start][: last_stop - start], start + 1):
                 if (share := load / budget) > ceiling:
                     break
@@ -34,6 +45,7 @@ def _search(
                 if stop not in reached or score < reached[stop][0]:
                     reached[stop] = score, start
         best = {
-            stop: (score, [*best[start][1], range(start, stop)]) for stop, (score, start) in reached.items()
+            stop: (score, [*best[start][1], range(start, stop)])
+            for stop, (score, start) in sorted(reached.items())
         }
     return best[layers]

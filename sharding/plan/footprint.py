@@ -2,8 +2,11 @@
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Mapping
+from dataclasses import replace
+from functools import cached_property
 from itertools import accumulate
 from operator import add
+from typing import Any, cast
 
 from sharding.config.types import DTYPE_BYTES
 from sharding.models.paging import PAGE_SIZE, pages_for
@@ -28,7 +31,8 @@ class Footprint:
 
         aliases: dict[Hashable, list[Weight]] = defaultdict(list)
         for weight in outline.weights:
-            aliases[weight.tensor.storages, weight.tensor.shape, layout.weights[weight.name]].append(weight)
+            view = replace(cast(Any, weight.tensor), name="")  # two sections of one stored tensor differ
+            aliases[view, layout.weights[weight.name]].append(weight)
         for identity, weights in aliases.items():
             held = self._shard_bytes(weights[0], layout.weights[weights[0].name])
             layers = {layer for weight in weights for layer in weight.needed_at}
@@ -65,6 +69,7 @@ class Footprint:
     def cache_bytes(self, layers: range) -> list[int]:
         return [sum(self._caches[layer][rank] for layer in layers) for rank in self._ranks]
 
+    @cached_property
     def loads(self) -> list[list[int]]:
         """The fullest rank's bytes for every run of layers, as `cut_layers` takes them."""
         depth = len(self._weights)

@@ -16,7 +16,7 @@ def matcher(pattern: str) -> Callable[[str], object]:
 
 def match_defaults(weights: Sequence[Weight], rules: Iterable[Rule]) -> dict[str, Rule]:
     """The last of a family's rules that matches each weight's name."""
-    decided = {}
+    decided: dict[str, Rule] = {}
     for rule in rules:
         matches = matcher(rule.pattern)
         decided |= {weight.name: rule for weight in weights if matches(weight.name)}
@@ -25,7 +25,7 @@ def match_defaults(weights: Sequence[Weight], rules: Iterable[Rule]) -> dict[str
 
 def match_overrides(outline: Outline, rules: Iterable[Rule]) -> dict[str, Rule]:
     """The last of the user's rules that matches each weight's name or keys."""
-    decided = {}
+    decided: dict[str, Rule] = {}
     for rule in rules:
         matches = matcher(rule.pattern)
         matched = [weight.name for weight in outline.weights if _matches_whole(rule, matches, weight)]

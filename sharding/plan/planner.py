@@ -8,7 +8,7 @@ from sharding.config.stages import check_depth
 from sharding.config.types import DEFAULT_LIMITS, Config, StageSpec
 from sharding.errors import InputError
 from sharding.plan.coverage import check_coverage
-from sharding.plan.cuts import cut_layers
+from sharding.plan.cuts import Loads, cut_layers
 from sharding.plan.footprint import Footprint
 from sharding.plan.layout import Layout, lay_out
 from sharding.plan.matching import generalise, match_overrides
@@ -60,12 +60,9 @@ class Planner:
 
     def balanced_stages(self, width: int, budgets: Sequence[int | None], experts: bool) -> list[StageSpec]:
         """A stage of `width` devices for each budget, cut so that the fullest device is least full."""
-        if len(budgets) == 1:
-            cut = [range(self._outline.layers)]
-        else:
-            cut = cut_layers(
-                self._shape(width, experts).footprint.loads(), [budget or 1 for budget in budgets]
-            )
+        cut = [range(self._outline.layers)]
+        if len(budgets) > 1:
+            cut = cut_layers(self.loads(width, experts), [budget or 1 for budget in budgets])
         return [
             StageSpec(
                 layers=layers,
@@ -77,6 +74,9 @@ class Planner:
             )
             for index, (layers, budget) in enumerate(zip(cut, budgets, strict=True))
         ]
+
+    def loads(self, width: int, experts: bool) -> Loads:
+        return self._shape(width, experts).footprint.loads
 
     def plan(self, specs: Sequence[StageSpec]) -> Plan:
         for spec in specs:

@@ -1,0 +1,130 @@
+"""Plans and checkpoints as tables."""
+
+from collections.abc import Iterable, Sequence
+from itertools import groupby
+
+from rich.console import Group, RenderableType
+from rich.table import Column, Table
+from rich.text import Text
+
+from sharding.config.memory import format_bytes
+from sharding.config.stages import spell_range
+from sharding.plan import kinds
+from sharding.plan.budget import excess, fullest
+from sharding.plan.inventory import Inventory
+from sharding.plan.kinds import Kind
+from sharding.plan.lock import Change
+from sharding.plan.search import spell_layout
+from sharding.plan.traffic import estimate_traffic, total_bytes
+from sharding.plan.types import Device, Plan, Stage
+from sharding.theta.placement import Split
+
+UNUSED_SHOWN = 3
+
+
+def _table(columns: Iterable[str], figures: Iterable[str] = ()) -> Table:
+    """A narrow terminal folds a cell: an ellipsis would hide part of a key or a number."""
+    return Table(
+        *(Column(name, justify="right" if name in figures else "left", overflow="fold") for name in columns),
+        box=None,
+        pad_edge=False,
+    )
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def _budget(device: Device) -> Text:
+    if device.memory is None:
+        return Text()
+    if excess(device):
+        return Text(f"{format_bytes(excess(device))} over {format_bytes(device.memory)}", "bold red")
+    return Text(f"{device.total_bytes / device.memory:.0%} of {format_bytes(device.memory)}")
+
+
+def plan_table(plan: Plan) -> RenderableType:
+    budgets = ["budget"] * any(device.memory for device in plan.devices)
+    figures = ["weights", "cache", "total", *budgets]
+    table = _table(["stage", "layers", "target", "device", *figures], ["device", *figures])
+    for stage in plan.stages:
+        for device in stage.devices:
+            about = [str(stage.index), spell_range(stage.layers), str(stage.target)]
+            sizes = map(format_bytes, (device.weight_bytes, device.cache_bytes, device.total_bytes))
+            cells = [*([""] * len(about) if device.rank else about), str(device.id), *sizes]
+            table.add_row(*cells, *[_budget(device)] * len(budgets))
+    limits = ", ".join(f"{name} {limit}" for name, limit in plan.limits.items())
+    title = (
+        f"{plan.outline.family}: {_count(plan.outline.layers, 'layer')} "
+        f"in {_count(len(plan.stages), 'stage')} "
+        f"on {_count(len(plan.devices), 'device')}; {plan.config.dtype}; {limits}"
+    )
+    return Group(Text(title, "bold"), table, *_unused(plan.outline.unused))
+
+
+def _unused(keys: Sequence[str]) -> list[Text]:
+    more = f" and {len(keys) - UNUSED_SHOWN} more; `shardc inspect` lists them" * (len(keys) > UNUSED_SHOWN)
+    return [Text(f"unused: {', '.join(keys[:UNUSED_SHOWN])}{more}", "dim")] if keys else []
+
+
+def weight_table(plan: Plan, found: Sequence[tuple[Stage, Kind]]) -> RenderableType:
+    blocks = [block for stage, kind in found for block in (Text(), _weight_block(plan, stage, kind))]
+    return Group(*blocks[1:])
+
+
+def _weight_block(plan: Plan, stage: Stage, kind: Kind) -> RenderableType:
+    placed, sharded = kind.example, kind.example.sharded
+    many = len(kind.layers) > 1
+    name = f"{kind.pattern} in layers {kinds.spell_numbers(kind.layers)}" if many else placed.weight.name
+    origin, remark = kinds.spell_origin(placed, plan.config), kinds.remark(placed)
+    table = _table(["device", "indices", "bytes"], ["device", "bytes"])
+    for rank, device in enumerate(sharded.devices):
+        ranges = sharded.placement.ranges[rank] if isinstance(sharded.placement, Split) else ()
+        table.add_row(
+            str(device), kinds.spell_ranges(ranges) or "all", format_bytes(sharded.shard_nbytes(rank))
+        )
+    return Group(
+        Text.assemble((name, "bold"), f": {kinds.spell_shape(placed.weight)}"),
+        Text(f"stage {stage.index}: {kinds.spell_placement(placed)}" + f" ({remark})" * bool(remark)),
+        Text(f"rule: {kinds.spell_rule(placed)}" + f" ({origin})" * bool(origin)),
+        table,
+    )
+
+
+def changes_table(changes: Sequence[Change]) -> RenderableType:
+    lines = [Text()]
+    for section, group in groupby(changes, key=lambda change: change.section):
+        lines.append(Text(section, "bold"))
+        for change in group:
+            for sign, value, style in (("-", change.locked, "red"), ("+", change.planned, "green")):
+                if value is not None:
+                    lines.append(Text(f"{sign} {change.fact}: {value}", style))
+    return Group(*lines)
+
+
+def layouts_table(plans: Sequence[Plan]) -> RenderableType:
+    figures = ["fullest device", "traffic per token", *["budget"] * bool(plans[0].devices[0].memory)]
+    table = _table(["pipeline x tensor", *figures], figures)
+    for plan in plans:
+        device = fullest(plan)
+        sizes = map(format_bytes, (device.total_bytes, total_bytes(estimate_traffic(plan) or [])))
+        table.add_row(spell_layout(plan), *sizes, *[_budget(device)] * bool(device.memory))
+    return table
+
+
+def inventory_table(inventory: Inventory) -> RenderableType:
+    unused = set(inventory.unused)
+    table = _table(["key", "count", "dtype", "shape", "bytes", *[""] * bool(unused)], ["count", "bytes"])
+    for key, tensors in inventory.groups():
+        first, size = tensors[0], format_bytes(sum(tensor.nbytes for tensor in tensors))
+        cells = [key, str(len(tensors)), kinds.spell_type(first), str(list(first.shape)), size]
+        table.add_row(*cells, *["unused"] * (first.name in unused))
+    theta = inventory.theta
+    lines = [
+        f"{_count(len(theta), 'tensor')} in {_count(len(theta.checkpoint.files), 'file')}: "
+        f"{_count(inventory.parameters, 'parameter')}, {format_bytes(inventory.nbytes)}"
+    ]
+    if outline := inventory.outline:
+        sizes = ", ".join(f"{name} {size}" for name, size in outline.sizes.items())
+        lines.append(f"{outline.family}: {_count(outline.layers, 'layer')}; {sizes}")
+    return Group(table, *(Text(line, "bold") for line in lines))

@@ -1,0 +1,193 @@
+"""The commands that need only headers: inspect, init, plan and schema."""
+
+from __future__ import annotations
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from sharding.errors import CheckError, InputError
+
+from .failures import _document as error_document
+from .terminal import allow_code_option, err, json_option, out, print_json, warn
+
+if TYPE_CHECKING:
+    from rich.console import RenderableType
+
+    from sharding.plan import Plan
+    from sharding.theta import Theta
+
+FILE = click.Path(path_type=Path)
+
+
+# The library is imported where it is used, so that `--help` answers at once.
+def plan_table(plan: Plan) -> RenderableType:
+    from . import plan_tables
+
+    return plan_tables.plan_table(plan)
+
+
+def plan_document(plan: Plan) -> dict[str, object]:
+    from sharding.plan import document
+
+    return document.plan_document(plan)
+
+
+def _load(weights: str) -> Theta:
+    from sharding.theta import load_theta
+
+    theta = load_theta(weights)
+    for warning in theta.checkpoint.warnings:
+        warn(warning)
+    return theta
+
+
+@click.command()
+@click.argument("weights", type=click.Path())
+@json_option
+def inspect(weights: str, as_json: bool) -> None:
+    """List a checkpoint's tensors, from its headers.
+
+    WEIGHTS is a folder, a .safetensors file, an index or hf://ORG/NAME[@REVISION].
+
+    \b
+    Example:
+      shardc inspect hf://HuggingFaceTB/SmolLM2-135M-Instruct
+    """
+    from sharding.plan.inventory import take_inventory
+
+    from .plan_tables import inventory_table
+
+    inventory = take_inventory(_load(weights))
+    if as_json:
+        print_json(inventory.document())
+    else:
+        out.print(inventory_table(inventory))
+    if refusal := inventory.refusal:
+        warn(f"no built-in family takes these weights: {refusal.message}")
+
+
+@click.command()
+@click.argument("weights", type=click.Path())
+@click.option("--devices", required=True, type=click.IntRange(1), metavar="N", help="How many there are.")
+@click.option(
+    "--tensor", type=click.IntRange(1), metavar="T", help="Devices in a stage; else the fewest that fit."
+)
+@click.option("--memory", metavar="SIZE[,SIZE...]", help="One budget for every device, or one for each.")
+@click.option("-o", "--output", type=FILE, metavar="FILE", help="Write the config here, not on stdout.")
+def init(weights: str, devices: int, tensor: int | None, memory: str | None, output: Path | None) -> None:
+    """Write a config that spreads a model over N devices.
+
+    The layers are cut so that the fullest device uses the least of its memory. Exits 1 if nothing fits.
+
+    \b
+    Example:
+      shardc init hf://HuggingFaceTB/SmolLM2-135M-Instruct --devices 2 --memory 1GiB,512MiB -o plan.yaml
+    """
+    from sharding.config.memory import parse_budgets
+    from sharding.plan.binding import outline_family
+    from sharding.plan.draft import blank_config, draft_config, write_config
+    from sharding.plan.search import Search, spell_layout
+
+    from .plan_tables import layouts_table
+
+    budgets = [] if memory is None else parse_budgets(memory)
+    search = Search(blank_config(weights, output), outline_family(_load(weights)), devices, tensor, budgets)
+    err.print(layouts_table(search.candidates))
+    chosen, reason = search.choose()
+    err.print(f"chose {spell_layout(chosen)}: {reason}")
+    for warning in chosen.warnings:
+        warn(warning)
+    if output:
+        write_config(draft_config(chosen, reason), output)
+        err.print(f"wrote {output}")
+    else:
+        click.echo(draft_config(chosen, reason), nl=False)
+
+
+@click.command()
+@click.argument("config", type=FILE)
+@click.option("--html", type=FILE, metavar="FILE", help="Draw the plan as one self-contained page.")
+@click.option("--lock", type=FILE, metavar="FILE", help="Record the plan, to keep in a repository.")
+@click.option("--check", type=FILE, metavar="FILE", help="Exit 1 if the plan differs from this lock.")
+@click.option("--explain", metavar="KEY", help="Show how a weight is cut, and which rule decided that.")
+@allow_code_option
+@json_option
+def plan(
+    config: Path,
+    html: Path | None,
+    lock: Path | None,
+    check: Path | None,
+    explain: str | None,
+    allow_code: bool,
+    as_json: bool,
+) -> None:
+    """Show what each device will hold.
+
+    It reads only headers and compiles nothing. Exits 1 if a device is over its `memory`.
+
+    \b
+    Example:
+      shardc plan plan.yaml --html plan.html --lock plan.lock
+      shardc plan plan.yaml --explain model.layers.0.self_attn.k_proj.weight
+    """
+    from sharding.prepare import prepare
+
+    from sharding.plan import check_budget
+    from sharding.plan.document import weight_document
+    from sharding.plan.explain import find_weight
+    from sharding.plan.lock import check_unchanged, compare, make_lock, read_lock, write_lock
+
+    from .plan_tables import changes_table, weight_table
+
+    if lock and check and lock.resolve() == check.resolve():
+        hint = "a check that rewrites its lock passes the next time; use one or the other"
+        raise InputError(f"--lock and --check both name {lock}", hint=hint)
+    locked = read_lock(check) if check else None
+    prepared = prepare(config, allow_code=allow_code)
+    planned = prepared.plan
+    found = [] if explain is None else find_weight(planned, explain)
+    changes = [] if locked is None else compare(locked, make_lock(planned))
+    for warning in (*prepared.theta.checkpoint.warnings, *planned.warnings):
+        warn(warning)
+    if html:
+        from sharding.plan.page import write_page
+
+        write_page(planned, html)
+    if lock:
+        write_lock(planned, lock)
+
+    document = plan_document(planned)
+    if found:
+        document["explain"] = [weight_document(planned, stage, kind) for stage, kind in found]
+    if check:
+        document["changes"] = [asdict(change) for change in changes]
+    if not as_json:
+        out.print(weight_table(planned, found) if found else plan_table(planned))
+        if changes:
+            out.print(changes_table(changes))
+    try:
+        check_budget(planned)
+        if check:
+            check_unchanged(changes, check)
+    except CheckError as error:
+        document |= error_document(error)
+        raise
+    finally:
+        if as_json:
+            print_json(document)
+
+
+@click.command()
+def schema() -> None:
+    """Print the JSON Schema of a config, for editors.
+
+    \b
+    Example:
+      shardc schema > shardc.schema.json
+    """
+    from sharding.config.grammar import config_schema
+
+    print_json(config_schema())

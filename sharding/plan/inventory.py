@@ -1,0 +1,73 @@
+"""What a checkpoint holds, from its headers."""
+
+import math
+import re
+from collections import defaultdict
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import Any
+
+from sharding.errors import InputError
+from sharding.plan.binding import outline_family
+from sharding.plan.kinds import spell_type
+from sharding.plan.matching import generalise
+from sharding.plan.outline import Outline
+from sharding.theta import Lazy, Theta
+
+
+@dataclass(frozen=True)
+class Inventory:
+    theta: Theta
+    outline: Outline | None
+    refusal: InputError | None  # why no built-in family takes it; the user's own module still may
+
+    @property
+    def parameters(self) -> int:
+        return sum(math.prod(tensor.shape) for tensor in self.theta.values())
+
+    @property
+    def nbytes(self) -> int:
+        return sum(tensor.nbytes for tensor in self.theta.values())
+
+    @property
+    def unused(self) -> tuple[str, ...]:
+        return self.outline.unused if self.outline else ()
+
+    def groups(self) -> list[tuple[str, list[Lazy]]]:
+        """Tensors that differ only in the numbers in their keys, each group under a glob for it."""
+        groups: dict[tuple[str, Hashable], list[Lazy]] = defaultdict(list)
+        unused = set(self.unused)
+        for key in sorted(self.theta, key=_natural_order):
+            tensor = self.theta[key]
+            groups[generalise(key), (tensor.shape, spell_type(tensor), key in unused)].append(tensor)
+        return [(glob if group[1:] else group[0].name, group) for (glob, _), group in groups.items()]
+
+    def document(self) -> dict[str, Any]:
+        return {
+            "family": self.outline.family if self.outline else None,
+            "layers": self.outline.layers if self.outline else None,
+            "sizes": dict(self.outline.sizes) if self.outline else {},
+            "parameters": self.parameters,
+            "weight_bytes": self.nbytes,
+            "tensors": [
+                {
+                    "name": key,
+                    "dtype": spell_type(tensor),
+                    "shape": list(tensor.shape),
+                    "bytes": tensor.nbytes,
+                }
+                for key, tensor in sorted(self.theta.items(), key=lambda item: _natural_order(item[0]))
+            ],
+            "unused": list(self.unused),
+        }
+
+
+def take_inventory(theta: Theta) -> Inventory:
+    try:
+        return Inventory(theta, outline_family(theta), None)
+    except InputError as refusal:
+        return Inventory(theta, None, refusal)
+
+
+def _natural_order(key: str) -> str:
+    return re.sub(r"[0-9]+", lambda digits: digits[0].zfill(12), key)
