@@ -1,0 +1,92 @@
+"""The checkpoints that are measured: SmolLM2, forms of it, and sparse files of other shapes."""
+
+import json
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+from huggingface_hub import snapshot_download
+from safetensors.numpy import load_file, save_file
+
+from tests.support.sparse import write_sparse_checkpoint, write_sparse_llama
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+INT4_GROUP = 64  # the usual 128 does not divide SmolLM2's 576 features
+
+
+def smollm2() -> Path:
+    files = ["config.json", "model.safetensors", "tokenizer.json"]
+    return Path(snapshot_download(MODEL, allow_patterns=files))
+
+
+def config_of(checkpoint: Path) -> dict:
+    return json.loads((checkpoint / "config.json").read_text())
+
+
+def with_depth(checkpoint: Path, layers: int, folder: Path) -> Path:
+    return write_sparse_llama(folder, layers=layers, **config_of(checkpoint))
+
+
+def with_experts(experts: int, folder: Path) -> Path:
+    """A Mixtral of 8 layers."""
+    layers, hidden, inner, vocab = 8, 1024, 512, 32000
+    config = {
+        "model_type": "mixtral",
+        "num_hidden_layers": layers,
+        "hidden_size": hidden,
+        "intermediate_size": inner,
+        "num_attention_heads": 8,
+        "num_key_value_heads": 8,
+        "num_local_experts": experts,
+        "num_experts_per_tok": 2,
+        "vocab_size": vocab,
+    }
+    layer = {"input_layernorm": (hidden,), "post_attention_layernorm": (hidden,)}
+    layer |= {f"self_attn.{name}_proj": (hidden, hidden) for name in "qkvo"}
+    layer["block_sparse_moe.gate"] = (experts, hidden)
+    for name, shape in {"w1": (inner, hidden), "w2": (hidden, inner), "w3": (inner, hidden)}.items():
+        layer |= {f"block_sparse_moe.experts.{expert}.{name}": shape for expert in range(experts)}
+    shapes = {"model.embed_tokens": (vocab, hidden), "model.norm": (hidden,), "lm_head": (vocab, hidden)}
+    shapes |= {f"model.layers.{i}.{name}": shape for i in range(layers) for name, shape in layer.items()}
+    return write_sparse_checkpoint(
+        folder, config, {f"{name}.weight": shape for name, shape in shapes.items()}
+    )
+
+
+def for_sharktank(checkpoint: Path, folder: Path) -> Path:
+    """sharktank needs the head stored and `head_dim` given."""
+    config, tensors = config_of(checkpoint), load_file(checkpoint / "model.safetensors")
+    config["head_dim"] = config["hidden_size"] // config["num_attention_heads"]
+    tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"].copy()
+    return _write(folder, config, tensors)
+
+
+def as_int4(checkpoint: Path, folder: Path) -> Path:
+    """The layers' matrices rounded to compressed-tensors' packed int4. The tied head stays as it is."""
+    tensors = {}
+    for key, tensor in load_file(checkpoint / "model.safetensors").items():
+        if not key.endswith("_proj.weight"):
+            tensors[key] = tensor
+            continue
+        rows = len(tensor)
+        groups = tensor.astype(np.float32).reshape(rows, -1, INT4_GROUP)
+        scales = (np.abs(groups).max(-1, keepdims=True) / 7).astype(ml_dtypes.bfloat16)
+        nibbles = (np.rint(groups / scales.astype(np.float32)) + 8).astype(np.uint8).reshape(rows, -1)
+        tensors[f"{key}_packed"] = (nibbles[:, ::2] | nibbles[:, 1::2] << 4).view(np.int32)
+        tensors[f"{key}_scale"] = scales.squeeze(-1)
+        tensors[f"{key}_shape"] = np.array(tensor.shape)
+    weights = {"num_bits": 4, "type": "int", "symmetric": True, "strategy": "group", "group_size": INT4_GROUP}
+    scheme = {
+        "quant_method": "compressed-tensors",
+        "format": "pack-quantized",
+        "quantization_status": "compressed",
+        "ignore": ["lm_head"],
+        "config_groups": {"group_0": {"targets": ["Linear"], "weights": weights}},
+    }
+    return _write(folder, config_of(checkpoint) | {"quantization_config": scheme}, tensors)
+
+
+def _write(folder: Path, config: dict, tensors: dict[str, np.ndarray]) -> Path:
+    (folder / "config.json").write_text(json.dumps(config))
+    save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
+    return folder

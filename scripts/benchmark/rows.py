@@ -1,0 +1,175 @@
+"""The comparisons. Each function measures what belongs together and yields its rows of the table."""
+
+import json
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+from scripts import write_tiny_llama
+from tests.support.sparse import write_sparse_llama
+
+from . import checkpoints, peers
+from .measuring import Figure, Finished, in_turns, memory_bandwidth, rounded, say
+from .workbench import Speed, Workbench
+
+PROMPT_TOKENS, NEW_TOKENS, LONG_PROMPT_TOKENS = 128, 96, 2000
+
+
+@dataclass(frozen=True)
+class Row:
+    what: str
+    measured: Figure
+    against: Figure | None = None
+    at_least: float | None = None  # of the ratio, or of the figure if it stands alone
+    at_most: float | None = None
+
+    def cells(self) -> list[str]:
+        if self.against:
+            value, unit = self.measured.median / self.against.median, "x"
+        else:
+            value, unit = self.measured.median, f" {self.measured.unit}"
+        goal = ""
+        if self.at_least:
+            goal = f"at least {self.at_least:g}{unit}: {'met' if value >= self.at_least else 'missed'}"
+        elif self.at_most:
+            goal = f"at most {self.at_most:g}{unit}: {'met' if value <= self.at_most else 'missed'}"
+        ratio = rounded(value) + unit if self.against else ""
+        return [self.what, str(self.measured), str(self.against or ""), ratio, goal]
+
+
+def seconds(runs: Sequence[Finished]) -> Figure:
+    return Figure([run.seconds for run in runs], "s")
+
+
+def memory(runs: Sequence[Finished], less: float = 0) -> Figure:
+    return Figure([run.peak_bytes / 1e6 - less for run in runs], "MB")
+
+
+def decode(runs: Sequence[Speed]) -> Figure:
+    return Figure([run.decode for run in runs], "tokens/s")
+
+
+def prefill(runs: Sequence[Speed]) -> Figure:
+    return Figure([run.prefill for run in runs], "tokens/s")
+
+
+def sharktank(bench: Workbench) -> Iterator[Row]:
+    (ours,) = in_turns(bench.repeats, bench.export(pipeline=2).cold)
+    checkpoint = checkpoints.for_sharktank(bench.smollm2, bench.new_folder())
+    theirs = [peers.sharktank_export(checkpoint, bench.new_folder())]  # once: it takes minutes
+    yield Row("sharktank's export of 2 stages, against shardc's", seconds(theirs), seconds(ours), at_least=10)
+    yield Row("peak memory of that export, against sharktank's", memory(ours), memory(theirs), at_most=0.6)
+
+
+def depth(bench: Workbench) -> Iterator[Row]:
+    models = [checkpoints.with_depth(bench.smollm2, layers, bench.new_folder()) for layers in (120, 12)]
+    deep, shallow = in_turns(bench.repeats, *(bench.export(model).cold for model in models))
+    yield Row("export at 120 layers, against 12", seconds(deep), seconds(shallow), at_most=1.5)
+
+
+def size(bench: Workbench) -> Iterator[Row]:
+    huge = bench.export(write_sparse_llama(bench.new_folder(), "405B"), pipeline=2, tensor=8)
+    small = bench.export(write_sparse_llama(bench.new_folder(), "8B"), pipeline=2, tensor=2)
+    plans, exports, small_exports = in_turns(bench.repeats, huge.plan, huge.cold, small.cold)
+    yield Row("export of 405B on 2x8, against 8B on 2x2", seconds(exports), seconds(small_exports), at_most=2)
+    yield Row("peak memory of the 405B export", memory(exports), at_most=1500)
+    yield Row("plan of 405B on 2x8", seconds(plans), at_most=1)
+    yield Row("peak memory of that plan", memory(plans), at_most=150)
+
+
+def stages(bench: Workbench) -> Iterator[Row]:
+    two = bench.export(pipeline=2)
+    many, few, unchanged = in_turns(bench.repeats, bench.export(pipeline=8).cold, two.cold, two.again)
+    yield Row("export of 8 stages, against 2", seconds(many), seconds(few), at_most=2)
+    yield Row("unchanged export, against cold", seconds(unchanged), seconds(few), at_most=0.1)
+
+
+def experts(bench: Workbench) -> Iterator[Row]:
+    models = [checkpoints.with_experts(count, bench.new_folder()) for count in (128, 8)]
+    many, few = in_turns(bench.repeats, *(bench.export(model).cold for model in models))
+    yield Row("export of a Mixtral with 128 experts, against 8", seconds(many), seconds(few))
+
+
+def llama_cpp(bench: Workbench) -> Iterator[Row]:
+    engines = (bench.export(), peers.LlamaCpp.load(bench.smollm2, bench.new_folder()))
+    ours, theirs = _speeds(bench, *(engine.generate for engine in engines))
+    agreed = sum(a == b for a, b in zip(ours[0].tokens, theirs[0].tokens, strict=True))
+    say(f"shardc and llama.cpp agree on {agreed} of {NEW_TOKENS} tokens")
+    yield Row("decode, against llama.cpp", decode(ours), decode(theirs), at_least=0.8)
+    yield Row(
+        f"prefill of {PROMPT_TOKENS} tokens, against llama.cpp", prefill(ours), prefill(theirs), at_least=1
+    )
+
+    bandwidth = memory_bandwidth()
+    limit = Figure([bandwidth / (bench.smollm2 / "model.safetensors").stat().st_size], "tokens/s")
+    yield Row(f"decode, against reading the weights once at {bandwidth / 1e9:.0f} GB/s", decode(ours), limit)
+
+    prompt = bench.prompt(LONG_PROMPT_TOKENS)
+    ours, theirs = in_turns(bench.repeats, *(partial(engine.generate, prompt, 32) for engine in engines))
+    yield Row(f"prefill of {LONG_PROMPT_TOKENS:,} tokens, against llama.cpp", prefill(ours), prefill(theirs))
+    yield Row("decode after that prompt, against llama.cpp", decode(ours), decode(theirs))
+
+
+def sharded(bench: Workbench) -> Iterator[Row]:
+    exports = (bench.export(), bench.export(pipeline=2), bench.export(tensor=2))
+    one, two_stages, two_ranks = _speeds(bench, *(export.generate for export in exports))
+    yield Row("decode at 2 stages, against one device", decode(two_stages), decode(one), at_least=0.9)
+    yield Row("decode at 2 ranks, against one device", decode(two_ranks), decode(one), at_least=0.6)
+
+
+def context(bench: Workbench) -> Iterator[Row]:
+    long, short = _speeds(bench, *(bench.export(context=limit).generate for limit in (8192, 256)))
+    yield Row("decode with `context: 8192`, against 256", decode(long), decode(short), at_least=0.9)
+
+
+def run_memory(bench: Workbench) -> Iterator[Row]:
+    """What the interpreter and the libraries take is the peak of a run of a 2 MB model."""
+    write_tiny_llama.write(tiny := bench.new_folder())
+    idle, real = bench.export(tiny, batch=1, context=256), bench.export()
+    empty, full = in_turns(
+        bench.repeats,
+        partial(idle.run, [1, 2], 250, watch_memory=True),
+        partial(real.run, bench.prompt(PROMPT_TOKENS), NEW_TOKENS, watch_memory=True),
+    )
+    (device,) = json.loads(real.plan().stdout)["devices"]
+    planned = Figure([(device["weight_bytes"] + device["cache_bytes"]) / 1e6], "MB")
+    used = memory(full, less=memory(empty).median)
+    yield Row(
+        "peak memory of `run` beyond its libraries, against the plan's bytes", used, planned, at_most=1.3
+    )
+
+
+def batch(bench: Workbench) -> Iterator[Row]:
+    generate = bench.export(batch=8, context=256).generate
+    eight, one = _speeds(bench, partial(generate, rows=8), generate)
+    yield Row("decode of 8 rows, against 1", decode(eight), decode(one))
+
+
+def int4(bench: Workbench) -> Iterator[Row]:
+    quantized = bench.export(checkpoints.as_int4(bench.smollm2, bench.new_folder()))
+    narrow, wide = _speeds(bench, quantized.generate, bench.export().generate)
+    yield Row("decode with int4 layers, against bfloat16", decode(narrow), decode(wide))
+    yield Row("prefill with int4 layers, against bfloat16", prefill(narrow), prefill(wide))
+
+
+def _speeds(bench: Workbench, *generators: Callable[[list[int], int], Speed]) -> list[list[Speed]]:
+    prompt = bench.prompt(PROMPT_TOKENS)
+    return in_turns(bench.repeats, *(partial(generate, prompt, NEW_TOKENS) for generate in generators))
+
+
+COMPARISONS = {
+    measure.__name__.replace("_", "-"): measure
+    for measure in (
+        sharktank,
+        depth,
+        size,
+        stages,
+        experts,
+        llama_cpp,
+        sharded,
+        context,
+        run_memory,
+        batch,
+        int4,
+    )
+}

@@ -1,0 +1,87 @@
+"""Drives the `shardc` command in a scratch folder."""
+
+import json
+import sys
+import tempfile
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from tokenizers import Tokenizer
+
+from . import checkpoints
+from .measuring import Finished, execute
+
+SHARDC = Path(sys.executable).with_name("shardc")
+TEXT = "The river ran past the old mill, where the miller's daughter kept a book of every boat that went by. "
+
+
+@dataclass(frozen=True)
+class Speed:
+    prefill: float  # tokens a second, over all rows
+    decode: float
+    tokens: list[int]  # the first row's new ones
+
+
+@dataclass(frozen=True)
+class Export:
+    """A config, with a bundle and a compile cache of its own."""
+
+    folder: Path
+
+    def _shardc(self, *args: object, watch_memory: bool = True) -> Finished:
+        env = {"SHARDC_CACHE": str(self.folder / "cache")}
+        return execute(SHARDC, *args, "--json", watch_memory=watch_memory, env=env)
+
+    def plan(self) -> Finished:
+        return self._shardc("plan", self.folder / "config.yaml")
+
+    def cold(self) -> Finished:
+        self._shardc("cache", "--clear")
+        return self.again()
+
+    def again(self) -> Finished:
+        return self._shardc("export", self.folder / "config.yaml", "-o", self.folder / "bundle")
+
+    def run(self, prompt: list[int], new_tokens: int, rows: int = 1, watch_memory: bool = False) -> Finished:
+        if not (self.folder / "bundle").exists():
+            self.again()
+        prompts = ["--tokens", ",".join(map(str, prompt))] * rows
+        options = ["--max-new-tokens", new_tokens, "--ignore-eos"]
+        return self._shardc("run", self.folder / "bundle", *prompts, *options, watch_memory=watch_memory)
+
+    def generate(self, prompt: list[int], new_tokens: int, rows: int = 1) -> Speed:
+        result = json.loads(self.run(prompt, new_tokens, rows).stdout)
+        prefill = rows * len(prompt) / result["prefill_seconds"]
+        return Speed(prefill, result["decode_tokens_per_second"], result["tokens"][0])
+
+
+class Workbench:
+    def __init__(self, scratch: Path, repeats: int) -> None:
+        self.repeats = repeats
+        self._scratch = scratch
+        self._exports: dict[str, Export] = {}
+
+    @cached_property
+    def smollm2(self) -> Path:
+        return checkpoints.smollm2()
+
+    def new_folder(self) -> Path:
+        return Path(tempfile.mkdtemp(dir=self._scratch))
+
+    def prompt(self, length: int) -> list[int]:
+        return Tokenizer.from_file(str(self.smollm2 / "tokenizer.json")).encode(TEXT * length).ids[:length]
+
+    def export(
+        self, weights: Path | None = None, pipeline: int = 1, tensor: int = 1, **limits: int
+    ) -> Export:
+        """Of SmolLM2 unless `weights` are given. Equal configs share one bundle."""
+        config = {
+            "weights": str(weights or self.smollm2),
+            "parallel": {"pipeline": pipeline, "tensor": tensor},
+        }
+        text = json.dumps(config | ({"limits": limits} if limits else {}))
+        if text not in self._exports:
+            self._exports[text] = Export(self.new_folder())
+            (self._exports[text].folder / "config.yaml").write_text(text)
+        return self._exports[text]
