@@ -100,6 +100,7 @@ class Model:
 class Stored:
     dtype: str
     shape: tuple[int, ...]
+    quantization: str | None = None  # the kind and block of the quantized weight that it is a part of
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from sharding.bundle.manifest import MANIFEST, VERSION, File, Manifest
+from sharding.bundle.manifest import MANIFEST, VERSION, Device, File, Manifest
 from sharding.errors import InputError
 
 _COPY_AGAIN = "copy the bundle again, or export it again"
@@ -24,6 +24,15 @@ class Bundle:
     def packed(self) -> bool:
         """Whether it has archives, for all of its devices or for some."""
         return any(device.archive for device in self.manifest.devices)
+
+    def archive_of(self, device: Device) -> File:
+        if device.archive is None:
+            packed = ", ".join(str(it.id) for it in self.manifest.devices if it.archive) or "none"
+            raise InputError(
+                f"{self.folder} holds no weights for device {device.id}; its packed devices are {packed}",
+                hint="run each host's share under torchrun, or pack all the devices together",
+            )
+        return device.archive
 
     def checked(self, file: File) -> Path:
         """The path of a file of the bundle, once its content has the manifest's hash."""

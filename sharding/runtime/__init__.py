@@ -1,0 +1,1 @@
+"""Loads a bundle's modules on IREE's runtime and drives them."""
