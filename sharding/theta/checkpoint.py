@@ -35,6 +35,8 @@ class Checkpoint:
         self.files = tuple(file for file, _ in found.headers)
         self.storages = {storage.key: storage for _, storages in found.headers for storage in storages}
         self.warnings = self._source.warnings + found.warnings
+        if not entry and self._source.has("adapter_config.json"):
+            self.warnings += (f"the adapter in {self.location} is not applied; merge it into the weights",)
 
     def file(self, name: str) -> Path | None:
         """A side file such as tokenizer.json, downloaded if need be; None if the checkpoint has none."""

@@ -76,7 +76,7 @@ class Dense(Lazy):
         if merged == [(0, self.shape[dim])]:
             return self
         if isinstance(self, Tensor) and len(merged) == 1:
-            return self.narrow(dim, *merged[0])
+            return self.between(dim, *merged[0])
         shape = with_item(self.shape, dim, sum(stop - start for start, stop in merged))
         return Joined(self.name, shape, self.dtype, self, dim, tuple(merged))
 
@@ -134,7 +134,8 @@ class Tensor(Dense):
     def is_contiguous(self) -> bool:
         return layout.is_contiguous(self.shape, self.strides)
 
-    def narrow(self, dim: int, start: int, stop: int) -> "Tensor":
+    def between(self, dim: int, start: int, stop: int) -> "Tensor":
+        """`start:stop` of one dimension, unchecked: the quick path of cutting."""
         shape = with_item(self.shape, dim, stop - start)
         return self._view(shape, self.strides, self.offset + start * self.strides[dim])
 
@@ -220,7 +221,7 @@ class Joined(Dense):
             for start, stop in self.ranges:
                 low, high = max(start, first), min(stop, end)
                 if low < high:
-                    view = tensor.narrow(own_dim, low - first, high - first) if own_dim >= 0 else tensor
+                    view = tensor.between(own_dim, low - first, high - first) if own_dim >= 0 else tensor
                     yield Tile(with_item(at, self.dim, landing + low - start), view)
                 landing += stop - start
 

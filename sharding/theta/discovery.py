@@ -29,7 +29,7 @@ class Found:
 def read_entry(source: Source, name: str) -> Found:
     """The weights that one file stands for: itself, or the files that it is the index of."""
     if name.endswith(".json"):
-        return Found(_Index(source, name).headers())
+        return Found(_Index(source, _read_index(source, name)).headers())
     return Found(source.headers([name]))
 
 
@@ -50,12 +50,17 @@ def discover(source: Source, config: dict[str, Any]) -> Found:
 
 def _index_or_single(source: Source) -> Found:
     # Saving into a used folder leaves the old index or the old single file, but removes old numbered files.
-    index = _Index(source, _INDEX)
-    if not all(map(source.has, index.files)):
-        stale = f"{source.location}: reading {_SINGLE}, since {_INDEX} lists files that are not there"
-        return Found(source.headers([_SINGLE]), (stale,))
-    passed_over = f"{source.location}: following {_INDEX}, where transformers would read {_SINGLE}"
-    return Found(index.headers(), () if _SINGLE in index.files else (passed_over,))
+    try:
+        document = _read_index(source, _INDEX)
+    except InputError as error:
+        return Found(source.headers([_SINGLE]), (f"{error.message}; reading {_SINGLE} instead",))
+    index = _Index(source, document)
+    if _SINGLE in index.files:
+        return Found(index.headers())
+    if all(map(source.has, index.files)):
+        return Found(index.headers(), (f"following {document.where}; transformers would read {_SINGLE}",))
+    stale = f"{document.where} lists files that are not there; reading {_SINGLE} instead"
+    return Found(source.headers([_SINGLE]), (stale,))
 
 
 def _only_candidate(source: Source) -> str:
@@ -89,13 +94,9 @@ def _only_candidate(source: Source) -> str:
 
 
 class _Index:
-    def __init__(self, source: Source, name: str) -> None:
-        self._source = source
-        where, path = f"{source.location}/{name}", source.file(name)
-        if path is None:
-            raise InputError(f"{where} does not exist")
-        self._json = read_json_file(path, where, MAX_INDEX_BYTES)
-        self._homes = _weight_map(self._json)
+    def __init__(self, source: Source, document: JsonFile) -> None:
+        self._source, self._json = source, document
+        self._homes = _homes(document)
         self.files = sorted(set(self._homes.values()))
 
     def headers(self) -> list[Header]:
@@ -126,7 +127,11 @@ class _Index:
         )
 
 
-def _weight_map(index: JsonFile) -> dict[str, str]:
+def _read_index(source: Source, name: str) -> JsonFile:
+    where, path = f"{source.location}/{name}", source.file(name)
+    if path is None:
+        raise InputError(f"{where} does not exist")
+    index = read_json_file(path, where, MAX_INDEX_BYTES)
     homes = index.data.get("weight_map")
     if not homes or not isinstance(homes, dict) or not all(type(name) is str for name in homes.values()):
         raise InputError(
@@ -134,6 +139,12 @@ def _weight_map(index: JsonFile) -> dict[str, str]:
             at=index.position("weight_map"),
             hint="give the checkpoint's folder, a .safetensors file or its .safetensors.index.json",
         )
+    return index
+
+
+def _homes(index: JsonFile) -> dict[str, str]:
+    """The file of each key."""
+    homes = index.data["weight_map"]
     keys = {name: key for key, name in homes.items()}
     for name, key in keys.items():
         if not stays_inside(name):

@@ -124,8 +124,8 @@ def _read_as(
 def _kind(scheme: Scheme, values: Tensor, packed: bool) -> Kind | None:
     if scheme.family == "float8":
         return None if packed else _FLOAT8.get(values.dtype)
-    needed = (False, np.int8) if scheme.family == "int8" else (True, np.int32)
-    return scheme.family if (packed, values.dtype) == needed else None
+    needed = (False, "int8") if scheme.family == "int8" else (True, "int32")
+    return scheme.family if (packed, values.dtype.name) == needed else None
 
 
 def _columns(words: int, declared: Quantization) -> int:

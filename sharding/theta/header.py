@@ -10,13 +10,14 @@ import ml_dtypes
 import numpy as np
 
 from sharding.errors import InputError
+from sharding.theta.json_file import MAX_ITEMS, has_too_many_items
 from sharding.theta.layout import DType
+from sharding.theta.schemes import SUPPORTED_HINT
 from sharding.theta.storage import FileStorage, WeightFile
 
 LENGTH_BYTES = 8
 PROBE_BYTES = 512  # enough to tell what a file is
 MAX_HEADER_BYTES = 100_000_000  # the format's own limit
-MAX_HEADER_ITEMS = 5_000_000  # bounds the memory that parsing takes; a matrix is 9 items
 MAX_DIMENSIONS = 32
 
 CONVERT_HINT = (
@@ -42,7 +43,7 @@ _DTYPES: dict[str, DType] = {
 }
 
 
-class _MalformedError(ValueError):
+class _MalformedError(Exception):
     """What is wrong with a header, in words."""
 
 
@@ -104,15 +105,14 @@ def parse_header(head: bytes, file: WeightFile, where: str) -> list[FileStorage]
     return [storage for storage, _ in extents]
 
 
-def _entries(text: bytes) -> dict[str, Any]:
-    if sum(map(text.count, b",[{")) > MAX_HEADER_ITEMS:
-        raise _MalformedError(f"it has more than {MAX_HEADER_ITEMS:,} JSON items")
+def _entries(data: bytes) -> dict[str, Any]:
     try:
-        entries = json.loads(text.decode(), object_pairs_hook=_without_duplicates, parse_constant=_not_json)
-        if b"\\u" in text:  # an escape may spell half a surrogate pair, which is no text
+        text = data.decode()
+        if has_too_many_items(text):
+            raise _MalformedError(f"it has more than {MAX_ITEMS:,} JSON items")
+        entries = json.loads(text, object_pairs_hook=_without_duplicates, parse_constant=_not_json)
+        if "\\u" in text:  # an escape may spell half a surrogate pair, which is no text
             json.dumps(entries, ensure_ascii=False).encode()
-    except _MalformedError:
-        raise
     except UnicodeError:
         raise _MalformedError("it is not valid Unicode") from None
     except RecursionError:
@@ -149,7 +149,11 @@ def _extent(file: WeightFile, key: str, entry: Any, base: int) -> tuple[FileStor
         raise _MalformedError(f"`{key}` needs a dtype, a shape and two data_offsets") from None
     dtype = _DTYPES.get(name) if type(name) is str else None
     if dtype is None:
-        raise _MalformedError(f"`{key}` has the unsupported dtype `{name!s:.40}`")
+        if name in ("F4", "F6_E2M3", "F6_E3M2"):
+            raise InputError(
+                f"`{key}` in {file.name} has the dtype {name}, which is not supported", hint=SUPPORTED_HINT
+            )
+        raise _MalformedError(f"`{key}` has the unknown dtype `{name!s:.40}`")
     if type(start) is not int or type(stop) is not int or not 0 <= start <= stop < 2**64:
         raise _MalformedError(f"the data_offsets of `{key}` are not a range of bytes")
     if type(shape) is not list or len(shape) > MAX_DIMENSIONS:

@@ -9,7 +9,7 @@ from huggingface_hub.utils import httpx
 
 from sharding.errors import InputError, ShardcError
 
-FAILURES = (OSError, httpx.HTTPError, JSONDecodeError)
+FAILURES = (OSError, httpx.HTTPError, JSONDecodeError, errors.XetDownloadError)
 
 _LOGIN = "run `hf auth login` or set HF_TOKEN"
 
@@ -47,9 +47,9 @@ def _explain(error: BaseException, where: str) -> ShardcError:
             f"the server for {where} does not answer as the Hugging Face Hub does",
             hint="check HF_ENDPOINT and your proxy",
         )
-    if isinstance(error, httpx.HTTPError):
+    if isinstance(error, httpx.HTTPError | errors.XetDownloadError):
         return UnreachableError(
-            f"the connection to the Hugging Face Hub failed for {where}: {str(error) or type(error).__name__}",
+            f"the connection to the Hugging Face Hub failed for {where}: {error}",
             hint="check the network and try again; finished downloads are kept",
         )
     return ShardcError(f"cannot download {where}: {error}", hint="check the free space and rights in HF_HOME")

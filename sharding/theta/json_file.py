@@ -10,6 +10,7 @@ from typing import Any
 from sharding.errors import InputError, Position
 
 MAX_DEPTH = 32
+MAX_ITEMS = 5_000_000  # bounds the memory that parsing takes
 _MAX_SHOWN = 200  # characters of a line; a minified file is all one line
 
 _TOKEN = re.compile(r'("[^"\\]*(?:\\.[^"\\]*)*")(\s*:)?|[\[\]{}]')
@@ -26,7 +27,7 @@ class JsonFile:
         matches = [
             (-len(path), start, stop)
             for path, start, stop in _keys(self.text)
-            if f".{'.'.join(path)}".endswith(f".{key}")
+            if any(".".join(path[depth:]) == key for depth in range(len(path)))
         ]
         if not matches:
             return None
@@ -36,6 +37,8 @@ class JsonFile:
 
 def read_json_file(path: Path, where: str, max_bytes: int) -> JsonFile:
     text = _read_text(path, where, max_bytes)
+    if has_too_many_items(text):
+        raise InputError(f"{where} has more than {MAX_ITEMS:,} JSON items")
     too_deep = InputError(f"{where} is nested more than {MAX_DEPTH} levels deep")
     try:
         data = json.loads(text)
@@ -54,6 +57,10 @@ def read_json_file(path: Path, where: str, max_bytes: int) -> JsonFile:
     if _depth(data) > MAX_DEPTH:
         raise too_deep
     return JsonFile(where, text, data)
+
+
+def has_too_many_items(text: str) -> bool:
+    return sum(map(text.count, ",[{")) > MAX_ITEMS
 
 
 def _read_text(path: Path, where: str, max_bytes: int) -> str:

@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NoReturn
 
 from sharding.errors import InputError
 from sharding.theta.layout import Array, DType, Shape
@@ -110,6 +110,9 @@ class Lazy(ABC):
                 raise IndexError(f"`{self.name}` is not one strided view, so it takes only `start:stop`")
             view = view.cut(dim, [item.indices(self.shape[dim])[:2]])
         return view
+
+    def __array__(self, *_: object, **__: object) -> NoReturn:
+        raise TypeError(f"`{self.name}` is a description and holds no data; call `read()` for an array")
 
     def _dim(self, dim: int) -> int:
         if not -len(self.shape) <= dim < len(self.shape):

@@ -74,7 +74,7 @@ class Quantization:
         bits = 32 // self.per_word
         words = np.moveaxis(words, axis, -1)
         fields = (words[..., None] >> np.arange(0, 32, bits, dtype=np.int32)) & (2**bits - 1)
-        values = fields.reshape(*words.shape[:-1], -1)[..., : shape[axis]] - 2 ** (bits - 1)
+        values: Array = fields.reshape(*words.shape[:-1], -1)[..., : shape[axis]] - 2 ** (bits - 1)
         return np.moveaxis(values, -1, axis)
 
     def _spread(self, grid: Array, shape: Shape) -> Array:

@@ -1,6 +1,7 @@
 """Where a checkpoint's files come from, and the source that is a folder on this machine."""
 
 import os
+import re
 from collections.abc import Collection, Sequence
 from functools import partial
 from pathlib import Path, PurePosixPath, PureWindowsPath
@@ -40,7 +41,8 @@ class Source(Protocol):
 def stays_inside(name: str) -> bool:
     """Whether a relative name stays in its folder. Only the text counts: symlinks may lead anywhere."""
     readings = PurePosixPath(name), PureWindowsPath(name)
-    return name.isprintable() and all(p.parts and not p.anchor and ".." not in p.parts for p in readings)
+    relative = all(path.parts and not path.anchor and ".." not in path.parts for path in readings)
+    return relative and not re.search("[\0\ud800-\udfff]", name)  # no file's name has these
 
 
 class Folder:

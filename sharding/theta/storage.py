@@ -34,7 +34,7 @@ class WeightFile:
         if path is None:
             raise InputError(
                 f"`{key}` is known by its header alone: {self.identity} has not been downloaded",
-                hint="call `theta.checkpoint.fetch(keys)` before reading",
+                hint="call `theta.checkpoint.fetch(tensor.stored_keys)` before reading",
             )
         try:
             with FileIO(path) as file:
