@@ -1,6 +1,7 @@
 """Typed access to the values of a `config.json`, with errors that point at the key."""
 
 import json
+import re
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
@@ -11,6 +12,7 @@ Locate = Callable[[str], Position | None]
 
 _LARGEST_INTEGER = 2**31 - 1  # the modules count in 32 bits
 _LARGEST_NUMBER = 3e38  # and compute in float32
+_PLAIN_VALUE = re.compile(r"true|false|null|[0-9][-+.e0-9]*")
 
 
 @dataclass(frozen=True)
@@ -90,7 +92,7 @@ class Fields:
             raise self.invalid(key, "a name in quotes")
         if value not in options:
             known = f"implemented: {', '.join(sorted(options))}"
-            nearest = did_you_mean(value, options)
+            nearest = did_you_mean(value.lower(), options)
             raise self.unsupported(key, f"{nearest} {known}" if nearest else known)
         return value
 
@@ -104,7 +106,8 @@ class Fields:
 
     def invalid(self, key: str, expected: str) -> InputError:
         found = _shown(self.get(key)) if key in self.values or key in self.defaults else "absent"
-        return self.error(key, f"is {found}, but must be {expected}")
+        hint = "write it without quotes" if _is_quoted_value(self.get(key)) else None
+        return self.error(key, f"is {found}, but must be {expected}", hint)
 
     def error(self, key: str, problem: str, hint: str | None = None) -> InputError:
         return InputError(
@@ -116,6 +119,10 @@ class Fields:
 
 def _is_number(value: object) -> bool:
     return isinstance(value, int | float) and not isinstance(value, bool) and abs(value) < _LARGEST_NUMBER
+
+
+def _is_quoted_value(value: object) -> bool:
+    return isinstance(value, str) and _PLAIN_VALUE.fullmatch(value) is not None
 
 
 def _shown(value: object) -> str:

@@ -37,7 +37,7 @@ def outline_family(theta: Theta) -> Outline:
         family=settings.family,
         layers=settings.layers,
         weights=weights,
-        unused=tuple(key for key in theta if key not in used),
+        unused=tuple(sorted(key for key in theta if key not in used)),
         caches=tuple(_caches(settings)) if settings.kind == "decoder" else (),
         sizes=settings.sizes(),
         rules=parse_rules(rules),

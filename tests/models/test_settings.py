@@ -144,9 +144,11 @@ def test_refusal_names_the_key(family, config, key, problem):
         ({}, "`model.factory`"),
         ({"model_type": "gemma"}, "`model.factory`"),
         ({"model_type": "Llama "}, "`llama`?"),
+        ({"model_type": "llama", "hidden_act": "SiLU"}, "did you mean `silu`?"),
+        ({"model_type": "llama", "rms_norm_eps": "1e-05"}, "without quotes"),
     ],
 )
-def test_unknown_family_has_a_way_out(config, hint):
+def test_refusal_has_a_way_out(config, hint):
     with pytest.raises(InputError) as refusal:
         read_settings(config)
     assert hint in refusal.value.hint
