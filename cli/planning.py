@@ -8,9 +8,8 @@ from typing import TYPE_CHECKING
 
 import click
 
-from sharding.errors import CheckError, InputError
+from sharding.errors import InputError
 
-from .failures import _document as error_document
 from .terminal import allow_code_option, err, json_option, out, print_json, warn
 
 if TYPE_CHECKING:
@@ -133,12 +132,11 @@ def plan(
       shardc plan plan.yaml --html plan.html --lock plan.lock
       shardc plan plan.yaml --explain model.layers.0.self_attn.k_proj.weight
     """
-    from sharding.prepare import prepare
-
     from sharding.plan import check_budget
     from sharding.plan.document import weight_document
     from sharding.plan.explain import find_weight
     from sharding.plan.lock import check_unchanged, compare, make_lock, read_lock, write_lock
+    from sharding.prepare import prepare
 
     from .plan_tables import changes_table, weight_table
 
@@ -159,25 +157,20 @@ def plan(
     if lock:
         write_lock(planned, lock)
 
-    document = plan_document(planned)
-    if found:
-        document["explain"] = [weight_document(planned, stage, kind) for stage, kind in found]
-    if check:
-        document["changes"] = [asdict(change) for change in changes]
-    if not as_json:
+    if as_json:
+        document = plan_document(planned)
+        if found:
+            document["explain"] = [weight_document(planned, stage, kind) for stage, kind in found]
+        if check:
+            document["changes"] = [asdict(change) for change in changes]
+        print_json(document)
+    else:
         out.print(weight_table(planned, found) if found else plan_table(planned))
         if changes:
             out.print(changes_table(changes))
-    try:
-        check_budget(planned)
-        if check:
-            check_unchanged(changes, check)
-    except CheckError as error:
-        document |= error_document(error)
-        raise
-    finally:
-        if as_json:
-            print_json(document)
+    check_budget(planned)
+    if check:
+        check_unchanged(changes, check)
 
 
 @click.command()

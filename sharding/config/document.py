@@ -12,7 +12,7 @@ from pathlib import Path
 
 import yaml
 
-from sharding.config.text import Text, read_text
+from sharding.config.text import Text, describe_character, read_text, typing_slip
 from sharding.errors import InputError, Position
 
 MAX_DEPTH = 16
@@ -53,9 +53,8 @@ Node = Scalar | Items | Entries
 
 def read_document(path: Path) -> Node:
     text = read_text(path)
-    spaced = (_SEPARATING_TABS.sub(lambda blanks: " " * len(blanks[0]), line) for line in text.lines)
     try:
-        return _Builder(text, yaml.parse("\n".join(spaced), yaml.BaseLoader)).document()
+        return _Builder(text, yaml.parse(_with_plain_spaces(text), yaml.BaseLoader)).document()
     except yaml.MarkedYAMLError as error:
         raise _explain_syntax(error, text) from None
     except (ValueError, OverflowError):  # PyYAML does not check the range of an escape such as "\UFFFFFFFF"
@@ -63,6 +62,17 @@ def read_document(path: Path) -> Node:
             f"{path} has an escape or a directive that is out of range",
             hint="put text with backslashes in single quotes",
         ) from None
+
+
+def _with_plain_spaces(text: Text) -> str:
+    for number, line in enumerate(text.lines):
+        # It looks like indentation and is none, so the key would land a level too high.
+        if odd := re.match(r"[ \t]*(?:- +)?([^\S \t])", line):
+            message = f"{describe_character(odd[1])} cannot indent YAML"
+            raise InputError(message, at=text.position(number, odd.start(1)), hint="indent with plain spaces")
+    if text.lines[0].startswith("{"):  # JSON, where indentation means nothing
+        return "\n".join(text.lines).replace("\t", " ")
+    return "\n".join(_SEPARATING_TABS.sub(lambda blanks: " " * len(blanks[0]), line) for line in text.lines)
 
 
 class _Builder:
@@ -191,7 +201,7 @@ def _merged(sources: Node) -> dict[str, Entry]:
 def _explain_syntax(error: yaml.MarkedYAMLError, text: Text) -> InputError:
     problem, context = error.problem or "", error.context or ""
     # What is left open is found out only much later; the place to look is where it was opened.
-    opened = "stream end" in problem or "end of stream" in problem or "simple key" in context
+    opened = re.search("stream end|end of stream", problem) or re.search("simple key|an alias", context)
     mark = (error.context_mark if opened else None) or error.problem_mark
     at = text.position(mark.line, mark.column) if mark else text.position(0, 0)
     if re.match(r"(<{7}|={7}|>{7})", at.text):
@@ -212,4 +222,4 @@ def _explain_syntax(error: yaml.MarkedYAMLError, text: Text) -> InputError:
         hint = "close the quote"
     else:
         hint = "check the indentation, and that each key has a colon and a space after it"
-    return InputError(f"invalid YAML: {problem}", at=at, hint=hint)
+    return InputError(f"invalid YAML: {problem}", at=at, hint=typing_slip(at.text.partition("#")[0]) or hint)

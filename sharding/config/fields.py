@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Generic, Protocol, TypeVar
 
 from sharding.config.document import Entries, Items, Node, Scalar
-from sharding.config.text import describe_character
+from sharding.config.text import typing_slip
 from sharding.errors import InputError, Position, did_you_mean
 
 Schema = dict[str, Any]
@@ -22,23 +21,15 @@ class Field(Protocol[T]):
     def schema(self) -> Schema: ...
 
 
-def mismatch(node: Node, name: str, wanted: str, hint: str | None = None) -> InputError:
+def _mismatch(node: Node, name: str, wanted: str, hint: str) -> InputError:
     if isinstance(node, Scalar) and node.is_null:
         return InputError(f"`{name}` has no value", at=node.at, hint=f"give it {wanted}, or remove it")
     found = (
         f"`{node.text}`" if isinstance(node, Scalar) else "a list" if isinstance(node, Items) else "a mapping"
     )
     if isinstance(node, Scalar):
-        hint = _typing_slip(node.text) or hint
+        hint = typing_slip(node.text) or hint
     return InputError(f"`{name}` must be {wanted}, not {found}", at=node.at, hint=hint)
-
-
-def _typing_slip(text: str) -> str | None:
-    if odd := re.search("[\u00a0\u200b-\u200f\u2018-\u201f\u2060\u3000\ufeff\uff01-\uff5e]", text):
-        return f"it holds the character {describe_character(odd[0])}; type it again in plain text"
-    if re.match(r"\$[{(\w]", text):
-        return "shardc does not expand variables; fill them in first"
-    return None
 
 
 def _is_null(node: Node) -> bool:
@@ -52,15 +43,15 @@ class Word(Generic[T]):
     wanted: str
     parse: Callable[[Scalar], T | None]
     json: Schema
-    hint: str | None = None
+    hint: str
     options: Sequence[str] = ()
 
     def read(self, node: Node, name: str) -> T:
         if not isinstance(node, Scalar) or node.is_null:
-            raise mismatch(node, name, self.wanted, self.hint)
+            raise _mismatch(node, name, self.wanted, self.hint)
         value = self.parse(node)
         if value is None:
-            raise mismatch(
+            raise _mismatch(
                 node, name, self.wanted, did_you_mean(node.text.lower(), self.options) or self.hint
             )
         return value
@@ -79,7 +70,7 @@ class ListOf(Generic[T]):
         if self.may_be_empty and _is_null(node):
             return ()
         if not isinstance(node, Items):
-            raise mismatch(node, name, "a list", f"for example `{name}: {self.example}`")
+            raise _mismatch(node, name, "a list", f"for example `{name}: {self.example}`")
         if not node.items and not self.may_be_empty:
             raise InputError(f"`{name}` is empty", at=node.at, hint=f"for example `{name}: {self.example}`")
         return tuple(self.item.read(item, f"{name}[{index}]") for index, item in enumerate(node.items))
@@ -110,7 +101,7 @@ class MapOf(Generic[T]):
         if _is_null(node):
             return ()
         if not isinstance(node, Entries):
-            raise mismatch(node, name, "a mapping", f"for example `{name}: {self.example}`")
+            raise _mismatch(node, name, "a mapping", f"for example `{name}: {self.example}`")
         return tuple(
             Named(key, self.item.read(entry.value, key), entry.key_at) for key, entry in node.entries.items()
         )
@@ -172,7 +163,7 @@ class Record:
 
     def read(self, node: Node, name: str) -> Values:
         if not isinstance(node, Entries):
-            raise mismatch(node, name, "a mapping", f"for example `{self.example}`")
+            raise _mismatch(node, name, "a mapping", f"for example `{self.example}`")
         values = {key: definition.default for key, definition in self.keys.items()}
         for key, entry in node.entries.items():
             if key not in self.keys:
@@ -185,7 +176,7 @@ class Record:
         return Values(node, values)
 
     def _advice(self, unknown: str) -> str:
-        if slip := _typing_slip(unknown):
+        if slip := typing_slip(unknown):
             return slip
         if ":" in unknown or "=" in unknown:
             return "write `key: value`, with a space after the colon"

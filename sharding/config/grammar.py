@@ -17,9 +17,10 @@ _TARGET = Word(
     "a target such as cpu or cuda:sm_80",
     lambda node: parse_target(node.text, node.at),
     {"type": "string", "examples": known_targets()},
+    "`shardc targets` lists them",
 )
 _FLAGS = ListOf(
-    words.text("a flag of iree-compile", "--.+", "write a flag and its value as one item: `--name=value`"),
+    words.text("a flag of iree-compile", "--name=value", "--.+"),
     '["--iree-opt-level=O3"]',
     may_be_empty=True,
 )
@@ -62,12 +63,16 @@ _INPUT = Record(
 _MODEL = Record(
     {
         "factory": Key(
-            words.text("`FILE.py:FUNCTION` or `MODULE:FUNCTION`", r"(?:.+\.py|\w+(?:\.\w+)*)\s*:\s*\w+"),
+            words.text(
+                "`FILE.py:FUNCTION` or `MODULE:FUNCTION`",
+                "net.py:build",
+                r"(?:.+\.py|\w+(?:\.\w+)*)\s*:\s*\w+",
+            ),
             "FILE.py:FUNCTION or MODULE:FUNCTION. It takes config.json as a dict and returns an nn.Module.",
             required=True,
         ),
         "layers": Key(
-            words.text("a path of attributes such as `encoder.blocks`", r"[^.\s]+(?:\.[^.\s]+)*"),
+            words.text("a path of attributes", "encoder.blocks", r"[^.\s]+(?:\.[^.\s]+)*"),
             "The path of the module's list of repeated layers.",
             required=True,
         ),
@@ -90,7 +95,7 @@ CONFIG = Record(
     {
         "version": Key(words.integer(1, VERSION), "The version of this format.", VERSION),
         "weights": Key(
-            words.text("a path or hf://ORG/NAME"),
+            words.text("a path or hf://ORG/NAME", "weights: ./model"),
             "hf://ORG/NAME[@REVISION], a folder, a .safetensors file or an index; relative to this file.",
             required=True,
         ),

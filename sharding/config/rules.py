@@ -38,7 +38,7 @@ _SPLIT = Record(
             1,
         ),
         "follow": Key(
-            words.text("the end of a weight's key"),
+            words.text("the end of a weight's key", "down_proj.weight"),
             "Take the same share as this weight of the same layer, rounded outward to `unit`.",
         ),
     },

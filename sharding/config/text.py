@@ -62,6 +62,15 @@ def describe_character(character: str) -> str:
     return f"U+{ord(character):04X} ({unicodedata.name(character, 'a control character').lower()})"
 
 
+def typing_slip(text: str) -> str | None:
+    """A hint for text that came from a word processor or a template."""
+    if odd := re.search("[\u00a0\u200b-\u200f\u2018-\u201f\u2060\u3000\ufeff\uff01-\uff5e]", text):
+        return f"it holds the character {describe_character(odd[0])}; type it again in plain text"
+    if re.match(r"\$[{(\w]", text):
+        return "shardc does not expand variables; fill them in first"
+    return None
+
+
 def _decode(data: bytes, path: Path) -> str:
     encoding = next((name for mark, name in _MARKS.items() if data.startswith(mark)), "utf-8")
     if encoding == "utf-8" and data[:2].count(0) == 1:  # UTF-16 without a mark, as YAML detects it

@@ -43,12 +43,15 @@ def choice(options: Sequence[str], wanted: str | None = None) -> Word[str]:
         return node.text.lower() if node.text.lower() in options else None
 
     wanted = wanted or f"{', '.join(options[:-1])} or {options[-1]}"
-    return Word(wanted, parse, {"enum": list(options)}, options=options)
+    return Word(wanted, parse, {"enum": list(options)}, f"for example `{options[0]}`", options)
 
 
-def text(wanted: str, pattern: str = ".+", hint: str | None = None) -> Word[str]:
+def text(wanted: str, example: str, pattern: str = ".+") -> Word[str]:
     return Word(
-        wanted, lambda node: node.text if re.fullmatch(pattern, node.text) else None, _string(pattern), hint
+        wanted,
+        lambda node: node.text if re.fullmatch(pattern, node.text) else None,
+        _string(pattern),
+        f"for example `{example}`",
     )
 
 
@@ -68,7 +71,12 @@ def _parse_extent(node: Scalar) -> int | str | None:
     return node.text if re.fullmatch(_NAME, node.text) else parse_integer(node.text) or None
 
 
-SWITCH = Word("true or false", lambda node: _SWITCHES.get(node.text.lower()), {"type": "boolean"})
+SWITCH = Word(
+    "true or false",
+    lambda node: _SWITCHES.get(node.text.lower()),
+    {"type": "boolean"},
+    "write `true` or `false`",
+)
 LAYERS = Word(
     "a range such as 0-11, or one number",
     _parse_range,
