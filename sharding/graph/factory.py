@@ -1,0 +1,107 @@
+"""Building a user's own module, without its weights, and finding out what it needs."""
+
+import copy
+import importlib
+import importlib.util
+import sys
+from collections.abc import Mapping
+from contextlib import redirect_stdout
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
+
+from sharding.config.types import Factory
+from sharding.errors import InputError, did_you_mean
+from sharding.graph.stages import layers_needing
+from sharding.graph.trace import Trace, blaming_the_model
+from sharding.plan.binding import bind_names
+from sharding.plan.outline import Outline, Weight
+from sharding.theta import Lazy, Theta
+
+_FLOATS = ("float32", "float16", "bfloat16")
+
+
+def build_own(factory: Factory, config: Mapping[str, Any], allow_code: bool) -> nn.Module:
+    """The module with its parameters on `meta`. Buffers keep their values: no checkpoint has some of them."""
+    if not allow_code:
+        raise InputError(
+            f"the model is built by running the code in {factory.source}",
+            at=factory.at,
+            hint="if you trust that code, pass --allow-code",
+        )
+    # What the user's code prints must not end up in a JSON document.
+    with redirect_stdout(sys.stderr), blaming_the_model():
+        source = _import(factory)
+        build = getattr(source, factory.function, None)
+        if not callable(build):
+            hint = did_you_mean(factory.function, [name for name, it in vars(source).items() if callable(it)])
+            raise InputError(f"{factory.source} has no function `{factory.function}`", at=factory.at, hint=hint)
+        with register_module_parameter_registration_hook(_without_data):
+            model = build(copy.deepcopy(dict(config)))
+    if not isinstance(model, nn.Module):
+        message = f"`{factory.function}` returns {type(model).__name__}, not an nn.Module"
+        raise InputError(message, at=factory.at, hint="write it as `def build(config: dict) -> nn.Module`")
+    return model.eval()
+
+
+def _without_data(module: nn.Module, name: str, parameter: nn.Parameter | None) -> nn.Parameter | None:
+    if parameter is None or parameter.is_meta:
+        return parameter  # a tie stays a tie
+    return nn.Parameter(torch.empty_like(parameter, device="meta"), parameter.requires_grad)
+
+
+def _import(factory: Factory) -> ModuleType:
+    source = factory.source
+    if not isinstance(source, Path):
+        try:
+            return importlib.import_module(source)
+        except ModuleNotFoundError as error:
+            if not f"{source}.".startswith(f"{error.name}."):
+                raise
+            hint = "install it, or name a file beside the config: `net.py:build`"
+            raise InputError(f"there is no module `{source}`", at=factory.at, hint=hint) from None
+    spec = importlib.util.spec_from_file_location(f"shardc_factory_{source.stem}", source)
+    if not source.is_file() or not spec or not spec.loader:
+        raise InputError(f"there is no file {source}", at=factory.at, hint="the path is relative to the config")
+    # As for a script, the files beside it can be imported.
+    if (folder := str(source.absolute().parent)) not in sys.path:
+        sys.path.append(folder)
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    exec(compile(source.read_bytes(), source, "exec"), vars(module))  # never a stale .pyc
+    return module
+
+
+def bind_own(model: nn.Module, theta: Theta, wanted: set[str]) -> dict[str, Lazy]:
+    """The stored tensors of these state-dict entries. Of tied entries, one is stored, and one is bound."""
+    names: dict[int, list[str]] = {}
+    state = model.state_dict(keep_vars=True)
+    for name, tensor in state.items():
+        names.setdefault(id(tensor), []).append(name)
+    groups = [group for group in names.values() if wanted.intersection(group)]
+    chosen = [next((name for name in group if name in theta), group[0]) for group in groups]
+    bound = bind_names(theta, {name: tuple(state[name].shape) for name in chosen})
+    for name, tensor in bound.items():
+        stored = np.dtype(tensor.dtype).name
+        is_float = stored in _FLOATS or tensor.quantization is not None
+        if not (is_float if state[name].is_floating_point() else str(state[name].dtype) == f"torch.{stored}"):
+            raise InputError(
+                f"`{name}` is stored as {stored}, but the module has it as {state[name].dtype}",
+                hint=f"floats are stored as {', '.join(_FLOATS)}, and other tensors in the module's own dtype",
+            )
+    return bound
+
+
+def outline_own(model: nn.Module, factory: Factory, theta: Theta, traced: Trace) -> Outline:
+    needed_at = layers_needing(traced)
+    bound = bind_own(model, theta, set(traced.weights))
+    weights = []
+    for name, value in traced.weights.items():
+        key = next(key for key in bound if traced.weights[key] is value) if name not in bound else name
+        inside = name.startswith(f"{factory.layers}.") and len(needed_at[name]) == 1
+        weights.append(Weight(name, bound[key], (key,), needed_at[name], needed_at[name][0] if inside else None))
+    return Outline("custom", traced.layers, tuple(weights), tuple(key for key in theta if key not in bound))

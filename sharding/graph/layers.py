@@ -1,0 +1,126 @@
+"""Repeated layers as opaque calls: each distinct one is traced once."""
+
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import _disable_current_modes, _pop_mode_temporarily
+
+from sharding.graph.program import Call, Constant, Node, Program, needed_for
+from sharding.graph.recorder import Recorder
+from sharding.graph.scope import Scope
+from sharding.graph.sites import current_site
+
+_PLAIN = (bool, int, float, str, bytes, type(None), torch.dtype, torch.device, torch.SymInt, torch.SymFloat)
+_MODULE_PARTS = {"_parameters", "_buffers", "_modules"}
+
+
+@dataclass(frozen=True)
+class _Traced:
+    body: Program
+    captured: list[Tensor]  # read from outside, beyond the arguments and the layer's own weights
+    returned: list[Any]  # the leaves of the result, as first traced
+    structure: pytree.TreeSpec
+    passed_on: dict[int, int]  # a leaf that is one of the inputs itself, to that input
+    changed: list[int]  # the inputs that it changes in place
+
+
+class LayerCalls:
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder = recorder
+        self._traced: dict[Hashable, _Traced] = {}
+        self._bodies: dict[str, Program] = {}
+        self._inside = False
+
+    def stand_in(self, layer: nn.Module, indices: list[int]) -> Callable[..., Any]:
+        """A replacement for the layer's call. One module may stand at several indices of the list."""
+        run, turns = layer._call_impl, iter(indices)
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            if self._inside:
+                return run(*args, **kwargs)
+            arguments, structure = pytree.tree_flatten((args, kwargs))
+            state = [*layer.parameters(), *layer.buffers()]
+            given = list({id(t): t for t in [*arguments, *state] if isinstance(t, FakeTensor)}.values())
+            numbers = {id(tensor): number for number, tensor in enumerate(given)}
+            with _disable_current_modes():
+                key = (str(structure), _describe(arguments, numbers), *_describe_module(layer, numbers))
+            traced = self._traced.get(key) or self._trace(lambda: run(*args, **kwargs), given)
+            if not traced.captured:
+                self._traced[key] = traced
+            return self._call(traced, next(turns, indices[-1]), [*given, *traced.captured])
+
+        return call
+
+    def _trace(self, run: Callable[[], Any], given: list[FakeTensor]) -> _Traced:
+        outer = self._recorder.scope
+        self._recorder.scope = scope = Scope(outer)
+        self._inside = True
+        for tensor in given:
+            scope.read(tensor)
+        returned, structure = pytree.tree_flatten(run())
+        self._recorder.scope, self._inside = outer, False
+        outputs = [scope.read(leaf) for leaf in returned if isinstance(leaf, Tensor)]
+        tensors = [tensor for tensor, _ in scope.inputs]
+        changed = [at for at, (tensor, value) in enumerate(scope.inputs) if scope.read(tensor) is not value]
+        outputs += [scope.read(tensors[at]) for at in changed]
+        body = Program(tuple(value for _, value in scope.inputs), needed_for(outputs, scope.nodes), tuple(outputs))
+        with _disable_current_modes():
+            body = self._bodies.setdefault(body.digest, body)
+        passed_on = {at: source for at, leaf in enumerate(returned) for source, t in enumerate(tensors) if leaf is t}
+        return _Traced(body, tensors[len(given) :], returned, structure, passed_on, changed)
+
+    def _call(self, traced: _Traced, layer: int, inputs: list[Tensor]) -> Any:
+        scope = self._recorder.scope
+        results = tuple(replace(value) for value in traced.body.outputs)
+        call = Call(traced.body, layer, returned=len(results) - len(traced.changed))
+        scope.nodes.append(Node(call, {"inputs": list(map(scope.read, inputs))}, results, current_site()))
+        for at, value in zip(traced.changed, results[call.returned :], strict=True):
+            scope.write(inputs[at], value)
+        leaves, values = list(traced.returned), iter(results)
+        for at, leaf in enumerate(leaves):
+            if at in traced.passed_on:
+                leaves[at], _ = inputs[traced.passed_on[at]], next(values)
+            elif isinstance(leaf, Tensor):
+                with _pop_mode_temporarily():
+                    leaves[at] = torch.empty(leaf.shape, dtype=leaf.dtype)
+                scope.bind(leaves[at], next(values))
+        return pytree.tree_unflatten(leaves, traced.structure)
+
+
+def _describe_module(layer: nn.Module, numbers: dict[int, int]) -> Iterator[Hashable]:
+    for name, module in layer.named_modules(remove_duplicate=False):
+        attributes = {key: item for key, item in vars(module).items() if key not in _MODULE_PARTS}
+        if module is layer:
+            del attributes["_call_impl"]
+        yield name, type(module), _describe([attributes, module._parameters, module._buffers], numbers)
+
+
+def _describe(item: Any, numbers: dict[int, int]) -> Hashable:
+    """Equal only for things that a layer cannot tell apart; what is not understood goes by identity."""
+    if isinstance(item, _PLAIN):
+        return repr(item)
+    if isinstance(item, dict):
+        return tuple((key, _describe(value, numbers)) for key, value in item.items())
+    if isinstance(item, list | tuple | set):
+        return type(item), tuple(_describe(part, numbers) for part in item)
+    if id(item) in numbers:
+        return numbers[id(item)], str(item.shape), item.dtype
+    if type(item) is Tensor and not item.is_meta:
+        return item.shape, item.dtype, Constant(item).bytes
+    return _Identity(item)
+
+
+@dataclass(frozen=True, eq=False)
+class _Identity:
+    item: object
+
+    def __hash__(self) -> int:
+        return id(self.item)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Identity) and other.item is self.item

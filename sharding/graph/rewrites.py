@@ -1,0 +1,144 @@
+"""Operators in terms of simpler ones, so that the partitioner and the compiler meet few kinds."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._decomp import _core_aten_decompositions_post_autograd
+
+from sharding.graph.program import Op
+from sharding.models.ops import operation
+
+aten = torch.ops.aten
+
+
+@operation(lambda weight, rows: weight.new_empty((*rows.shape, weight.shape[1])))
+def look_up(weight: Tensor, rows: Tensor) -> Tensor:
+    """An embedding that gives zeros for rows it lacks, so that shards by row add up to the whole."""
+    held = (rows >= 0) & (rows < len(weight))
+    return torch.where(held[..., None], weight[rows.clamp(0, len(weight) - 1)], 0)
+
+
+@operation(lambda x, weight: x.new_empty((*x.shape[:-1], weight.shape[0])))
+def project(x: Tensor, weight: Tensor) -> Tensor:
+    """x [..., inputs] times the transpose of weight [outputs, inputs]."""
+    return (x.float() @ weight.float().T).to(x.dtype)
+
+
+@operation(lambda left, right: left.new_empty((*left.shape[:-1], right.shape[-1])))
+def multiply_batches(left: Tensor, right: Tensor) -> Tensor:
+    """A matrix product over equal leading dimensions, which torch would merge into one."""
+    return left @ right
+
+
+def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    product = _matmul(x, weight.t()) if weight.dim() < 2 or not x.is_floating_point() else project(x, weight)
+    return product if bias is None else product + bias
+
+
+def _matmul(left: Tensor, right: Tensor) -> Tensor:
+    if right.dim() == 1:
+        return (left * right).sum(-1).to(left.dtype)
+    if left.dim() == 1:
+        return _matmul(left[None], right).squeeze(-2)
+    torch._check(left.shape[-1] == right.shape[-2], lambda: f"cannot multiply {left.shape} by {right.shape}")
+    if right.dim() == 2 and left.is_floating_point():
+        return project(left, right.t())
+    batch = torch.broadcast_shapes(left.shape[:-2], right.shape[:-2])
+    return multiply_batches(left.expand(*batch, -1, -1), right.expand(*batch, -1, -1))
+
+
+def _add_product(bias: Tensor, left: Tensor, right: Tensor, *, beta: float = 1, alpha: float = 1) -> Tensor:
+    product = _matmul(left, right) if alpha == 1 else _matmul(left, right) * alpha
+    return product if beta == 0 else product + (bias if beta == 1 else bias * beta)
+
+
+def _attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    if dropout_p:
+        raise ValueError("attention with dropout is random; pass dropout_p=0 outside training")
+    if enable_gqa:
+        group = query.shape[-3] // key.shape[-3]
+        key, value = (t.unsqueeze(-3).expand(*t.shape[:-2], group, -1, -1).flatten(-4, -3) for t in (key, value))
+    scores = _matmul(query.float(), key.float().mT) * (query.shape[-1] ** -0.5 if scale is None else scale)
+    if is_causal:
+        attn_mask = torch.arange(query.shape[-2])[:, None] >= torch.arange(key.shape[-2])
+    if attn_mask is not None:
+        scores = scores.where(attn_mask, -math.inf) if attn_mask.dtype == torch.bool else scores + attn_mask
+    # As in torch, a query that may see nothing gets zeros.
+    shares = (scores - scores.amax(-1, keepdim=True).clamp(min=torch.finfo().min)).exp()
+    total = shares.sum(-1, keepdim=True).clamp(min=torch.finfo().tiny)
+    return (_matmul(shares, value.float()) / total).to(query.dtype)
+
+
+def _layer_norm(
+    x: Tensor, shape: Sequence[int], weight: Tensor | None = None, bias: Tensor | None = None, eps: float = 1e-5, *_: Any
+) -> Tensor:
+    centred = x.float() - x.float().mean(list(range(-len(shape), 0)), keepdim=True)
+    result = _rms_norm(centred, shape, weight, eps)
+    return (result if bias is None else result + bias).to(x.dtype)
+
+
+def _rms_norm(x: Tensor, shape: Sequence[int], weight: Tensor | None = None, eps: float | None = None) -> Tensor:
+    wide = x.float()
+    spread = (wide * wide).mean(list(range(-len(shape), 0)), keepdim=True)
+    result = wide * (spread + (torch.finfo().eps if eps is None else eps)).rsqrt()
+    return (result if weight is None else result * weight).to(x.dtype)
+
+
+def _split(x: Tensor, sizes: Sequence[int], dim: int = 0) -> list[Tensor]:
+    return [x.narrow(dim, sum(sizes[:index]), size) for index, size in enumerate(sizes)]
+
+
+def _filled_like(x: Tensor, fill_value: Any = 0, dtype: torch.dtype | None = None, **_: Any) -> Tensor:
+    return torch.full(x.shape, fill_value, dtype=dtype or x.dtype)
+
+
+def _empty(shape: Sequence[int], *_: Any, dtype: torch.dtype | None = None, **__: Any) -> Tensor:
+    return torch.full(shape, 0.0, dtype=dtype)
+
+
+def _copy(target: Tensor, source: Tensor, *_: Any) -> Tensor:
+    return source.to(target.dtype).expand(target.shape).clone()
+
+
+_OWN: dict[Op, Callable[..., Any]] = {
+    aten.linear.default: _linear,
+    aten.matmul.default: _matmul,
+    aten.mm.default: _matmul,
+    aten.bmm.default: _matmul,
+    aten.addmm.default: _add_product,
+    aten.baddbmm.default: _add_product,
+    aten.embedding.default: lambda weight, rows, *_: look_up(weight, rows),
+    aten.scaled_dot_product_attention.default: _attention,
+    aten.layer_norm.default: _layer_norm,
+    aten.rms_norm.default: _rms_norm,
+    aten.split_with_sizes.default: _split,
+    aten.full_like.default: _filled_like,
+    aten.empty_like.default: _filled_like,
+    aten.fill.Scalar: _filled_like,
+    aten.fill.Tensor: _copy,
+    aten.copy.default: _copy,
+    aten.empty.memory_format: _empty,
+    aten.empty_strided.default: _empty,
+    aten.new_empty.default: lambda x, shape, dtype=None, **_: _empty(shape, dtype=dtype or x.dtype),
+}
+_REWRITES = _core_aten_decompositions_post_autograd() | _OWN
+
+
+def rewrite_of(op: Op) -> Callable[..., Any] | None:
+    """A function that computes `op` from other operators, or returns NotImplemented."""
+    if op in _REWRITES and not op._schema.is_mutable:
+        return _REWRITES[op]
+    return op.decompose if op.namespace == "aten" and op._can_decompose() else None

@@ -1,0 +1,51 @@
+"""Where in a model's source an operation comes from."""
+
+import linecache
+import os
+import sys
+from collections.abc import Iterable
+from dataclasses import dataclass
+from types import FrameType
+
+import torch
+
+from sharding.errors import InputError, Position
+
+_OWN_FOLDERS = tuple(os.path.dirname(file) + os.sep for file in (torch.__file__, __file__))
+_STANDARD_LIBRARY = os.path.dirname(os.__file__)
+
+
+@dataclass(frozen=True)
+class Site:
+    file: str
+    line: int
+    function: str
+
+    @property
+    def position(self) -> Position:
+        text = linecache.getline(self.file, self.line).rstrip()
+        return Position(self.file, self.line, len(text) - len(text.lstrip()) + 1, len(text.strip()), text)
+
+
+def is_model_code(frame: FrameType) -> bool:
+    file = frame.f_code.co_filename
+    return not file.startswith((*_OWN_FOLDERS, "<")) and os.path.dirname(file) != _STANDARD_LIBRARY
+
+
+def innermost(frames: Iterable[tuple[FrameType, int]]) -> Site | None:
+    """The first of these frames and line numbers that is in a model's code."""
+    sites = (Site(f.f_code.co_filename, line, f.f_code.co_qualname) for f, line in frames if is_model_code(f))
+    return next(sites, None)
+
+
+def current_site() -> Site | None:
+    frame: FrameType | None = sys._getframe(1)
+    while frame and not is_model_code(frame):
+        frame = frame.f_back
+    return innermost([(frame, frame.f_lineno)] if frame else [])
+
+
+def refusal(cause: str, site: Site | None, hint: str | None = None) -> InputError:
+    if site is None:
+        return InputError(f"cannot export the model: {cause}", hint=hint)
+    return InputError(f"cannot export `{site.function}`: {cause}", at=site.position, hint=hint)

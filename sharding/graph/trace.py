@@ -1,0 +1,152 @@
+"""From a single-device torch module to a program, with no weights read and no data computed."""
+
+import traceback
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from torch import Tensor, nn
+from torch._dispatch.python import enable_python_dispatcher
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+
+from sharding.config.types import InputSpec
+from sharding.errors import ShardcError
+from sharding.graph.layers import LayerCalls
+from sharding.graph.program import Program, Value, needed_for
+from sharding.graph.recorder import Recorder
+from sharding.graph.sites import innermost, refusal
+from sharding.graph.sizes import DYNAMIC_HINT, Point, Sizes, describe
+
+
+@dataclass(frozen=True)
+class Subject:
+    """A model, and how to call it."""
+
+    module: nn.Module
+    layers: Sequence[nn.Module]
+    inputs: tuple[InputSpec, ...]
+    limits: Mapping[str, int]  # of every name in the inputs' shapes
+    call: Callable[[dict[str, Tensor]], dict[str, Tensor]]  # from inputs to outputs, by name
+    shared: tuple[str, ...] = ()  # the inputs that the host gives to any stage that wants them
+    caches: tuple[str, ...] = ()  # the shared inputs that stay on a device, in the dtype of the activations
+
+
+@dataclass(frozen=True)
+class Trace:
+    program: Program
+    inputs: Mapping[str, Value]
+    weights: Mapping[str, Value]  # those that are read, by their names in the state dict
+    outputs: Mapping[str, Value]
+    layers: int
+    shared: tuple[str, ...]
+
+
+def trace(subject: Subject, dtype: str) -> Trace:
+    """Trace with float weights and inputs in `dtype`, for every size up to the limits."""
+    result, sizes = _trace(subject, getattr(torch, dtype))
+    sizes.check_assumptions()
+    for branch in sizes.branches.values():
+        try:
+            other, _ = _trace(subject, getattr(torch, dtype), branch.otherwise_at)
+        except ShardcError:
+            other = None
+        if other is None or other.program.digest != result.program.digest:
+            cause = f"it tests {branch.condition}, and does something else at {describe(branch.otherwise_at)}"
+            raise refusal(cause, branch.site, DYNAMIC_HINT)
+    return result
+
+
+def _trace(subject: Subject, dtype: torch.dtype, branch_at: Point | None = None) -> tuple[Trace, Sizes]:
+    sizes = Sizes(subject.limits, branch_at)
+    fakes = FakeTensorMode(shape_env=sizes.environment, allow_non_fake_inputs=True, static_shapes=True)
+    recorder = Recorder(sizes)
+    scope = recorder.scope
+
+    def declare(shape: Sequence[Any], stored: torch.dtype, is_state: bool) -> Tensor:
+        blank = torch.empty(shape, dtype=dtype if stored.is_floating_point else stored, device="meta")
+        tensor = FakeTensor(fakes, blank, torch.device("cpu"))
+        scope.bind(tensor, recorder.value_like(blank), is_state)
+        return tensor
+
+    with torch.inference_mode(), enable_python_dispatcher(), ExitStack() as changes:
+        weights = changes.enter_context(_weights_replaced(subject.module, lambda t: declare(t.shape, t.dtype, True)))
+        changes.enter_context(_layers_replaced(subject.layers, LayerCalls(recorder)))
+        changes.enter_context(sizes.watching_branches())
+        # Libraries skip their data-dependent shortcuts under these flags, as they do for torch.export.
+        changes.enter_context(patch.multiple(torch.compiler, _is_compiling_flag=True, _is_exporting_flag=True))
+        with fakes:
+            given = {
+                spec.name: torch.empty(
+                    list(map(sizes.symbolic, spec.shape)),
+                    dtype=dtype if spec.name in subject.caches else getattr(torch, spec.dtype),
+                )
+                for spec in subject.inputs
+            }
+        inputs = {name: recorder.value_like(tensor) for name, tensor in given.items()}
+        for name, tensor in given.items():
+            scope.bind(tensor, inputs[name])
+        with blaming_the_model(), fakes, recorder:
+            results = subject.call({name: _floats_as(tensor, dtype) for name, tensor in given.items()})
+            outputs = {name: scope.read(tensor) for name, tensor in results.items()}
+    nodes = needed_for(outputs.values(), scope.nodes)
+    read = {*outputs.values(), *(operand for node in nodes for operand in node.operands)}
+    used = {name: value for name, tensor in weights.items() if (value := scope.read(tensor)) in read}
+    program = Program((*inputs.values(), *used.values()), nodes, tuple(outputs.values()))
+    return Trace(program, inputs, used, outputs, len(subject.layers), subject.shared), sizes
+
+
+def _floats_as(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    return tensor.to(dtype) if tensor.is_floating_point() else tensor
+
+
+@contextmanager
+def _weights_replaced(model: nn.Module, replacement: Callable[[Tensor], Tensor]) -> Iterator[dict[str, Tensor]]:
+    """Swap every entry of the state dict. A tied weight keeps one replacement under all its names."""
+    by_name: dict[str, Tensor] = {}
+    by_identity: dict[int, Tensor] = {}
+    slots: list[tuple[dict[str, Any], str, str, Tensor]] = [
+        (store, key, f"{path}.{key}" if path else key, tensor)
+        for path, module in model.named_modules(remove_duplicate=False)
+        for store in (module._parameters, module._buffers)
+        for key, tensor in store.items()
+        if tensor is not None and key not in module._non_persistent_buffers_set
+    ]
+    try:
+        for store, key, name, tensor in slots:
+            if id(tensor) not in by_identity:
+                by_identity[id(tensor)] = replacement(tensor)
+            store[key] = by_name[name] = by_identity[id(tensor)]
+        yield by_name
+    finally:
+        for store, key, _, tensor in slots:
+            store[key] = tensor
+
+
+@contextmanager
+def _layers_replaced(layers: Sequence[nn.Module], calls: LayerCalls) -> Iterator[None]:
+    indices: dict[nn.Module, list[int]] = {}
+    for index, layer in enumerate(layers):
+        indices.setdefault(layer, []).append(index)
+    try:
+        for layer, places in indices.items():
+            vars(layer)["_call_impl"] = calls.stand_in(layer, places)
+        yield
+    finally:
+        for layer in indices:
+            vars(layer).pop("_call_impl", None)
+
+
+@contextmanager
+def blaming_the_model() -> Iterator[None]:
+    """Report a failure in a model's code at its line, with no traceback."""
+    try:
+        yield
+    except ShardcError:
+        raise
+    except (Exception, SystemExit) as error:
+        site = innermost(reversed(list(traceback.walk_tb(error.__traceback__))))
+        first_line = next(iter(str(error).strip().splitlines()), "")
+        raise refusal(f"{type(error).__name__}: {first_line}", site) from error
