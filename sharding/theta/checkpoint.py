@@ -12,6 +12,8 @@ from sharding.theta.schemes import Scheme, read_schemes
 from sharding.theta.source import HUB_PREFIX, Folder, Source, stays_inside
 from sharding.theta.storage import FileStorage, WeightFile
 
+__all__ = ["HUB_PREFIX", "Checkpoint"]
+
 MAX_CONFIG_BYTES = 10_000_000
 
 

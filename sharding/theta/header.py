@@ -110,7 +110,9 @@ def _entries(data: bytes) -> dict[str, Any]:
         text = data.decode()
         if has_too_many_items(text):
             raise _MalformedError(f"it has more than {MAX_ITEMS:,} JSON items")
-        entries = json.loads(text, object_pairs_hook=_without_duplicates, parse_constant=_not_json)
+        # To the safetensors library -0 is a float, and so no size.
+        as_int = (lambda digits: -0.0 if digits == "-0" else int(digits)) if "-0" in text else None
+        entries = json.loads(text, object_pairs_hook=_unique, parse_constant=_not_json, parse_int=as_int)
         if "\\u" in text:  # an escape may spell half a surrogate pair, which is no text
             json.dumps(entries, ensure_ascii=False).encode()
     except UnicodeError:
@@ -127,7 +129,7 @@ def _entries(data: bytes) -> dict[str, Any]:
     return entries
 
 
-def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     result = dict(pairs)
     if len(result) < len(pairs):
         for key, _ in pairs:
