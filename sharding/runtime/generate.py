@@ -116,13 +116,17 @@ def _serve(
         enqueue([row for row in completes if not is_done(row)])
 
 
-def _check(manifest: Manifest, request: Request) -> int:
-    """Refuse what would take the modules out of bounds. The result is how many tokens a row may gain."""
+def check_decoder(manifest: Manifest) -> None:
     if manifest.model.kind != "decoder":
         raise InputError(
             f"this {manifest.model.family} model has `forward` and generates no tokens",
             hint="run it with --inputs FILE --outputs FILE",
         )
+
+
+def _check(manifest: Manifest, request: Request) -> int:
+    """Refuse what would take the modules out of bounds. The result is how many tokens a row may gain."""
+    check_decoder(manifest)
     batch, context = manifest.limits["batch"], manifest.limits["context"]
     vocabulary = next(spec.below for spec in manifest.model.inputs if spec.name == "tokens")
     assert vocabulary

@@ -16,6 +16,13 @@ class Sampling:
     top_p: float = 1.0
     seed: int | None = None
 
+    @classmethod
+    def asked(cls, temperature: float | None, top_p: float | None, seed: int | None) -> "Sampling":
+        """Top-p alone samples at temperature 1."""
+        if temperature is None:
+            temperature = 0.0 if top_p is None else 1.0
+        return cls(temperature, 1.0 if top_p is None else top_p, seed)
+
     def __post_init__(self) -> None:
         if not 0 <= self.temperature < math.inf:
             raise InputError(f"the temperature must be 0 or more, not {self.temperature}")

@@ -1,0 +1,195 @@
+"""`run` and `pack`."""
+
+import re
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from .failures import WANTS_JSON
+from .terminal import err, inert, json_option, print_json, progress
+
+if TYPE_CHECKING:
+    from sharding.runtime.jobs import Completion
+    from sharding.runtime.rank import Values
+
+weights_option = click.option(
+    "--weights", metavar="PATH", help="The checkpoint, if it has moved, or a fine-tune of it."
+)
+device_option = click.option(
+    "--device",
+    "devices",
+    metavar="[ID=]URI",
+    multiple=True,
+    help="Run device ID, or every device, on this IREE device, such as cuda://1. Repeats.",
+)
+bundle_argument = click.argument("folder", metavar="DIR", type=click.Path(path_type=Path))
+
+_GENERATION_ONLY = ("chat", "max_new_tokens", "ignore_eos", "temperature", "top_p", "seed")
+
+
+def _token_rows(_context: click.Context, _: click.Parameter, rows: tuple[str, ...]) -> list[list[int]]:
+    for row in rows:
+        if not re.fullmatch(r"\s*-?\d{1,18}\s*(,\s*-?\d{1,18}\s*)*", row):
+            raise click.BadParameter(f"`{row}` is not a list of token ids such as 1,2,3")
+    return [[int(token) for token in row.split(",")] for row in rows]
+
+
+def _device_ids(_context: click.Context, _: click.Parameter, text: str | None) -> list[int] | None:
+    if text is None:
+        return None
+    spans = [re.fullmatch(r"\s*(\d{1,6})\s*(?:-\s*(\d{1,6})\s*)?", item) for item in text.split(",")]
+    ranges = [range(int(span[1]), int(span[2] or span[1]) + 1) if span else range(0) for span in spans]
+    if not all(ranges):
+        raise click.BadParameter(f"`{text}` is not a list of devices such as 0,1 or 0-7")
+    return [id for ids in ranges for id in ids]
+
+
+@click.command()
+@bundle_argument
+@click.option(
+    "--prompt", "texts", metavar="TEXT", multiple=True, help="A text to continue. Repeats for a batch."
+)
+@click.option(
+    "--tokens", metavar="1,2,3", multiple=True, callback=_token_rows, help="Token ids. Repeats for a batch."
+)
+@click.option("--inputs", type=click.Path(path_type=Path), metavar="FILE", help="Named inputs of `forward`.")
+@click.option(
+    "--outputs",
+    type=click.Path(path_type=Path),
+    metavar="FILE",
+    help="Write tokens and logits, or the results of `forward`, as safetensors.",
+)
+@click.option("--chat", is_flag=True, help="Put each prompt into the checkpoint's chat template.")
+@click.option("--max-new-tokens", type=int, metavar="N", help="Stop after N tokens.  [default: 64]")
+@click.option("--ignore-eos", is_flag=True, help="Go on past the end-of-text token.")
+@click.option("--temperature", type=float, metavar="T", help="Sample at this temperature.  [default: greedy]")
+@click.option("--top-p", type=float, metavar="P", help="Sample among the likeliest tokens that add up to P.")
+@click.option("--seed", type=int, metavar="N", help="Make sampling repeatable.")
+@weights_option
+@device_option
+@json_option
+@click.pass_context
+def run(
+    context: click.Context,
+    folder: Path,
+    texts: tuple[str, ...],
+    tokens: list[list[int]],
+    inputs: Path | None,
+    outputs: Path | None,
+    chat: bool,
+    max_new_tokens: int | None,
+    ignore_eos: bool,
+    temperature: float | None,
+    top_p: float | None,
+    seed: int | None,
+    weights: str | None,
+    devices: tuple[str, ...],
+    as_json: bool,
+) -> None:
+    """Run a bundle: generate text or tokens, or call `forward` on a file of inputs.
+
+    \b
+    Example:
+      shardc run bundle --chat --prompt "Why is the sky blue?"
+      shardc run bundle --tokens 1,2,3 --tokens 4,5 --outputs logits.safetensors
+      shardc run bundle --inputs in.safetensors --outputs out.safetensors
+      torchrun --nproc-per-node 4 --no-python shardc run bundle --prompt Hello
+    """
+    from sharding.runtime.world import LEADER, current_world
+
+    if (world := current_world()) and world.process != LEADER:
+        context.meta[WANTS_JSON] = False  # stdout is the leader's, also on a failure
+    _check_usage(context)
+
+    from sharding.bundle import open_bundle
+    from sharding.runtime.jobs import Prompts, Setup, complete, run_inputs
+    from sharding.runtime.sampling import Sampling
+
+    setup = Setup(open_bundle(folder), weights, devices, outputs)
+    if inputs:
+        if results := run_inputs(setup, inputs):
+            _print_results(results, as_json)
+        return
+    prompts = Prompts(
+        texts, tokens, chat, max_new_tokens, ignore_eos, Sampling.asked(temperature, top_p, seed)
+    )
+    if completion := complete(setup, prompts, None if as_json else _print_text):
+        _print_completion(completion, as_json)
+
+
+def _check_usage(context: click.Context) -> None:
+    given = context.params
+    if sum(bool(given[name]) for name in ("texts", "tokens", "inputs")) != 1:
+        context.fail("give one of --prompt, --tokens and --inputs")
+    if given["inputs"]:
+        if not given["outputs"]:
+            context.fail("--inputs needs --outputs")
+        for name in _GENERATION_ONLY:
+            if given[name] is not None and given[name] is not False:
+                context.fail(f"--{name.replace('_', '-')} does not go with --inputs")
+    if given["chat"] and not given["texts"]:
+        context.fail("--chat needs --prompt")
+
+
+def _print_text(text: str) -> None:
+    click.echo(inert(text), nl=False)
+
+
+def _print_completion(completion: "Completion", as_json: bool) -> None:
+    generation, texts = completion.generation, completion.texts
+    seconds, speed = generation.prefill_seconds, generation.decode_tokens_per_second
+    if as_json:
+        words = {} if texts is None else {"text": texts}
+        print_json(
+            {
+                "tokens": generation.tokens,
+                **words,
+                "prefill_seconds": seconds,
+                "decode_tokens_per_second": speed,
+            }
+        )
+        return
+    if texts is None:
+        click.echo("\n".join(",".join(map(str, row)) for row in generation.tokens))
+    else:
+        _print_text("".join(f"\n\n{text}" for text in texts[1:]) + "\n")  # the first has been streamed
+    err.print(f"prefill {seconds:.2f} s" + (f", decode {speed:.1f} tokens/s" if speed else ""), style="dim")
+
+
+def _print_results(results: "Values", as_json: bool) -> None:
+    if as_json:
+        print_json(
+            {"outputs": {name: {"dtype": it.dtype.name, "shape": it.shape} for name, it in results.items()}}
+        )
+    else:
+        for name, array in results.items():
+            _print_text(f"{name}: {array.dtype.name}{list(array.shape)}\n")
+
+
+@click.command()
+@bundle_argument
+@click.option(
+    "-o",
+    "--output",
+    required=True,
+    type=click.Path(path_type=Path),
+    metavar="DIR2",
+    help="The packed bundle.",
+)
+@click.option("--devices", "ids", metavar="0,1", callback=_device_ids, help="Pack only these, for one host.")
+@weights_option
+def pack(folder: Path, output: Path, ids: list[int] | None, weights: str | None) -> None:
+    """Make a bundle that needs nothing outside itself: modules, weights and tokenizer.
+
+    \b
+    Example:
+      shardc pack bundle -o packed
+      shardc pack bundle --devices 8-15 -o second-host
+    """
+    from sharding.bundle import open_bundle, packing
+    from sharding.config.memory import format_bytes
+
+    with progress() as report:
+        size = packing.pack(open_bundle(folder), output, weights, ids, report)
+    err.print(f"packed {format_bytes(size)} into {output}")

@@ -1,0 +1,42 @@
+"""The small files that go with the weights: the tokenizer, the chat template and the settings."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from sharding.bundle.reading import Bundle
+from sharding.theta import Theta
+from sharding.theta.json_file import read_json_file
+
+NAMES = (
+    "chat_template.jinja",
+    "chat_template.json",
+    "config.json",
+    "generation_config.json",
+    "special_tokens_map.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+)
+_MAX_JSON_BYTES = 50_000_000
+
+
+@dataclass(frozen=True)
+class SideFiles:
+    """Those of the checkpoint in use, or without one those that `pack` put into the bundle."""
+
+    bundle: Bundle
+    theta: Theta | None
+
+    @property
+    def location(self) -> str:
+        return str(self.bundle.folder) if self.theta is None else self.theta.checkpoint.location
+
+    def path(self, name: str) -> Path | None:
+        if self.theta is not None:
+            return self.theta.checkpoint.file(name)
+        return next((self.bundle.checked(it) for it in self.bundle.manifest.files if it.name == name), None)
+
+    def json(self, name: str) -> dict[str, Any]:
+        """Empty if there is no such file."""
+        path = self.path(name)
+        return read_json_file(path, str(path), _MAX_JSON_BYTES).data if path else {}
