@@ -15,8 +15,8 @@ from sharding.models.settings import read_settings
 from sharding.plan.binding import outline_family
 from sharding.plan.outline import Outline
 from sharding.theta import Dense, Lazy, Piece, Quantized, Tensor, Theta, assemble, load_theta
-from sharding.theta.source import HUB_PREFIX
 from sharding.theta.layout import row_major_strides
+from sharding.theta.source import HUB_PREFIX
 from sharding.theta.storage import FileStorage, MemoryStorage
 
 _SAMPLE_BYTES = 4096

@@ -109,7 +109,7 @@ class Hardware:
         size = math.prod(shape) * dtype.itemsize
         buffer = self._allocator.allocate_buffer(_ON_DEVICE, _FOR_DISPATCH, size)
         commands = iree.HalCommandBuffer(self.device)
-        commands.fill(buffer, bytes(dtype.itemsize), end=True)
+        commands.fill(buffer, bytes(math.gcd(size, 4)), end=True)
         done = self.device.create_semaphore(0)
         self.device.queue_execute(commands, [], [(done, 1)])
         done.wait(1)
