@@ -8,8 +8,6 @@ from typing import TYPE_CHECKING
 
 import click
 
-from sharding.errors import InputError
-
 from .terminal import allow_code_option, err, json_option, out, print_json, warn
 
 if TYPE_CHECKING:
@@ -135,14 +133,12 @@ def plan(
     from sharding.plan import check_budget
     from sharding.plan.document import weight_document
     from sharding.plan.explain import find_weight
-    from sharding.plan.lock import check_unchanged, compare, make_lock, read_lock, write_lock
+    from sharding.plan.lock import check_unchanged, compare, make_lock, read_lock
+    from sharding.plan.outputs import write_outputs
     from sharding.prepare import prepare
 
     from .plan_tables import changes_table, weight_table
 
-    if lock and check and lock.resolve() == check.resolve():
-        hint = "a check that rewrites its lock passes the next time; use one or the other"
-        raise InputError(f"--lock and --check both name {lock}", hint=hint)
     locked = read_lock(check) if check else None
     prepared = prepare(config, allow_code=allow_code)
     planned = prepared.plan
@@ -150,13 +146,7 @@ def plan(
     changes = [] if locked is None else compare(locked, make_lock(planned))
     for warning in (*prepared.theta.checkpoint.warnings, *planned.warnings):
         warn(warning)
-    if html:
-        from sharding.plan.page import write_page
-
-        write_page(planned, html)
-    if lock:
-        write_lock(planned, lock)
-
+    write_outputs(planned, html, lock, check)
     if as_json:
         document = plan_document(planned)
         if found:

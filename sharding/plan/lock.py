@@ -1,7 +1,7 @@
 """A stable record of a plan, to keep in a repository and compare with later plans."""
 
 import json
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,7 +10,7 @@ from typing import Any
 from sharding.config.stages import spell_range
 from sharding.errors import CheckError, InputError, Position
 from sharding.plan.kinds import group_kinds, spell_numbers, spell_placement, spell_ranges, spell_shape
-from sharding.plan.saving import check_replaceable, read_back, save
+from sharding.plan.saving import read_back
 from sharding.plan.types import PlacedWeight, Plan, Stage
 from sharding.theta.placement import Placement, Split
 
@@ -54,11 +54,13 @@ def make_lock(plan: Plan) -> Lock:
 
 
 def _weights(stage: Stage) -> Iterator[tuple[str, Fact]]:
-    kinds = group_kinds(stage.weights.values())
-    variants = Counter(kind.pattern for kind in kinds)
-    for kind in kinds:
-        layers = f" in layers {spell_numbers(kind.layers)}" if variants[kind.pattern] > 1 else ""
-        yield kind.pattern + layers, _spell_weight(kind.example)
+    """Which rule decided is left out: rewording the rules moves nothing."""
+    variants: dict[str, dict[str, list[int]]] = defaultdict(lambda: defaultdict(list))
+    for kind in group_kinds(stage.weights.values()):
+        variants[kind.pattern][_spell_weight(kind.example)] += kind.layers
+    for pattern, layers_of in variants.items():
+        for spelled, layers in layers_of.items():
+            yield pattern + f" in layers {spell_numbers(sorted(layers))}" * (len(layers_of) > 1), spelled
 
 
 def _spell_weight(placed: PlacedWeight) -> str:
@@ -71,9 +73,13 @@ def _spell_shards(placement: Placement) -> str:
     return " | ".join(map(spell_ranges, placement.ranges)) if isinstance(placement, Split) else "all"
 
 
-def write_lock(plan: Plan, path: Path) -> None:
-    check_replaceable(path, lambda text: f'"{_MARK}":' in text[:200], "a lock of a plan")
-    save(path, json.dumps({_MARK: VERSION, **make_lock(plan)}, indent=2, ensure_ascii=False) + "\n")
+def render_lock(plan: Plan) -> str:
+    return json.dumps({_MARK: VERSION, **make_lock(plan)}, indent=2, ensure_ascii=False) + "\n"
+
+
+def is_lock(text: str) -> bool:
+    """Also one that a merge conflict has broken."""
+    return f'"{_MARK}":' in text
 
 
 def read_lock(path: Path) -> Lock:

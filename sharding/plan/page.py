@@ -5,13 +5,10 @@ from collections.abc import Hashable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-import jinja2
-
 from sharding.config.memory import format_bytes
 from sharding.plan import kinds
 from sharding.plan.budget import excess
 from sharding.plan.kinds import Kind
-from sharding.plan.saving import check_replaceable, save
 from sharding.plan.traffic import estimate_traffic
 from sharding.plan.types import Plan
 from sharding.theta.placement import Range, Split
@@ -57,6 +54,8 @@ def _rows(plan: Plan) -> list[_Row]:
 
 
 def render_page(plan: Plan) -> str:
+    import jinja2  # a plan without a page does not pay for it
+
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent),
         autoescape=True,
@@ -77,6 +76,5 @@ def render_page(plan: Plan) -> str:
     )
 
 
-def write_page(plan: Plan, path: Path) -> None:
-    check_replaceable(path, lambda text: _MARK in text, "a page from `shardc plan --html`")
-    save(path, render_page(plan))
+def is_page(text: str) -> bool:
+    return _MARK in text
