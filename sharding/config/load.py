@@ -101,6 +101,7 @@ def _factory(given: Values, folder: Path) -> Factory:
         inputs=tuple(_input(entry) for entry in given["inputs"]),
         at=given.at("factory"),
         layers_at=given.at("layers"),
+        absolute=os.path.isabs(os.path.expanduser(source)),
     )
 
 

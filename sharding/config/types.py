@@ -43,6 +43,7 @@ class Factory:
     inputs: tuple[InputSpec, ...]
     at: Position | None = field(default=None, compare=False)
     layers_at: Position | None = field(default=None, compare=False)
+    absolute: bool = False  # the config gives the file's absolute path
 
 
 @dataclass(frozen=True)
