@@ -66,10 +66,12 @@ def read_document(path: Path) -> Node:
 
 def _with_plain_spaces(text: Text) -> str:
     for number, line in enumerate(text.lines):
-        # It looks like indentation and is none, so the key would land a level too high.
-        if odd := re.match(r"[ \t]*(?:- +)?([^\S \t])", line):
-            message = f"{describe_character(odd[1])} cannot indent YAML"
-            raise InputError(message, at=text.position(number, odd.start(1)), hint="indent with plain spaces")
+        # It looks like a space and is none to YAML: a key indented by it would land a level too high.
+        if odd := re.search(r"(?:^|[:,-])[ \t]*([^\S \t])", line.partition("#")[0]):
+            message = f"{describe_character(odd[1])} is no space to YAML"
+            raise InputError(
+                message, at=text.position(number, odd.start(1)), hint="type a plain space in its place"
+            )
     if text.lines[0].startswith("{"):  # JSON, where indentation means nothing
         return "\n".join(text.lines).replace("\t", " ")
     return "\n".join(_SEPARATING_TABS.sub(lambda blanks: " " * len(blanks[0]), line) for line in text.lines)
@@ -206,6 +208,8 @@ def _explain_syntax(error: yaml.MarkedYAMLError, text: Text) -> InputError:
     at = text.position(mark.line, mark.column) if mark else text.position(0, 0)
     if re.match(r"(<{7}|={7}|>{7})", at.text):
         return InputError("the config has a merge conflict's markers", at=at, hint="resolve the conflict")
+    if at.text.startswith("```"):
+        return InputError("the config is inside a Markdown code fence", at=at, hint="remove the lines of ```")
     if "'\\t'" in problem:
         return InputError("YAML does not allow a tab here", at=at, hint="indent with spaces")
     if "an alias" in context:

@@ -4,7 +4,8 @@ from dataclasses import dataclass
 
 from sharding.config.types import DTYPE_BYTES
 from sharding.models.base_settings import HEAD
-from sharding.plan.types import Plan, Stage
+from sharding.plan.matching import match_defaults
+from sharding.plan.types import Plan
 from sharding.theta.placement import Split
 
 
@@ -23,23 +24,16 @@ def estimate_traffic(plan: Plan) -> list[Traffic] | None:
         return None
     hidden = plan.outline.sizes["hidden"] * DTYPE_BYTES[plan.config.dtype]
     logits = plan.outline.sizes["vocab"] * DTYPE_BYTES["float32"]
+    # A weight that leads in the family's rules ends a block, whose ranks' results are then summed.
+    defaults = match_defaults(plan.outline.weights, plan.outline.rules)
+    leaders = {name for name, rule in defaults.items() if not rule.follow and name != HEAD}
     estimates = []
     for stage in plan.stages:
-        sums = _count_sums(stage)
-        gathers = HEAD in stage.weights and isinstance(stage.weights[HEAD].sharded.placement, Split)
+        split = {name for name, it in stage.weights.items() if isinstance(it.sharded.placement, Split)}
+        sums, gathers = len(split & leaders), HEAD in split
         inner = sums * hidden * len(stage.devices) + gathers * logits
         estimates.append(Traffic(sums + gathers, inner, 0 if stage is plan.stages[-1] else hidden))
     return estimates
-
-
-def _count_sums(stage: Stage) -> int:
-    """One for each split weight that leads a block. A layer's experts are one block."""
-    leaders = {
-        placed.weight.layer if placed.weight.stacked else name
-        for name, placed in stage.weights.items()
-        if isinstance(placed.sharded.placement, Split) and placed.rule and not placed.rule.follow
-    }
-    return len(leaders - {HEAD})
 
 
 def total_bytes(traffic: list[Traffic]) -> int:
