@@ -81,5 +81,9 @@ _RULES: dict[Op, Callable[[Node], Fates]] = {
     project: _project,
     multiply_batches: _multiply_batches,
     look_up: lambda node: {"weight": [None, _rank(node) - 1], "rows": [*range(_rank(node) - 1)]},
-    mix_experts: lambda _: {"down": [None, None, SUMMED], "gate": [None, SUMMED, None], "up": [None, SUMMED, None]},
+    mix_experts: lambda _: {
+        "down": [None, None, SUMMED],
+        "gate": [None, SUMMED, None],
+        "up": [None, SUMMED, None],
+    },
 }

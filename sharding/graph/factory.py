@@ -40,7 +40,9 @@ def build_own(factory: Factory, config: Mapping[str, Any], allow_code: bool) -> 
         build = getattr(source, factory.function, None)
         if not callable(build):
             hint = did_you_mean(factory.function, [name for name, it in vars(source).items() if callable(it)])
-            raise InputError(f"{factory.source} has no function `{factory.function}`", at=factory.at, hint=hint)
+            raise InputError(
+                f"{factory.source} has no function `{factory.function}`", at=factory.at, hint=hint
+            )
         with register_module_parameter_registration_hook(_without_data):
             model = build(copy.deepcopy(dict(config)))
     if not isinstance(model, nn.Module):
@@ -67,7 +69,9 @@ def _import(factory: Factory) -> ModuleType:
             raise InputError(f"there is no module `{source}`", at=factory.at, hint=hint) from None
     spec = importlib.util.spec_from_file_location(f"shardc_factory_{source.stem}", source)
     if not source.is_file() or not spec or not spec.loader:
-        raise InputError(f"there is no file {source}", at=factory.at, hint="the path is relative to the config")
+        raise InputError(
+            f"there is no file {source}", at=factory.at, hint="the path is relative to the config"
+        )
     # As for a script, the files beside it can be imported.
     if (folder := str(source.absolute().parent)) not in sys.path:
         sys.path.append(folder)
@@ -103,5 +107,7 @@ def outline_own(model: nn.Module, factory: Factory, theta: Theta, traced: Trace)
     for name, value in traced.weights.items():
         key = next(key for key in bound if traced.weights[key] is value) if name not in bound else name
         inside = name.startswith(f"{factory.layers}.") and len(needed_at[name]) == 1
-        weights.append(Weight(name, bound[key], (key,), needed_at[name], needed_at[name][0] if inside else None))
+        weights.append(
+            Weight(name, bound[key], (key,), needed_at[name], needed_at[name][0] if inside else None)
+        )
     return Outline("custom", traced.layers, tuple(weights), tuple(key for key in theta if key not in bound))

@@ -68,10 +68,14 @@ class LayerCalls:
         tensors = [tensor for tensor, _ in scope.inputs]
         changed = [at for at, (tensor, value) in enumerate(scope.inputs) if scope.read(tensor) is not value]
         outputs += [scope.read(tensors[at]) for at in changed]
-        body = Program(tuple(value for _, value in scope.inputs), needed_for(outputs, scope.nodes), tuple(outputs))
+        body = Program(
+            tuple(value for _, value in scope.inputs), needed_for(outputs, scope.nodes), tuple(outputs)
+        )
         with _disable_current_modes():
             body = self._bodies.setdefault(body.digest, body)
-        passed_on = {at: source for at, leaf in enumerate(returned) for source, t in enumerate(tensors) if leaf is t}
+        passed_on = {
+            at: source for at, leaf in enumerate(returned) for source, t in enumerate(tensors) if leaf is t
+        }
         return _Traced(body, tensors[len(given) :], returned, structure, passed_on, changed)
 
     def _call(self, traced: _Traced, layer: int, inputs: list[Tensor]) -> Any:

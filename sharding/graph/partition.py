@@ -30,7 +30,9 @@ def partition(graph: StageGraph, placements: Mapping[str, Placement], index: int
         # A tied weight has several names and one value; the first with a placement decides.
         if value not in rank.shards and (name in placements or name in graph.arguments):
             placement = _simplest(placements.get(name, Replicated()), value)
-            rank.shards[value] = Shard(Value(rank.local_shape(value.shape, placement), value.dtype), placement, name)
+            rank.shards[value] = Shard(
+                Value(rank.local_shape(value.shape, placement), value.dtype), placement, name
+            )
     inputs = tuple(rank.shards[value].value for value in graph.program.inputs)
     _run(graph.program, rank, {})
     gathers = tuple(dict.fromkeys(rank.gathers))
@@ -76,4 +78,6 @@ def _partition_body(body: Program, given: Sequence[Shard], caller: Rank) -> _Bod
     caller.gathers += rank.gathers
     results = [rank.shards[value] for value in body.outputs]
     outputs = tuple(shard.value for shard in results)
-    return _Body(Program(tuple(shard.value for shard in inputs), needed_for(outputs, rank.nodes), outputs), results)
+    return _Body(
+        Program(tuple(shard.value for shard in inputs), needed_for(outputs, rank.nodes), outputs), results
+    )

@@ -135,7 +135,9 @@ def map_operands(arguments: Mapping[str, Any], change: Callable[[Value], Any]) -
 
 def named_arguments(op: Op, positional: Sequence[Any], keywords: Mapping[str, Any]) -> dict[str, Any]:
     return {
-        formal.name: positional[at] if at < len(positional) else keywords.get(formal.name, formal.default_value)
+        formal.name: positional[at]
+        if at < len(positional)
+        else keywords.get(formal.name, formal.default_value)
         for at, formal in enumerate(op._schema.arguments)
     }
 
@@ -167,7 +169,11 @@ class Builder:
 
     def add(self, op: Op, *arguments: Any, shape: Sequence[Size], dtype: torch.dtype | None = None) -> Value:
         """The one result of an operator; unless given, its dtype is that of the first operand."""
-        named = named_arguments(op, arguments, {}) if callable(op) else dict(zip(["self"], arguments, strict=False))
+        named = (
+            named_arguments(op, arguments, {})
+            if callable(op)
+            else dict(zip(["self"], arguments, strict=False))
+        )
         result = Value(tuple(shape), dtype or next(leaves(arguments)).dtype)
         self.nodes.append(Node(op, named, (result,), self.site))
         return result

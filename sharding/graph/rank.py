@@ -77,7 +77,9 @@ class Rank(Builder):
         self, node: Node, arguments: Mapping[str, Any], placement: Placement | Partial, leader: Value | None
     ) -> None:
         """Run `node` on local arguments, which gives results of this placement."""
-        results = tuple(Value(self.local_shape(whole.shape, placement), whole.dtype) for whole in node.results)
+        results = tuple(
+            Value(self.local_shape(whole.shape, placement), whole.dtype) for whole in node.results
+        )
         self.nodes.append(Node(node.op, arguments, results, node.site))
         cause = self.shards[leader].cause if leader else ""
         for whole, local in zip(node.results, results, strict=True):
@@ -121,7 +123,9 @@ class Rank(Builder):
         picked = []
         for start, stop in ranges:
             count = stop - start
-            steps = self.add(aten.arange.start_step, 0, count, 1, torch.int32, shape=[count], dtype=torch.int32)
+            steps = self.add(
+                aten.arange.start_step, 0, count, 1, torch.int32, shape=[count], dtype=torch.int32
+            )
             places = self.add(aten.add.Tensor, steps, self.table([start]), shape=[count])
             shape = resized(source.shape, dim, count)
             picked.append(self.add(aten.index_select.default, source, dim, places, shape=shape))

@@ -57,7 +57,9 @@ class Recorder(TorchDispatchMode):
             result = (aten.reshape.default if op is aten.view.default else op)(*args, **kwargs)
         except (DataDependentOutputException, DynamicOutputShapeException) as error:
             cause = f"`{_name(op)}` makes a size or a Python value depend on a tensor's data"
-            raise refusal(cause, self.scope.site, "keep the shape fixed, and mask with `torch.where`") from error
+            raise refusal(
+                cause, self.scope.site, "keep the shape fixed, and mask with `torch.where`"
+            ) from error
         tensors = [leaf for leaf in leaves([result]) if isinstance(leaf, Tensor)]
         if not tensors:
             return result

@@ -70,7 +70,9 @@ def _attention(
         raise ValueError("attention with dropout is random; pass dropout_p=0 outside training")
     if enable_gqa:
         group = query.shape[-3] // key.shape[-3]
-        key, value = (t.unsqueeze(-3).expand(*t.shape[:-2], group, -1, -1).flatten(-4, -3) for t in (key, value))
+        key, value = (
+            t.unsqueeze(-3).expand(*t.shape[:-2], group, -1, -1).flatten(-4, -3) for t in (key, value)
+        )
     scores = _matmul(query.float(), key.float().mT) * (query.shape[-1] ** -0.5 if scale is None else scale)
     if is_causal:
         attn_mask = torch.arange(query.shape[-2])[:, None] >= torch.arange(key.shape[-2])
@@ -83,14 +85,21 @@ def _attention(
 
 
 def _layer_norm(
-    x: Tensor, shape: Sequence[int], weight: Tensor | None = None, bias: Tensor | None = None, eps: float = 1e-5, *_: Any
+    x: Tensor,
+    shape: Sequence[int],
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+    *_: Any,
 ) -> Tensor:
     centred = x.float() - x.float().mean(list(range(-len(shape), 0)), keepdim=True)
     result = _rms_norm(centred, shape, weight, eps)
     return (result if bias is None else result + bias).to(x.dtype)
 
 
-def _rms_norm(x: Tensor, shape: Sequence[int], weight: Tensor | None = None, eps: float | None = None) -> Tensor:
+def _rms_norm(
+    x: Tensor, shape: Sequence[int], weight: Tensor | None = None, eps: float | None = None
+) -> Tensor:
     wide = x.float()
     spread = (wide * wide).mean(list(range(-len(shape), 0)), keepdim=True)
     result = wide * (spread + (torch.finfo().eps if eps is None else eps)).rsqrt()

@@ -38,7 +38,9 @@ def _follow_a_split(node: Node, rank: Rank) -> bool:
         fate = fate_of[name][split.dim]
         if fate is None or (fate == SUMMED and not is_disjoint(split, leader.shape[split.dim])):
             continue
-        wanted = {other: replace(split, dim=dims.index(fate)) for other, dims in fate_of.items() if fate in dims}
+        wanted = {
+            other: replace(split, dim=dims.index(fate)) for other, dims in fate_of.items() if fate in dims
+        }
         arguments = rank.take_all(node, wanted)
         placement = replace(split, dim=fate) if isinstance(fate, int) else Partial()
         if node.op is aten.expand.default:
@@ -131,7 +133,9 @@ def _attention(node: Node, rank: Rank) -> bool:
     queries, cache, table = (node.arguments[name] for name in ("queries", "cache", "kv_head_of"))
     kv_head_of = rank.constants[table].data.numpy()
     cached, placement = rank.placement(cache), rank.placement(queries)
-    kv_heads = held_by_rank(cached) if isinstance(cached, Split) else [np.arange(cache.shape[HEADS])] * rank.width
+    kv_heads = (
+        held_by_rank(cached) if isinstance(cached, Split) else [np.arange(cache.shape[HEADS])] * rank.width
+    )
     heads = [np.flatnonzero(np.isin(kv_head_of, held)) for held in kv_heads]
     leader = cache
     if isinstance(placement, Split) and placement.dim == HEADS:

@@ -18,7 +18,9 @@ from sharding.graph.sites import Site, current_site, is_model_code, refusal
 
 Point = dict[sympy.Symbol, int]
 
-DYNAMIC_HINT = "write it with tensor operations on `x.shape[...]`, or give this size as a number under `inputs`"
+DYNAMIC_HINT = (
+    "write it with tensor operations on `x.shape[...]`, or give this size as a number under `inputs`"
+)
 
 
 @dataclass(frozen=True)

@@ -36,7 +36,9 @@ def family_subject(settings: Settings, outline: Outline) -> Subject:
     caches = [InputSpec(it.name, ("pages", 2, it.heads, PAGE_SIZE, it.head_dim), "") for it in outline.caches]
 
     def call(given: dict[str, Tensor]) -> dict[str, Tensor]:
-        logits, _ = model(**{it.name: given[it.name] for it in step}, caches=[given[it.name] for it in caches])
+        logits, _ = model(
+            **{it.name: given[it.name] for it in step}, caches=[given[it.name] for it in caches]
+        )
         return {"logits": logits}
 
     limits = dict.fromkeys(["batch", "length", "table", "pages"], _UNLIMITED)
@@ -46,7 +48,9 @@ def family_subject(settings: Settings, outline: Outline) -> Subject:
 
 def own_subject(model: nn.Module, factory: Factory, limits: Mapping[str, int]) -> Subject:
     named = {size: limits[size] for spec in factory.inputs for size in spec.shape if isinstance(size, str)}
-    return Subject(model, repeated_layers(model, factory), factory.inputs, named, lambda it: run_own(model, it))
+    return Subject(
+        model, repeated_layers(model, factory), factory.inputs, named, lambda it: run_own(model, it)
+    )
 
 
 def run_own(model: nn.Module, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -54,7 +58,9 @@ def run_own(model: nn.Module, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]
     results = dict(_named_tensors(model(**inputs), ""))
     if not results:
         raise refusal("its `forward` returns no tensor", None, "return a tensor, or a dict of tensors")
-    return {name: tensor.float() if tensor.is_floating_point() else tensor for name, tensor in results.items()}
+    return {
+        name: tensor.float() if tensor.is_floating_point() else tensor for name, tensor in results.items()
+    }
 
 
 def _named_tensors(result: Any, name: str) -> list[tuple[str, Tensor]]:

@@ -72,11 +72,15 @@ def _trace(subject: Subject, dtype: torch.dtype, branch_at: Point | None = None)
         return tensor
 
     with torch.inference_mode(), enable_python_dispatcher(), ExitStack() as changes:
-        weights = changes.enter_context(_weights_replaced(subject.module, lambda t: declare(t.shape, t.dtype, True)))
+        weights = changes.enter_context(
+            _weights_replaced(subject.module, lambda t: declare(t.shape, t.dtype, True))
+        )
         changes.enter_context(_layers_replaced(subject.layers, LayerCalls(recorder)))
         changes.enter_context(sizes.watching_branches())
         # Libraries skip their data-dependent shortcuts under these flags, as they do for torch.export.
-        changes.enter_context(patch.multiple(torch.compiler, _is_compiling_flag=True, _is_exporting_flag=True))
+        changes.enter_context(
+            patch.multiple(torch.compiler, _is_compiling_flag=True, _is_exporting_flag=True)
+        )
         with fakes:
             given = {
                 spec.name: torch.empty(
@@ -103,7 +107,9 @@ def _floats_as(tensor: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 @contextmanager
-def _weights_replaced(model: nn.Module, replacement: Callable[[Tensor], Tensor]) -> Iterator[dict[str, Tensor]]:
+def _weights_replaced(
+    model: nn.Module, replacement: Callable[[Tensor], Tensor]
+) -> Iterator[dict[str, Tensor]]:
     """Swap every entry of the state dict. A tied weight keeps one replacement under all its names."""
     by_name: dict[str, Tensor] = {}
     by_identity: dict[int, Tensor] = {}

@@ -1,0 +1,120 @@
+"""`export` and `verify`."""
+
+import os
+import time
+from dataclasses import asdict
+from pathlib import Path
+
+import click
+
+from .planning import plan_document, plan_table
+from .running import bundle_argument, device_option, weights_option
+from .terminal import allow_code_option, err, json_option, out, print_json, progress, warn
+
+
+@click.command()
+@click.argument("config", type=click.Path(path_type=Path))
+@click.option(
+    "-o", "--output", required=True, type=click.Path(path_type=Path), metavar="DIR", help="The bundle."
+)
+@click.option("--no-cache", is_flag=True, help="Neither read nor write the compile cache.")
+@click.option(
+    "--jobs", type=click.IntRange(1), metavar="N", help="Compilers at once.  [default: the cores, up to 8]"
+)
+@click.option("--emit-mlir", is_flag=True, help="Also write each device's MLIR.")
+@allow_code_option
+@json_option
+def export(
+    config: Path,
+    output: Path,
+    no_cache: bool,
+    jobs: int | None,
+    emit_mlir: bool,
+    allow_code: bool,
+    as_json: bool,
+) -> None:
+    """Compile one IREE module per device. The weights are neither read nor copied.
+
+    \b
+    Example:
+      shardc export plan.yaml -o bundle
+    """
+    began = time.perf_counter()
+    from sharding import export as exporting
+    from sharding.compiler.stages import Options
+    from sharding.prepare import prepare
+
+    prepared = prepare(config, allow_code=allow_code)
+    plan = prepared.plan
+    for warning in (*prepared.theta.checkpoint.warnings, *plan.warnings):
+        warn(warning)
+    if not as_json:
+        out.print(plan_table(plan))
+    options = Options(jobs or min(os.cpu_count() or 1, 8), not no_cache, emit_mlir)
+    with progress() as report:
+        done = exporting.export(prepared, output, options, report)
+    for warning in done.warnings:
+        warn(warning)
+    if done.for_this_cpu:
+        err.print("note: built for this machine's CPU; `target: cpu:NAME` pins one (see `shardc targets`)")
+    if as_json:
+        summary = {"compiled": done.compiled, "collectives": done.collectives}
+        print_json(plan_document(plan) | summary | {"warnings": [*plan.warnings, *done.warnings]})
+        return
+    for index, counts in enumerate(done.collectives):
+        listed = ", ".join(f"{count} {name}" for name, count in counts.items())
+        out.print(f"stage {index}: {f'{listed} per call' if counts else 'no collectives'}")
+    devices = sum(len(stage.devices) for stage in plan.stages)
+    seconds = time.perf_counter() - began
+    out.print(
+        f"wrote {devices} module{'s' * (devices > 1)} to {output} in {seconds:.1f} s ({done.compiled} compiled)"
+    )
+
+
+@click.command()
+@bundle_argument
+@click.option(
+    "--reference",
+    type=click.Choice(["torch", "transformers"]),
+    default="torch",
+    show_default=True,
+    help="shardc's own unsharded model, or transformers' (an optional extra).",
+)
+@weights_option
+@device_option
+@allow_code_option
+@json_option
+def verify(
+    folder: Path,
+    reference: str,
+    weights: str | None,
+    devices: tuple[str, ...],
+    allow_code: bool,
+    as_json: bool,
+) -> None:
+    """Compare a bundle with the unsharded model, stage by stage. Exits 1 if they differ.
+
+    \b
+    Example:
+      shardc verify bundle --reference transformers
+    """
+    from rich.table import Table
+
+    from sharding.bundle import open_bundle
+    from sharding.verify.compare import verify_bundle
+
+    with progress() as report:
+        verdict = verify_bundle(open_bundle(folder), reference, weights, devices, allow_code, report)
+    if as_json:
+        print_json({"ok": verdict.diverged is None, **asdict(verdict)})
+    else:
+        table = Table("stage", "layers", "function", "result", "error", "", box=None, header_style="bold")
+        for it in verdict.checks:
+            row = (it.stage, "{}-{}".format(*it.layers), it.function, it.result, f"{it.error:.1e}")
+            table.add_row(*map(str, row), "ok" if it.ok else "DIVERGES")
+        out.print(table)
+    verdict.require()
+    if not as_json:
+        out.print(
+            f"the bundle matches {reference} within {verdict.tolerance:g} of each result's largest value"
+        )

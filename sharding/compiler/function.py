@@ -1,0 +1,105 @@
+"""One MLIR function as it is written: what stands for each value and size of a program."""
+
+from dataclasses import dataclass
+from functools import reduce
+from typing import Any
+
+import sympy
+import torch
+
+from sharding.compiler import mlir
+from sharding.compiler.mlir import Code, Tensor
+from sharding.compiler.stored import Stored
+from sharding.graph.program import Size, Value
+
+ELEMENTS = {
+    **{torch.float32: "f32", torch.float64: "f64", torch.float16: "f16", torch.bfloat16: "bf16"},
+    **{torch.int64: "i64", torch.int32: "i32", torch.int16: "i16", torch.int8: "i8", torch.uint8: "i8"},
+    torch.bool: "i1",
+}
+
+_ON_INTEGERS = {
+    **{"Add": "addi", "Mul": "muli", "Max": "maxsi", "Min": "minsi"},
+    **{"FloorDiv": "floordivsi", "CleanDiv": "floordivsi", "Mod": "remsi"},
+}
+_ON_FLOATS = {"Add": "arith.addf", "Mul": "arith.mulf", "Max": "arith.maxnumf", "Min": "arith.minnumf"}
+_ON_FLOATS |= {
+    "IntTrueDiv": "arith.divf",
+    "FloatTrueDiv": "arith.divf",
+    "Pow": "math.powf",
+    "FloatPow": "math.powf",
+}
+
+
+class UnsupportedError(Exception):
+    """A node has no lowering. The caller knows where it comes from."""
+
+
+@dataclass(frozen=True)
+class Held:
+    """A cache: the host's own buffer, so that writing to it copies nothing."""
+
+    view: mlir.Value
+
+
+Lowered = Tensor | Stored | Held
+
+
+def element_of(dtype: torch.dtype) -> str:
+    if dtype not in ELEMENTS:
+        raise UnsupportedError(f"tensors of {dtype} are not supported")
+    return ELEMENTS[dtype]
+
+
+class Function:
+    def __init__(self) -> None:
+        self.code = Code()
+        self.values: dict[Value, Lowered] = {}
+        self.sizes: dict[Size, mlir.Value] = {}
+
+    def tensor(self, value: Value) -> Tensor:
+        lowered = self.values[value]
+        assert not isinstance(lowered, Held)
+        return lowered.as_tensor(element_of(value.dtype)) if isinstance(lowered, Stored) else lowered
+
+    def weight(self, value: Value) -> Stored:
+        lowered = self.values[value]
+        return lowered if isinstance(lowered, Stored) else Stored.of(self.tensor(value))
+
+    def shape(self, value: Value) -> tuple[mlir.Size, ...]:
+        return tuple(map(self.size, value.shape))
+
+    def size(self, size: Size) -> mlir.Size:
+        if isinstance(size, int | sympy.Integer):
+            return int(size)
+        if size not in self.sizes:
+            self.sizes[size] = self._compute(size)
+        return self.sizes[size]
+
+    def _compute(self, size: Any) -> mlir.Value:
+        kind = type(size).__name__
+        if kind in ("Pow", "PowByNatural") and size.args[1].is_Integer and size.args[1] > 0:
+            return self.code.index(self.code.product([self.size(size.args[0])] * int(size.args[1])))
+        if kind == "PythonMod":
+            left, right = (self.code.index(self.size(part)) for part in size.args)
+            return left - left.apply("arith.floordivsi", right) * right
+        if kind not in _ON_INTEGERS:
+            raise UnsupportedError(f"the size {size} is not made of sums, products, `//`, `%`, min and max")
+        parts = [self.code.index(self.size(part)) for part in size.args]
+        return reduce(lambda left, right: left.apply(f"arith.{_ON_INTEGERS[kind]}", right), parts)
+
+    def number(self, number: Any) -> mlir.Value:
+        """A float32 that depends on sizes, such as `length ** -0.5`."""
+        kind = type(number).__name__
+        if number.is_number:
+            return self.code.constant(float(number), "f32")
+        if number.is_integer:
+            return self.code.index(self.size(number)).cast("index_cast", "i32").cast("sitofp", "f32")
+        parts = [self.number(part) for part in number.args]
+        if kind == "ToFloat":
+            return parts[0]
+        if kind.startswith("OpaqueUnaryFn_"):
+            return parts[0].apply(f"math.{kind.removeprefix('OpaqueUnaryFn_')}")
+        if kind not in _ON_FLOATS:
+            raise UnsupportedError(f"the number {number} cannot be computed from the sizes")
+        return reduce(lambda left, right: left.apply(_ON_FLOATS[kind], right), parts)

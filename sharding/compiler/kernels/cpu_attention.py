@@ -1,0 +1,163 @@
+"""Attention over the paged cache on a CPU, a page at a time, with a running softmax."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from sharding.compiler.kernels.executable import Buffer, VectorUnit, add_products, scratch, sum_each
+from sharding.compiler.kernels.interface import LOWEST, Scoring
+from sharding.compiler.mlir import Code, Value
+from sharding.models.paging import PAGE_SIZE
+
+KEYS, VALUES = 0, 1
+FEW_QUERIES = 3  # up to this many, filling the lanes with queries would waste more than it saves
+
+
+def queries_per_tile(unit: VectorUnit) -> int:
+    return 2 * unit.lanes
+
+
+@dataclass(frozen=True)
+class Attention:
+    """Writes the code of one workgroup: one head of one row, for a tile of its tokens."""
+
+    code: Code
+    unit: VectorUnit
+    scoring: Scoring
+    head_dim: int
+    queries: Buffer
+    cache: Buffer
+    page_table: Buffer
+    result: Buffer
+    row: Value
+    head: Value
+    kv_head: Value
+    start: Value
+
+    def attend(self, first: Value, count: Value) -> None:
+        code = self.code
+        end = (first + queries_per_tile(self.unit)).min(self.result.shape[1])
+        last = end.min(count).max(first)
+        with code.when((last - first).compare("ule", FEW_QUERIES)), code.each(first, last) as token:
+            self._one_query(token)
+        with code.when((last - first).compare("ugt", FEW_QUERIES)):
+            self._many_queries(first, last)
+        with code.each(last, end) as token, code.each(0, self.head_dim) as dim:
+            self.result[self.row, token, self.head, dim] = code.constant(0, "f32")
+
+    def _pages(self, first: Value, last: Value) -> tuple[Value | int, Value]:
+        """The row's pages that the tokens from `first` to before `last` can see."""
+        oldest = (
+            (self.start + first + 1 - self.scoring.window).max(0) // PAGE_SIZE if self.scoring.window else 0
+        )
+        return oldest, (self.start + last + (PAGE_SIZE - 1)) // PAGE_SIZE
+
+    def _counting_from(self, first: Value, lanes: int) -> Value:
+        return self.code.constant(range(lanes), f"vector<{lanes}xi32>") + first.cast("index_cast", "i32")
+
+    def _one_query(self, token: Value) -> None:
+        """The lanes run along the head's dimension."""
+        code, lanes = self.code, math.gcd(self.unit.lanes, self.head_dim)
+        vectors = self.head_dim // lanes
+        span = max(count for count in range(1, 9) if vectors % count == 0) * lanes
+        mixed, shares_at = scratch(code, [self.head_dim], "f32"), scratch(code, [PAGE_SIZE], "f32")
+        zero = code.constant(0, f"vector<{lanes}xf32>")
+        with code.each(0, self.head_dim, lanes) as dim:
+            mixed[dim,] = zero
+
+        def add_page(turn: Value, running: list[Value]) -> list[Value]:
+            page = self.page_table[self.row, turn].to_index()
+            with code.each(0, PAGE_SIZE, 8) as slot:
+
+                def add_dims(dim: Value, sums: list[Value]) -> list[Value]:
+                    self.cache.prefetch((page, VALUES, self.kv_head, slot, dim * 8))
+                    keys = [
+                        self.cache.vector((page, KEYS, self.kv_head, slot + at, dim), lanes)
+                        for at in range(8)
+                    ]
+                    return add_products(
+                        [self.queries.vector((self.row, token, self.head, dim), lanes)], keys, sums
+                    )
+
+                shares_at[slot,] = sum_each(code.loop(0, self.head_dim, lanes, add_dims, [zero] * 8))
+            slots = self._counting_from(turn * PAGE_SIZE, PAGE_SIZE)
+            distance = slots.like((self.start + token).cast("index_cast", "i32")) - slots
+            scores = self.scoring.of(shares_at.vector([0], PAGE_SIZE), distance)
+            highest = running[0].max(scores.reduce("maxnumf"))
+            shares, fading = (scores - highest).exp(), (running[0] - highest).exp()
+            shares_at[0,] = shares
+            with code.each(0, self.head_dim, span) as begin:
+                dims = [begin + step for step in range(0, span, lanes)]
+
+                def add_slot(slot: Value, sums: list[Value]) -> list[Value]:
+                    values = [
+                        self.cache.vector((page, VALUES, self.kv_head, slot, dim), lanes) for dim in dims
+                    ]
+                    return add_products([shares_at[slot,]], values, sums)
+
+                faded = [mixed.vector([dim], lanes) * fading for dim in dims]
+                for dim, total in zip(dims, code.loop(0, PAGE_SIZE, 1, add_slot, faded), strict=True):
+                    mixed[dim,] = total
+            return [highest, running[1] * fading + shares.reduce("add")]
+
+        nothing = [code.constant(LOWEST, "f32"), code.constant(0, "f32")]
+        _, total = code.loop(*self._pages(token, token + 1), 1, add_page, nothing)
+        with code.each(0, self.head_dim, lanes) as dim:
+            self.result[self.row, token, self.head, dim] = mixed.vector([dim], lanes) / total
+
+    def _many_queries(self, first: Value, last: Value) -> None:
+        """The lanes run along the queries, so nothing is summed across them."""
+        code, tile = self.code, queries_per_tile(self.unit)
+        asked, mixed = (scratch(code, [self.head_dim, tile], "f32") for _ in range(2))
+        shares_at = scratch(code, [PAGE_SIZE, tile], "f32")
+        zero, depth = code.constant(0, f"vector<{tile}xf32>"), math.gcd(4, self.head_dim)
+        with code.each(0, tile) as lane, code.each(0, self.head_dim) as dim:
+            asked[dim, lane] = self.queries[self.row, (first + lane).min(last - 1), self.head, dim]
+        with code.each(0, self.head_dim) as dim:
+            mixed[dim, 0] = zero
+        positions = self._counting_from(self.start + first, tile)
+
+        def add_page(turn: Value, running: list[Value]) -> list[Value]:
+            page = self.page_table[self.row, turn].to_index()
+            with code.each(0, PAGE_SIZE, 4) as begin:
+                slots = [begin + step for step in range(4)]
+
+                def add_dim(dim: Value, sums: list[Value]) -> list[Value]:
+                    keys = (self.cache[page, KEYS, self.kv_head, slot, dim] for slot in slots)
+                    return add_products(keys, [asked.vector((dim, 0), tile)], sums)
+
+                for slot, total in zip(
+                    slots, code.loop(0, self.head_dim, 1, add_dim, [zero] * 4), strict=True
+                ):
+                    shares_at[slot, 0] = total
+
+            def score(slot: Value, highest: list[Value]) -> Sequence[Value]:
+                distance = positions - (turn * PAGE_SIZE + slot).cast("index_cast", "i32")
+                shares_at[slot, 0] = scores = self.scoring.of(shares_at.vector((slot, 0), tile), distance)
+                return [highest[0].max(scores)]
+
+            (highest,) = code.loop(0, PAGE_SIZE, 1, score, running[:1])
+            fading = (running[0] - highest).exp()
+
+            def share(slot: Value, total: list[Value]) -> Sequence[Value]:
+                shares_at[slot, 0] = shares = (shares_at.vector((slot, 0), tile) - highest).exp()
+                return [total[0] + shares]
+
+            (total,) = code.loop(0, PAGE_SIZE, 1, share, [running[1] * fading])
+            with code.each(0, self.head_dim, depth) as begin:
+                dims = [begin + step for step in range(depth)]
+
+                def add_slot(slot: Value, sums: list[Value]) -> list[Value]:
+                    values = (self.cache[page, VALUES, self.kv_head, slot, dim] for dim in dims)
+                    return add_products(values, [shares_at.vector((slot, 0), tile)], sums)
+
+                faded = [mixed.vector((dim, 0), tile) * fading for dim in dims]
+                for dim, mix in zip(dims, code.loop(0, PAGE_SIZE, 1, add_slot, faded), strict=True):
+                    mixed[dim, 0] = mix
+            return [highest, total]
+
+        _, total = code.loop(*self._pages(first, last), 1, add_page, [zero + LOWEST, zero])
+        with code.each(0, self.head_dim) as dim:
+            mixed[dim, 0] = mixed.vector((dim, 0), tile) / total
+        with code.each(first, last) as token, code.each(0, self.head_dim) as dim:
+            self.result[self.row, token, self.head, dim] = mixed[dim, token - first]

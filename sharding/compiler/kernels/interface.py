@@ -1,0 +1,54 @@
+"""The operations that each kind of target implements in its own way."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+from sharding.compiler.mlir import Tensor, Value
+from sharding.compiler.stored import Stored
+
+# The score of a hidden key. It is finite, so that a page of hidden keys gives no NaN; the first real score
+# then fades what such a page added to nothing.
+LOWEST = -1e30
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Where a step's tokens stand in the cache."""
+
+    start: Tensor
+    count: Tensor
+    page_table: Tensor
+
+
+@dataclass(frozen=True)
+class Scoring:
+    scale: float
+    window: int
+    soft_cap: float
+
+    def of(self, product: Value, distance: Value) -> Value:
+        """The score of a key that is `distance` (int32) tokens before the query."""
+        score = product * self.scale
+        if self.soft_cap:
+            score = (score / self.soft_cap).tanh() * self.soft_cap
+        # A negative distance is a huge one to an unsigned comparison.
+        return score.where(distance.compare("ult", self.window or 2**31 - 1), LOWEST)
+
+
+class Kernels(Protocol):
+    """See `sharding.models.ops` for what they mean. Products take and give float32."""
+
+    def definitions(self) -> list[str]:
+        """What the module must hold for the operations written so far."""
+
+    def project(self, x: Tensor, weight: Stored) -> Tensor:
+        """x [rows, inputs] by a weight [outputs, inputs]."""
+
+    def project_by_expert(self, x: Tensor, chosen: Tensor, weight: Stored, shared_by: int) -> Tensor:
+        """Row p is x[p // shared_by] by expert chosen[p]. It is undefined where that is negative."""
+
+    def write_cache(self, cache: Tensor, keys: Tensor, values: Tensor, rows: Rows) -> Tensor: ...
+
+    def attend(
+        self, queries: Tensor, cache: Tensor, kv_head_of: Tensor, rows: Rows, scoring: Scoring
+    ) -> Tensor: ...

@@ -1,0 +1,376 @@
+"""A small writer of MLIR text: typed values with arithmetic, loops and whole-tensor maps."""
+
+from __future__ import annotations
+
+import itertools
+import re
+import struct
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+Number = int | float
+
+
+def quoted(text: str) -> str:
+    """A string literal that holds any text as text."""
+    plain = (chr(b) if 32 <= b < 127 and b not in b'"\\' else f"\\{b:02X}" for b in text.encode())
+    return f'"{"".join(plain)}"'
+
+
+def float_literal(number: float) -> str:
+    """An f64 literal in hexadecimal, which is exact and covers infinities."""
+    return "0x" + struct.pack(">d", number).hex().upper()
+
+
+def names(values: Iterable[Value | Tensor]) -> str:
+    return ", ".join(value.name for value in values)
+
+
+def types(values: Iterable[Value | Tensor]) -> str:
+    return ", ".join(value.type for value in values)
+
+
+def shaped(kind: str, shape: Sequence[int | Value], element: str) -> str:
+    return f"{kind}<{''.join('?x' if isinstance(size, Value) else f'{size}x' for size in shape)}{element}>"
+
+
+@dataclass(frozen=True)
+class Value:
+    """A scalar or a one-dimensional vector. Python numbers mix with it as constants of its type."""
+
+    code: Code
+    name: str
+    type: str
+
+    @property
+    def element(self) -> str:
+        return re.sub(r"vector<\d+x(\w+)>", r"\1", self.type)
+
+    @property
+    def lanes(self) -> int:
+        match = re.match(r"vector<(\d+)x", self.type)
+        return int(match[1]) if match else 0
+
+    @property
+    def is_float(self) -> bool:
+        return self.element[0] in "fb"
+
+    def typed(self, element: str) -> str:
+        return f"vector<{self.lanes}x{element}>" if self.lanes else element
+
+    def like(self, other: Value | Number) -> Value:
+        if not isinstance(other, Value):
+            return self.code.constant(other, self.type)
+        return other.broadcast(self.lanes) if self.lanes and not other.lanes else other
+
+    def apply(self, operation: str, *others: Value | Number) -> Value:
+        operands = names([self, *map(self.like, others)])
+        return self.code.value(f"{operation} {operands} : {self.type}", self.type)
+
+    def _arithmetic(self, on_floats: str, on_integers: str, other: Value | Number) -> Value:
+        return self.apply(f"arith.{on_floats if self.is_float else on_integers}", other)
+
+    def __add__(self, other: Value | Number) -> Value:
+        return self._arithmetic("addf", "addi", other)
+
+    def __sub__(self, other: Value | Number) -> Value:
+        return self._arithmetic("subf", "subi", other)
+
+    def __mul__(self, other: Value | Number) -> Value:
+        return self._arithmetic("mulf", "muli", other)
+
+    def __truediv__(self, other: Value | Number) -> Value:
+        return self.apply("arith.divf", other)
+
+    def __floordiv__(self, other: Value | int) -> Value:
+        return self.apply("arith.divui", other)
+
+    def __mod__(self, other: Value | int) -> Value:
+        return self.apply("arith.remui", other)
+
+    def __and__(self, other: Value | int) -> Value:
+        return self.apply("arith.andi", other)
+
+    def __lshift__(self, other: Value | int) -> Value:
+        return self.apply("arith.shli", other)
+
+    def __rshift__(self, other: Value | int) -> Value:
+        return self.apply("arith.shrui", other)
+
+    def min(self, other: Value | Number) -> Value:
+        return self._arithmetic("minnumf", "minsi", other)
+
+    def max(self, other: Value | Number) -> Value:
+        return self._arithmetic("maxnumf", "maxsi", other)
+
+    def compare(self, predicate: str, other: Value | int) -> Value:
+        text = f"arith.cmpi {predicate}, {self.name}, {self.like(other).name} : {self.type}"
+        return self.code.value(text, self.typed("i1"))
+
+    def where(self, condition: Value, otherwise: Value | Number) -> Value:
+        """This value where `condition` holds."""
+        operands = names([condition, self, self.like(otherwise)])
+        return self.code.value(f"arith.select {operands} : {condition.type}, {self.type}", self.type)
+
+    def cast(self, operation: str, element: str) -> Value:
+        if element == self.element:
+            return self
+        result = self.typed(element)
+        return self.code.value(f"arith.{operation} {self.name} : {self.type} to {result}", result)
+
+    def to_index(self) -> Value:
+        return self.cast("index_cast", "index")
+
+    def to_f32(self) -> Value:
+        return self.cast("truncf" if self.element == "f64" else "extf", "f32")
+
+    def from_f32(self, element: str) -> Value:
+        return self.cast("extf" if element == "f64" else "truncf", element)
+
+    def tanh(self) -> Value:
+        return self.apply("math.tanh")
+
+    def exp(self) -> Value:
+        return self.apply("math.exp")
+
+    def broadcast(self, lanes: int) -> Value:
+        result = f"vector<{lanes}x{self.type}>"
+        return self.code.value(f"vector.broadcast {self.name} : {self.type} to {result}", result)
+
+    def shuffle(self, other: Value, picks: Sequence[int]) -> Value:
+        text = f"vector.shuffle {self.name}, {other.name} {list(picks)} : {self.type}, {other.type}"
+        return self.code.value(text, f"vector<{len(picks)}x{self.element}>")
+
+    def lane(self, index: int) -> Value:
+        return self.code.value(
+            f"vector.extract {self.name}[{index}] : {self.element} from {self.type}", self.element
+        )
+
+    def reduce(self, kind: str) -> Value:
+        text = (
+            f"vector.reduction <{kind}>, {self.name} fastmath<reassoc,nnan> : {self.type} into {self.element}"
+        )
+        return self.code.value(text, self.element)
+
+
+Size = int | Value
+
+
+def static(size: Size) -> int:
+    assert isinstance(size, int)
+    return size
+
+
+@dataclass(frozen=True)
+class Tensor:
+    code: Code
+    name: str
+    shape: tuple[Size, ...]
+    element: str
+
+    @property
+    def type(self) -> str:
+        return shaped("tensor", self.shape, self.element)
+
+    @property
+    def dynamic_sizes(self) -> list[Value]:
+        return [size for size in self.shape if isinstance(size, Value)]
+
+    @property
+    def sized_type(self) -> str:
+        """The type followed by its dynamic sizes, as IREE's own operations spell it."""
+        return self.type + (f"{{{names(self.dynamic_sizes)}}}" if self.dynamic_sizes else "")
+
+    def __getitem__(self, indices: tuple[Size, ...]) -> Value:
+        at = names(map(self.code.index, indices))
+        return self.code.value(f"tensor.extract {self.name}[{at}] : {self.type}", self.element)
+
+
+class Code:
+    """The body of one function, written line by line."""
+
+    def __init__(self) -> None:
+        self._lines: list[str] = []
+        self._constants: dict[str, Value] = {}
+        self._numbers = itertools.count()
+        self._depth = 1
+        self.location = ""
+
+    def text(self) -> str:
+        constants = [f"  {value.name} = arith.constant {text}" for text, value in self._constants.items()]
+        return "\n".join(constants + self._lines)
+
+    def line(self, text: str) -> None:
+        opens = text.endswith(("{", ":"))
+        self._lines.append("  " * self._depth + text + ("" if opens else self.location))
+
+    def at_entry(self, text: str) -> None:
+        self._lines.insert(0, f"  {text}")
+
+    @contextmanager
+    def region(self, opening: str, closing: str = "}") -> Iterator[None]:
+        self.line(opening + " {")
+        self._depth += 1
+        yield
+        self._depth -= 1
+        self.line(closing)
+
+    def fresh(self, type: str) -> Value:
+        return Value(self, f"%v{next(self._numbers)}", type)
+
+    def fresh_tensor(self, shape: Sequence[Size], element: str) -> Tensor:
+        return Tensor(self, self.fresh("").name, tuple(shape), element)
+
+    def value(self, operation: str, type: str) -> Value:
+        result = self.fresh(type)
+        self.line(f"{result.name} = {operation}")
+        return result
+
+    def tensor(self, shape: Sequence[Size], element: str, operation: Callable[[Tensor], str]) -> Tensor:
+        """The result of an operation whose text depends on the result's type."""
+        result = self.fresh_tensor(shape, element)
+        self.line(f"{result.name} = {operation(result)}")
+        return result
+
+    def constant(self, number: Number | Sequence[int], type: str) -> Value:
+        value = self.fresh(type)
+        if isinstance(number, Sequence):
+            literal = str(list(number))
+        else:
+            literal = f"{float(number):.9e}" if value.is_float else str(int(number))
+        return self._constants.setdefault(
+            f"dense<{literal}> : {type}" if value.lanes else f"{literal} : {type}", value
+        )
+
+    def index(self, size: Size) -> Value:
+        return size if isinstance(size, Value) else self.constant(size, "index")
+
+    def vector(self, elements: Sequence[Value]) -> Value:
+        type = f"vector<{len(elements)}x{elements[0].type}>"
+        return self.value(f"vector.from_elements {names(elements)} : {type}", type)
+
+    def product(self, sizes: Iterable[Size]) -> Size:
+        result: Size = 1
+        for size in sizes:
+            if isinstance(result, int) and isinstance(size, int):
+                result *= size
+            else:
+                result = size if result == 1 else self.index(result) * size
+        return result
+
+    def loop(
+        self,
+        start: Size,
+        stop: Size,
+        step: int,
+        body: Callable[[Value, list[Value]], Sequence[Value]],
+        carried: Sequence[Value],
+    ) -> list[Value]:
+        """A loop that carries values from turn to turn; `body` returns the next ones."""
+        results, inner = ([self.fresh(value.type) for value in carried] for _ in range(2))
+        starts = ", ".join(f"{name.name} = {value.name}" for name, value in zip(inner, carried, strict=True))
+        turn, header = self._loop_header(start, stop, step)
+        with self.region(f"{names(results)} = {header} iter_args({starts}) -> ({types(carried)})"):
+            self.line(f"scf.yield {names(body(turn, inner))} : {types(carried)}")
+        return results
+
+    @contextmanager
+    def each(self, start: Size, stop: Size, step: int = 1) -> Iterator[Value]:
+        turn, header = self._loop_header(start, stop, step)
+        with self.region(header):
+            yield turn
+
+    def _loop_header(self, *bounds: Size) -> tuple[Value, str]:
+        turn, (start, stop, step) = self.fresh("index"), map(self.index, bounds)
+        return turn, f"scf.for {turn.name} = {start.name} to {stop.name} step {step.name}"
+
+    @contextmanager
+    def when(self, condition: Value) -> Iterator[None]:
+        with self.region(f"scf.if {condition.name}"):
+            yield
+
+    def empty(self, shape: Sequence[Size], element: str) -> Tensor:
+        return self.tensor(shape, element, lambda t: f"tensor.empty({names(t.dynamic_sizes)}) : {t.type}")
+
+    def reshape(self, source: Tensor, shape: Sequence[Size]) -> Tensor:
+        """The same bytes under another shape."""
+        if tuple(shape) == source.shape:
+            return source
+        return self.tensor(
+            shape,
+            source.element,
+            lambda t: f"flow.tensor.reshape {source.name} : {source.sized_type} -> {t.sized_type}",
+        )
+
+    def sized(self, source: Tensor) -> Tensor:
+        """Tell IREE the dynamic sizes of an argument, or of a call's result."""
+        if not source.dynamic_sizes:
+            return source
+        return self.tensor(
+            source.shape, source.element, lambda t: f"flow.tensor.tie_shape {source.name} : {t.sized_type}"
+        )
+
+    def einsum(
+        self,
+        formula: str,
+        operands: Sequence[Tensor],
+        shape: Sequence[Size],
+        element: str,
+        body: Callable[..., Value],
+        initial: float = 0,
+    ) -> Tensor:
+        """A `linalg.generic` over the letters of a formula such as `mk,nk->mn`.
+
+        `body` takes a function that gives a letter's index, the operands' elements and, if a letter is
+        reduced, the running result, which starts at `initial`.
+        """
+        *inputs, output = formula.replace("->", ",").removeprefix("," if not operands else "").split(",")
+        letters = list(dict.fromkeys(output + "".join(inputs)))
+        reduces = len(letters) > len(output)
+        target = self.empty(shape, element)
+        if reduces:
+            start, blank = self.constant(initial, element), target
+            fill = (
+                f"linalg.fill ins({start.name} : {element}) outs({blank.name} : {blank.type}) -> {blank.type}"
+            )
+            target = self.tensor(shape, element, lambda _: fill)
+        maps = ", ".join(f"affine_map<({', '.join(letters)}) -> ({', '.join(t)})>" for t in [*inputs, output])
+        kinds = ", ".join('"parallel"' if letter in output else '"reduction"' for letter in letters)
+        ins = f"ins({names(operands)} : {types(operands)}) " if operands else ""
+        result = self.fresh_tensor(shape, element)
+        elements = [self.fresh(tensor.element) for tensor in [*operands, target]]
+        with self.region(
+            f"{result.name} = linalg.generic {{indexing_maps = [{maps}], iterator_types = [{kinds}]}} "
+            f"{ins}outs({target.name} : {target.type})",
+            f"}} -> {target.type}",
+        ):
+            self.line(f"^bb0({', '.join(f'{value.name}: {value.type}' for value in elements)}):")
+
+            def index_of(letter: str) -> Value:
+                return self.value(f"linalg.index {letters.index(letter)} : index", "index")
+
+            value = body(index_of, *(elements if reduces else elements[:-1]))
+            self.line(f"linalg.yield {value.name} : {element}")
+        return result
+
+    def generate(self, shape: Sequence[Size], element: str, body: Callable[..., Value]) -> Tensor:
+        """A tensor whose elements `body` computes from their indices."""
+        letters = axes(len(shape))
+        return self.einsum(f"->{letters}", [], shape, element, lambda index: body(*map(index, letters)))
+
+    def map(self, operands: Sequence[Tensor], element: str, body: Callable[..., Value]) -> Tensor:
+        """`body` applied to the elements of tensors of one shape."""
+        letters = axes(len(operands[0].shape))
+        formula = f"{','.join([letters] * len(operands))}->{letters}"
+        return self.einsum(formula, operands, operands[0].shape, element, lambda _, *values: body(*values))
+
+    def convert(self, source: Tensor, element: str) -> Tensor:
+        """A float tensor in another float type; any tensor in its own."""
+        if source.element == element:
+            return source
+        return self.map([source], element, lambda value: value.to_f32().from_f32(element))
+
+
+def axes(rank: int) -> str:
+    return "abcdefgh"[:rank]

@@ -1,0 +1,240 @@
+"""One rank's program as an MLIR module: each distinct layer once, and its weights as named parameters."""
+
+import hashlib
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from sharding.compiler import mlir
+from sharding.compiler.function import Function, Held, Lowered, UnsupportedError, element_of
+from sharding.compiler.kernels.interface import Kernels
+from sharding.compiler.mlir import Tensor, names, quoted, types
+from sharding.compiler.operations import LOWERINGS, VIEW
+from sharding.compiler.record import Slot, placeholder
+from sharding.compiler.stored import Stored
+from sharding.compiler.torch_dialect import lower_with_torch
+from sharding.graph.program import Call, Collective, Constant, Node, Program, Table, Value, needed_for
+from sharding.graph.sites import Site, refusal
+from sharding.theta import Lazy
+
+# The first keeps the torch front end from wrapping a function; the others keep its inliner and IREE's away.
+_AS_WRITTEN = "attributes {iree.abi.stub}"
+_NEVER_INLINED = "attributes {iree.abi.stub, no_inline, noinline}"
+
+_STORED_ELEMENTS = {"float32": "f32", "float16": "f16", "bfloat16": "bf16", "bool": "i1"}
+
+
+@dataclass(frozen=True)
+class Source:
+    """A module's text. Its parameters go by `placeholder`, so stages that differ only in them are equal."""
+
+    text: str
+    parameters: tuple[Slot, ...]
+    sites: frozenset[Site]
+
+    @property
+    def digest(self) -> str:
+        return hashlib.sha256(self.text.encode()).hexdigest()
+
+
+def write_module(
+    program: Program,
+    weights: Mapping[Value, tuple[str, Lazy]],
+    caches: Sequence[Value],
+    entries: Sequence[str],
+    kernels: Kernels,
+) -> Source:
+    """Each of `entries` takes the program's inputs that are neither weights nor caches, then the caches."""
+    return _Module(kernels).write(program, weights, caches, entries)
+
+
+def _flatten(lowered: Lowered) -> list[Tensor | mlir.Value]:
+    if isinstance(lowered, Stored):
+        return list(lowered.parts.values())
+    return [lowered.view if isinstance(lowered, Held) else lowered]
+
+
+def _define(
+    name: str, arguments: Sequence[Tensor | mlir.Value], results: Sequence[Tensor], body: str, how: str
+) -> str:
+    signature = ", ".join(f"{value.name}: {value.type}" for value in arguments)
+    ending = f"return {names(results)} : {types(results)}" if results else "return"
+    return f"func.func {name}({signature}) -> ({types(results)}) {how} {{\n{body}\n  {ending}\n}}"
+
+
+def _call(name: str, arguments: Sequence[Tensor | mlir.Value], results: Sequence[Tensor]) -> str:
+    target = f"{names(results)} = " if results else ""
+    return f"{target}func.call {name}({names(arguments)}) : ({types(arguments)}) -> ({types(results)})"
+
+
+class _Module:
+    def __init__(self, kernels: Kernels) -> None:
+        self._kernels = kernels
+        self._parameters: dict[object, tuple[int, Slot]] = {}
+        self._globals: list[str] = []
+        self._functions: list[str] = []
+        self._layers: dict[object, str] = {}
+        self._imports: set[str] = set()
+        self._sites: set[Site] = set()
+
+    def write(
+        self,
+        program: Program,
+        weights: Mapping[Value, tuple[str, Lazy]],
+        caches: Sequence[Value],
+        entries: Sequence[str],
+    ) -> Source:
+        function = Function()
+        given = [value for value in program.inputs if value not in weights and value not in caches]
+        arguments = self._take_arguments(function, given, caches)
+        for value, (name, shard) in weights.items():
+            function.values[value] = self._load_weight(function, name, shard)
+        results = self._lower(function, program.nodes, program.outputs)
+        stage = _define("private @stage", arguments, results, function.code.text(), _NEVER_INLINED)
+        forwarding = "  " + _call("@stage", arguments, results)
+        parts = [
+            *(f"func.func private @comm.{name}({VIEW}) -> {VIEW}" for name in sorted(self._imports)),
+            *self._globals,
+            *self._kernels.definitions(),
+            *self._functions,
+            stage,
+            *(_define(f"@{entry}", arguments, results, forwarding, _AS_WRITTEN) for entry in entries),
+        ]
+        parameters = tuple(slot for _, slot in self._parameters.values())
+        return Source("\n".join(parts) + "\n", parameters, frozenset(self._sites))
+
+    def _take_arguments(
+        self, function: Function, given: Sequence[Value], caches: Sequence[Value]
+    ) -> list[Tensor | mlir.Value]:
+        """The host's arguments, from whose shapes the dynamic sizes are read."""
+        code = function.code
+        arguments: dict[Value, Tensor | mlir.Value] = {value: code.fresh(VIEW) for value in caches}
+        unknown = code.fresh("index")
+        for value in given:
+            shape = [size if isinstance(size, int) else unknown for size in value.shape]
+            arguments[value] = code.fresh_tensor(shape, element_of(value.dtype))
+        for value in (*given, *caches):
+            argument = arguments[value]
+            for dim, size in enumerate(value.shape):
+                if not isinstance(size, int) and size not in function.sizes:
+                    read = (
+                        f"tensor.dim {argument.name}, {code.index(dim).name} : {argument.type}"
+                        if isinstance(argument, Tensor)
+                        else f"hal.buffer_view.dim<{argument.name} : {VIEW}>[{dim}] : index"
+                    )
+                    function.sizes[size] = code.value(read, "index")
+            function.values[value] = (
+                replace(argument, shape=function.shape(value))
+                if isinstance(argument, Tensor)
+                else Held(argument)
+            )
+        return [arguments[value] for value in (*given, *caches)]
+
+    def _load_weight(self, function: Function, name: str, shard: Lazy) -> Stored:
+        parts = {}
+        for role, part in shard.parts().items():
+            shape = part.shape
+            if shard.quantization and (
+                role == "scale" or (role == "zero_point" and shard.quantization.per_word == 1)
+            ):
+                shape = shard.quantization.grid(shard.shape)
+            element = _STORED_ELEMENTS.get(part.dtype.name, f"i{part.dtype.itemsize * 8}")
+            # Tied weights are equal views of one storage, and so one parameter.
+            parts[role] = self._load(function, (part, shape), Slot(name, role), shape, element)
+        return Stored(parts, shard.shape, shard.quantization)
+
+    def _load(
+        self, function: Function, key: object, slot: Slot, shape: Sequence[int], element: str
+    ) -> Tensor:
+        number, _ = self._parameters.setdefault(key, (len(self._parameters), slot))
+        if number == len(self._globals):
+            named = f'#flow.parameter.named<"model"::"{placeholder(number)}">'
+            self._globals.append(
+                f"util.global private @p{number} = {named} : {mlir.shaped('tensor', shape, element)}"
+            )
+        return function.code.tensor(
+            shape, element, lambda it: f"util.global.load immutable @p{number} : {it.type}"
+        )
+
+    def _lower(self, function: Function, nodes: Sequence[Node], outputs: Sequence[Value]) -> list[Tensor]:
+        nodes = needed_for(outputs, nodes)
+        read = {*outputs, *(operand for node in nodes for operand in node.operands)}
+        for node in nodes:
+            function.code.location = self._location(node.site)
+            try:
+                if isinstance(node.op, Call):
+                    self._call_layer(function, node, [result in read for result in node.results])
+                else:
+                    function.values.update(zip(node.results, self._lower_node(function, node), strict=True))
+            except UnsupportedError as error:
+                raise refusal(str(error), node.site) from None
+        function.code.location = ""
+        return list(map(function.tensor, outputs))
+
+    def _location(self, site: Site | None) -> str:
+        """No folder is named, so that a module is the same wherever its source is checked out."""
+        if site is None:
+            return ""
+        self._sites.add(site)
+        return f" loc({quoted(os.path.basename(site.file))}:{site.line}:0)"
+
+    def _lower_node(self, function: Function, node: Node) -> Sequence[Lowered]:
+        op, result = node.op, node.results[0]
+        if isinstance(op, Table):
+            return [self._load(function, node, Slot(values=op.values), result.shape, "i32")]
+        if isinstance(op, Constant):
+            data = (
+                str(op.data.tolist()).lower() if element_of(result.dtype) == "i1" else f'"0x{op.bytes.hex()}"'
+            )
+            return [
+                function.code.tensor(
+                    result.shape,
+                    element_of(result.dtype),
+                    lambda it: f"arith.constant dense<{data}> : {it.type}",
+                )
+            ]
+        if isinstance(op, Collective):
+            self._imports.add(op.name)
+        lowered = LOWERINGS[op](function, node, self._kernels) if op in LOWERINGS else None
+        return [lowered] if lowered else lower_with_torch(function, node)
+
+    def _call_layer(self, caller: Function, node: Node, wanted: Sequence[bool]) -> None:
+        body: Program = node.op.body
+        given = [caller.values[value] for value in node.operands]
+        arguments = [
+            *(caller.sizes[size] for size in body.symbols),
+            *(part for it in given for part in _flatten(it)),
+        ]
+        forms = [(it.quantization, it.transposed, *it.parts) for it in given if isinstance(it, Stored)]
+        key = (body, types(arguments), *forms, *wanted)
+        if key not in self._layers:
+            self._layers[key] = name = f"@layer{len(self._layers)}"
+            self._define_layer(name, body, given, wanted)
+        kept = [value for value, is_wanted in zip(node.results, wanted, strict=True) if is_wanted]
+        results = [caller.code.fresh_tensor(caller.shape(value), element_of(value.dtype)) for value in kept]
+        caller.code.line(_call(self._layers[key], arguments, results))
+        caller.values.update(zip(kept, map(caller.code.sized, results), strict=True))
+
+    def _define_layer(
+        self, name: str, body: Program, given: Sequence[Lowered], wanted: Sequence[bool]
+    ) -> None:
+        function = Function()
+        code = function.code
+        function.sizes = {size: code.fresh("index") for size in body.symbols}
+        arguments: list[Tensor | mlir.Value] = list(function.sizes.values())
+        for value, like in zip(body.inputs, given, strict=True):
+            if isinstance(like, Stored):
+                parts = {
+                    role: code.fresh_tensor(part.shape, part.element) for role, part in like.parts.items()
+                }
+                function.values[value] = replace(like, parts=parts)
+            elif isinstance(like, Held):
+                function.values[value] = Held(code.fresh(VIEW))
+            else:
+                function.values[value] = code.fresh_tensor(function.shape(value), like.element)
+            arguments += _flatten(lowered := function.values[value])
+            if isinstance(lowered, Tensor):
+                function.values[value] = code.sized(lowered)
+        outputs = [value for value, is_wanted in zip(body.outputs, wanted, strict=True) if is_wanted]
+        results = self._lower(function, body.nodes, outputs)
+        self._functions.append(_define(f"private {name}", arguments, results, code.text(), _NEVER_INLINED))
