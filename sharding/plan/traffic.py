@@ -14,7 +14,7 @@ class Traffic:
     """What one stage moves for one token."""
 
     collectives: int
-    collective_bytes: int  # what all its ranks put into them
+    collective_bytes: int  # what all its ranks put into them; sums and logits are float32
     onward_bytes: int  # the hidden state, for the next stage
 
 
@@ -22,8 +22,7 @@ def estimate_traffic(plan: Plan) -> list[Traffic] | None:
     """By stage. None for a user's own module, whose collectives only `export` finds."""
     if plan.config.model:
         return None
-    hidden = plan.outline.sizes["hidden"] * DTYPE_BYTES[plan.config.dtype]
-    logits = plan.outline.sizes["vocab"] * DTYPE_BYTES["float32"]
+    hidden, vocab = plan.outline.sizes["hidden"], plan.outline.sizes["vocab"]
     # A weight that leads in the family's rules ends a block, whose ranks' results are then summed.
     defaults = match_defaults(plan.outline.weights, plan.outline.rules)
     leaders = {name for name, rule in defaults.items() if not rule.follow and name != HEAD}
@@ -31,8 +30,9 @@ def estimate_traffic(plan: Plan) -> list[Traffic] | None:
     for stage in plan.stages:
         split = {name for name, it in stage.weights.items() if isinstance(it.sharded.placement, Split)}
         sums, gathers = len(split & leaders), HEAD in split
-        inner = sums * hidden * len(stage.devices) + gathers * logits
-        estimates.append(Traffic(sums + gathers, inner, 0 if stage is plan.stages[-1] else hidden))
+        inner = (sums * hidden * len(stage.devices) + gathers * vocab) * DTYPE_BYTES["float32"]
+        onward = 0 if stage is plan.stages[-1] else hidden * DTYPE_BYTES[plan.config.dtype]
+        estimates.append(Traffic(sums + gathers, inner, onward))
     return estimates
 
 
