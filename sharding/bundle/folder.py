@@ -26,22 +26,29 @@ def write_manifest(folder: Path, manifest: Manifest) -> None:
 def check_destination(destination: Path, protect: Iterable[Path]) -> None:
     """Refuse a place where a bundle would destroy something, or cannot be written.
 
-    The bundle may neither hold nor lie within any of the files and folders in `protect`.
+    The bundle may neither hold nor lie within any of the files and folders in `protect`. But a checkpoint's
+    folder that has other inputs in it, such as the config, is the user's project, and may gain a subfolder.
     """
     real = Path(os.path.realpath(destination))
-    for path in protect:
-        # A checkpoint in a Hugging Face cache is a symlink: both the link and its target count.
-        for kept in (Path(os.path.realpath(path)), Path(os.path.realpath(path.parent), path.name)):
-            if ".." not in kept.parts and (kept.is_relative_to(real) or real.is_relative_to(kept)):
-                raise InputError(
-                    f"writing the bundle to {destination} would change {path}, which is an input",
-                    hint="choose a folder apart from the checkpoint and the other inputs",
-                )
+    places = {place: path for path in protect for place in _places(path)}
+    projects = {folder for it in places if it.suffix != ".safetensors" for folder in it.parents}
+    for place, path in places.items():
+        if place.is_relative_to(real) or (real.is_relative_to(place) and place not in projects):
+            raise InputError(
+                f"writing the bundle to {destination} would change {path}, which is an input",
+                hint="choose a folder apart from the checkpoint and the other inputs",
+            )
     if os.path.lexists(real):
         _check_replaceable(destination, real)
     parent = next(folder for folder in real.parents if os.path.lexists(folder))
     if not parent.is_dir() or not os.access(parent, os.W_OK | os.X_OK):
         raise InputError(f"cannot make {destination}: {parent} is not a writable folder", hint=_ELSEWHERE)
+
+
+def _places(path: Path) -> set[Path]:
+    """A file in a Hugging Face cache is a symlink: both the link and its target count."""
+    link = {Path(os.path.realpath(path.parent), path.name)} if path.is_symlink() else set()
+    return {Path(os.path.realpath(path)), *link}
 
 
 def _check_replaceable(destination: Path, real: Path) -> None:

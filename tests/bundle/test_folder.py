@@ -186,6 +186,14 @@ def test_the_checkpoint_is_never_written_to(tmp_path, destination):
         check_destination(tmp_path / destination, [tmp_path / "models/llama"])
 
 
+def test_a_project_that_keeps_its_weights_beside_its_config_may_gain_a_subfolder(tmp_path):
+    inputs = [tmp_path, tmp_path / "model.safetensors", tmp_path / "plan.yaml"]
+    check_destination(tmp_path / "out", inputs)
+    for destination, protect in ((tmp_path, inputs), (tmp_path / "out", inputs[:2])):
+        with pytest.raises(InputError, match="which is an input"):
+            check_destination(destination, protect)
+
+
 def test_places_that_cannot_become_a_bundle_are_refused(tmp_path, monkeypatch):
     (tmp_path / "file").touch()
     (tmp_path / "here").mkdir()
