@@ -40,7 +40,7 @@ class Inventory:
         for key in sorted(self.theta, key=_natural_order):
             tensor = self.theta[key]
             groups[generalise(key), (tensor.shape, spell_type(tensor), key in unused)].append(tensor)
-        return [(glob if group[1:] else group[0].name, group) for (glob, _), group in groups.items()]
+        return [(_glob_of(group), group) for group in groups.values()]
 
     def document(self) -> dict[str, Any]:
         return {
@@ -67,6 +67,12 @@ def take_inventory(theta: Theta) -> Inventory:
         return Inventory(theta, outline_family(theta), None)
     except InputError as refusal:
         return Inventory(theta, None, refusal)
+
+
+def _glob_of(tensors: list[Lazy]) -> str:
+    """Their key, with a `*` for each number in which they differ."""
+    columns = zip(*(tensor.name.split(".") for tensor in tensors), strict=True)
+    return ".".join(words[0] if len(set(words)) == 1 else "*" for words in columns)
 
 
 def _natural_order(key: str) -> str:

@@ -40,6 +40,13 @@ def test_weights_of_no_family_are_listed_with_their_keys_as_text(tmp_path):
     assert result.stderr.startswith("warning: no built-in family takes these weights")
 
 
+def test_only_the_numbers_that_differ_become_stars(tmp_path):
+    tensors = {f"blocks.{layer}.{part}.bias": np.zeros(part + 1) for layer in range(3) for part in (0, 2)}
+    save_file(tensors, tmp_path / "net.safetensors")
+    rows = shardc("inspect", tmp_path / "net.safetensors").stdout.splitlines()[1:3]
+    assert [row.split()[:2] for row in rows] == [["blocks.*.0.bias", "3"], ["blocks.*.2.bias", "3"]]
+
+
 def test_absent_weights_are_refused(tmp_path):
     result = shardc("inspect", tmp_path / "absent")
     assert (result.exit_code, result.stdout) == (2, "")
