@@ -1,7 +1,6 @@
 """The `shardc` command."""
 
-import importlib
-import importlib.util
+from importlib import import_module
 from typing import Any
 
 import click
@@ -25,15 +24,22 @@ COMMANDS = {
 }
 
 
+def load_command(name: str) -> click.Command:
+    command: click.Command = getattr(import_module(f".{COMMANDS[name]}", __package__), name)
+    return command
+
+
 class Shardc(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(COMMANDS)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        if cmd_name not in COMMANDS or not importlib.util.find_spec(f".{COMMANDS[cmd_name]}", __package__):
-            return None
-        members = vars(importlib.import_module(f".{COMMANDS[cmd_name]}", __package__)).values()
-        return next((it for it in members if isinstance(it, click.Command) and it.name == cmd_name), None)
+        return load_command(cmd_name) if cmd_name in COMMANDS else None
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        # click would cut each summary at the end of its line.
+        with formatter.section("Commands"):
+            formatter.write_dl([(name, load_command(name).get_short_help_str(200)) for name in COMMANDS])
 
     def resolve_command(
         self, ctx: click.Context, args: list[str]

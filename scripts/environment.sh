@@ -16,7 +16,7 @@ new_environment() {
     exit 2
   fi
   "$python" -m venv --clear "$folder"
-  local install=("$folder/bin/python" -m pip install --quiet --constraint "$root/constraints.txt")
+  local install=("$folder/bin/python" -m pip install -qq --constraint "$root/constraints.txt")
   # By its exact version and first, so that pip takes a CPU build where it has been given one.
   "${install[@]}" "$(grep '^torch==' "$root/constraints.txt")"
   "${install[@]}" "$@"
