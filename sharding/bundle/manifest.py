@@ -125,3 +125,7 @@ class Manifest:
     @property
     def devices(self) -> tuple[Device, ...]:
         return tuple(device for stage in self.stages for device in stage.devices)
+
+    @property
+    def all_files(self) -> tuple[File, ...]:
+        return (*self.files, *(file for it in self.devices for file in (it.module, it.archive) if file))

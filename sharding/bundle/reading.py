@@ -9,6 +9,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import ml_dtypes
+import numpy as np
+
 from sharding.bundle.manifest import MANIFEST, VERSION, Device, File, Manifest
 from sharding.errors import InputError
 
@@ -102,30 +105,46 @@ def _check_version(path: Path, document: Any) -> None:
 
 def _faults(manifest: Manifest) -> Iterator[str]:
     """What is wrong with a manifest whose fields all have the right types."""
+    yield from _layout_faults(manifest)
+    yield from _flow_faults(manifest)
+    yield from _tensor_faults(manifest)
+
+
+def _layout_faults(manifest: Manifest) -> Iterator[str]:
     devices, model = manifest.devices, manifest.model
     if not manifest.stages or not all(stage.devices for stage in manifest.stages):
         yield "it needs at least one stage, and a device in each"
     for id, count in Counter(device.id for device in devices).items():
         if count > 1:
             yield f"device {id} is listed {count} times"
-    for file in (*manifest.files, *(file for it in devices for file in (it.module, it.archive) if file)):
+    for file in manifest.all_files:
         if file.name in ("", ".", "..") or any(character in file.name for character in "/\\\0"):
             yield f"the file `{file.name}` is outside the bundle's folder"
     if model.kind == "decoder" and not (model.page_size and {"batch", "context"} <= set(manifest.limits)):
         yield "a decoder needs `model.page_size`, `limits.batch` and `limits.context`"
 
-    inputs = {spec.name for spec in model.inputs}
+
+def _flow_faults(manifest: Manifest) -> Iterator[str]:
+    inputs = {spec.name for spec in manifest.model.inputs}
     handed: set[str] = set()
     for index, stage in enumerate(manifest.stages):
         for spec in stage.arguments:
             if spec.name not in handed | inputs:
                 yield f"stage {index} takes `{spec.name}`, which neither the inputs nor the stage before give"
         handed = {spec.name for spec in stage.results}
-    for spec in model.outputs:
+    for spec in manifest.model.outputs:
         if spec.name not in handed:
             yield f"the last stage does not give the output `{spec.name}`"
 
-    for device in devices:
+
+def _tensor_faults(manifest: Manifest) -> Iterator[str]:
+    dtypes = {spec.dtype for spec in manifest.model.inputs}
+    dtypes.update(spec.dtype for stage in manifest.stages for spec in stage.results)
+    for device in manifest.devices:
+        dtypes.update(tensor.dtype for tensors in (device.parameters, device.caches) for tensor in tensors)
         for key in (piece.key for parameter in device.parameters for piece in parameter.pieces):
             if key not in manifest.weights.tensors:
                 yield f"device {device.id} reads `{key}`, which is not among `weights.tensors`"
+    for dtype in sorted(dtypes):
+        if dtype not in np.sctypeDict and not isinstance(getattr(ml_dtypes, dtype, None), type):
+            yield f"it has the unknown dtype `{dtype}`"

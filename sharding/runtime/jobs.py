@@ -107,11 +107,9 @@ def _do(setup: Setup, job: Callable[[Theta | None, Launch], T]) -> T | None:
 def _check_outputs(setup: Setup, theta: Theta | None, *inputs: Path) -> None:
     if setup.outputs is None:
         return
-    folder, manifest = setup.bundle.folder, setup.bundle.manifest
-    listed = [*manifest.files, *(file for it in manifest.devices for file in (it.module, it.archive) if file)]
+    names = [MANIFEST, *(file.name for file in setup.bundle.manifest.all_files)]
     checkpoint = local_files(theta) if theta is not None else []
     beside = [path.with_name(name) for path in checkpoint[-1:] for name in side_files.NAMES]
     check_outputs(
-        setup.outputs,
-        [*inputs, folder / MANIFEST, *(folder / it.name for it in listed), *checkpoint, *beside],
+        setup.outputs, [*inputs, *(setup.bundle.folder / name for name in names), *checkpoint, *beside]
     )
