@@ -7,9 +7,11 @@ import re
 import struct
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Literal
 
 Number = int | float
+Origin = Literal["here", "call", "outside"]  # who made a tensor's memory
 
 
 def quoted(text: str) -> str:
@@ -168,6 +170,7 @@ class Tensor:
     name: str
     shape: tuple[Size, ...]
     element: str
+    origin: Origin = "here"
 
     @property
     def type(self) -> str:
@@ -196,6 +199,12 @@ class Code:
         self._numbers = itertools.count()
         self._depth = 1
         self.location = ""
+
+    def sibling(self) -> Code:
+        """An empty body in which this one's names stay free."""
+        other = Code()
+        other._numbers = self._numbers
+        return other
 
     def text(self) -> str:
         constants = [f"  {value.name} = arith.constant {text}" for text, value in self._constants.items()]
@@ -227,9 +236,11 @@ class Code:
         self.line(f"{result.name} = {operation}")
         return result
 
-    def tensor(self, shape: Sequence[Size], element: str, operation: Callable[[Tensor], str]) -> Tensor:
+    def tensor(
+        self, shape: Sequence[Size], element: str, operation: Callable[[Tensor], str], origin: Origin = "here"
+    ) -> Tensor:
         """The result of an operation whose text depends on the result's type."""
-        result = self.fresh_tensor(shape, element)
+        result = replace(self.fresh_tensor(shape, element), origin=origin)
         self.line(f"{result.name} = {operation(result)}")
         return result
 
@@ -301,15 +312,28 @@ class Code:
             shape,
             source.element,
             lambda t: f"flow.tensor.reshape {source.name} : {source.sized_type} -> {t.sized_type}",
+            source.origin,
         )
 
-    def sized(self, source: Tensor) -> Tensor:
+    def sized(self, source: Tensor, origin: Origin) -> Tensor:
         """Tell IREE the dynamic sizes of an argument, or of a call's result."""
         if not source.dynamic_sizes:
+            return replace(source, origin=origin)
+        tie = f"flow.tensor.tie_shape {source.name} : {source.sized_type}"
+        return self.tensor(source.shape, source.element, lambda _: tie, origin)
+
+    def owned(self, source: Tensor) -> Tensor:
+        """The tensor in memory that this function made.
+
+        IREE types memory by who owns it, and fails if one function's calls disagree on that.
+        """
+        if source.origin == "here":
             return source
-        return self.tensor(
-            source.shape, source.element, lambda t: f"flow.tensor.tie_shape {source.name} : {t.sized_type}"
-        )
+        # Any plainer copy is folded away.
+        one = self.value("util.unfoldable_constant 1 : i32", "i32")
+        flat = self.reshape(source, [self.product(source.shape)])
+        copy = self.map([flat], source.element, lambda value: value.where(one.compare("ne", 0), 0))
+        return self.reshape(copy, source.shape)
 
     def einsum(
         self,

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from sharding.compiler import mlir
 from sharding.compiler.function import Function, Held, Lowered, UnsupportedError, element_of
 from sharding.compiler.kernels.interface import Kernels
-from sharding.compiler.mlir import Tensor, names, quoted, types
+from sharding.compiler.mlir import Code, Tensor, names, quoted, types
 from sharding.compiler.operations import LOWERINGS, VIEW
 from sharding.compiler.record import Slot, placeholder
 from sharding.compiler.stored import Stored
@@ -17,9 +17,10 @@ from sharding.graph.program import Call, Collective, Constant, Node, Program, Ta
 from sharding.graph.sites import Site, refusal
 from sharding.theta import Lazy
 
-# The first keeps the torch front end from wrapping a function; the others keep its inliner and IREE's away.
-_AS_WRITTEN = "attributes {iree.abi.stub}"
-_NEVER_INLINED = "attributes {iree.abi.stub, no_inline, noinline}"
+Operand = Tensor | mlir.Value
+
+# Unless it knows a weight's device, IREE copies the weight on every call that it is passed to.
+_ON_THE_DEVICE = "{stream.affinity = #hal.device.promise<@__device_0>}"
 
 _STORED_ELEMENTS = {"float32": "f32", "float16": "f16", "bfloat16": "bf16", "bool": "i1"}
 
@@ -48,23 +49,56 @@ def write_module(
     return _Module(kernels).write(program, weights, caches, entries)
 
 
-def _flatten(lowered: Lowered) -> list[Tensor | mlir.Value]:
+def _flatten(lowered: Lowered) -> list[Operand]:
     if isinstance(lowered, Stored):
         return list(lowered.parts.values())
     return [lowered.view if isinstance(lowered, Held) else lowered]
 
 
-def _define(
-    name: str, arguments: Sequence[Tensor | mlir.Value], results: Sequence[Tensor], body: str, how: str
-) -> str:
-    signature = ", ".join(f"{value.name}: {value.type}" for value in arguments)
-    ending = f"return {names(results)} : {types(results)}" if results else "return"
-    return f"func.func {name}({signature}) -> ({types(results)}) {how} {{\n{body}\n  {ending}\n}}"
+def _define_entry(name: str, arguments: Sequence[Operand], results: Sequence[Tensor], body: str) -> str:
+    # The attribute keeps the torch front end from wrapping the function in a convention of its own.
+    return (
+        f"func.func @{name}({_formals(arguments)}) -> ({types(results)}) attributes {{iree.abi.stub}} {{\n"
+        f"{body}\n  return {names(results)} : {types(results)}\n}}"
+    )
 
 
-def _call(name: str, arguments: Sequence[Tensor | mlir.Value], results: Sequence[Tensor]) -> str:
-    target = f"{names(results)} = " if results else ""
-    return f"{target}func.call {name}({names(arguments)}) : ({types(arguments)}) -> ({types(results)})"
+def _define_inner(name: str, arguments: Sequence[Operand], results: Sequence[Tensor], code: Code) -> str:
+    """A function that is never inlined, and whose signature IREE leaves alone.
+
+    IREE's interprocedural pass merges two parameters once a later call gives both the same value, which
+    turns f(a, b) into f(a, a). It skips functions with a tied result, so each hands back a token.
+    """
+    token = code.fresh("index")
+    returned: list[Operand] = [token, *results]
+    tied = ", ".join(["index {iree.abi.tied = 0 : i64}", *(result.type for result in results)])
+    return (
+        f"func.func private @{name}({_formals([token, *arguments])}) -> ({tied})"
+        " attributes {iree.abi.stub, no_inline, noinline} {\n"
+        f"{code.text()}\n  return {names(returned)} : {types(returned)}\n}}"
+    )
+
+
+def _call_inner(code: Code, name: str, arguments: Sequence[Operand], results: Sequence[Tensor]) -> None:
+    given: list[Operand] = [code.index(0), *arguments]
+    taken: list[Operand] = [code.fresh("index"), *results]
+    code.line(f"{names(taken)} = func.call @{name}({names(given)}) : ({types(given)}) -> ({types(taken)})")
+
+
+def _formals(arguments: Sequence[Operand]) -> str:
+    return ", ".join(f"{value.name}: {value.type}" for value in arguments)
+
+
+def _varying_inputs(nodes: Sequence[Node]) -> set[tuple[Program, int]]:
+    """The inputs of each layer function that are not one and the same value in all its calls."""
+    first: dict[tuple[Program, int], Value] = {}
+    return {
+        (node.op.body, at)
+        for node in nodes
+        if isinstance(node.op, Call)
+        for at, value in enumerate(node.operands)
+        if first.setdefault((node.op.body, at), value) is not value
+    }
 
 
 class _Module:
@@ -90,25 +124,28 @@ class _Module:
         for value, (name, shard) in weights.items():
             function.values[value] = self._load_weight(function, name, shard)
         results = self._lower(function, program.nodes, program.outputs)
-        stage = _define("private @stage", arguments, results, function.code.text(), _NEVER_INLINED)
-        forwarding = "  " + _call("@stage", arguments, results)
+        body = function.code.text()
+        if entries[1:]:  # they share one copy of it
+            self._functions.append(_define_inner("stage", arguments, results, function.code))
+            forwarding = function.code.sibling()
+            _call_inner(forwarding, "stage", arguments, results)
+            body = forwarding.text()
         parts = [
             *(f"func.func private @comm.{name}({VIEW}) -> {VIEW}" for name in sorted(self._imports)),
             *self._globals,
             *self._kernels.definitions(),
             *self._functions,
-            stage,
-            *(_define(f"@{entry}", arguments, results, forwarding, _AS_WRITTEN) for entry in entries),
+            *(_define_entry(entry, arguments, results, body) for entry in entries),
         ]
         parameters = tuple(slot for _, slot in self._parameters.values())
         return Source("\n".join(parts) + "\n", parameters, frozenset(self._sites))
 
     def _take_arguments(
         self, function: Function, given: Sequence[Value], caches: Sequence[Value]
-    ) -> list[Tensor | mlir.Value]:
+    ) -> list[Operand]:
         """The host's arguments, from whose shapes the dynamic sizes are read."""
         code = function.code
-        arguments: dict[Value, Tensor | mlir.Value] = {value: code.fresh(VIEW) for value in caches}
+        arguments: dict[Value, Operand] = {value: code.fresh(VIEW) for value in caches}
         unknown = code.fresh("index")
         for value in given:
             shape = [size if isinstance(size, int) else unknown for size in value.shape]
@@ -124,7 +161,7 @@ class _Module:
                     )
                     function.sizes[size] = code.value(read, "index")
             function.values[value] = (
-                replace(argument, shape=function.shape(value))
+                replace(argument, shape=function.shape(value), origin="outside")
                 if isinstance(argument, Tensor)
                 else Held(argument)
             )
@@ -150,26 +187,26 @@ class _Module:
         if number == len(self._globals):
             named = f'#flow.parameter.named<"model"::"{placeholder(number)}">'
             self._globals.append(
-                f"util.global private @p{number} = {named} : {mlir.shaped('tensor', shape, element)}"
+                f"util.global private @p{number} {_ON_THE_DEVICE} = {named} : {mlir.shaped('tensor', shape, element)}"
             )
-        return function.code.tensor(
-            shape, element, lambda it: f"util.global.load immutable @p{number} : {it.type}"
-        )
+        load = f"util.global.load immutable @p{number}"
+        return function.code.tensor(shape, element, lambda it: f"{load} : {it.type}", "outside")
 
     def _lower(self, function: Function, nodes: Sequence[Node], outputs: Sequence[Value]) -> list[Tensor]:
         nodes = needed_for(outputs, nodes)
         read = {*outputs, *(operand for node in nodes for operand in node.operands)}
+        varying = _varying_inputs(nodes)
         for node in nodes:
             function.code.location = self._location(node.site)
             try:
                 if isinstance(node.op, Call):
-                    self._call_layer(function, node, [result in read for result in node.results])
+                    self._call_layer(function, node, [result in read for result in node.results], varying)
                 else:
                     function.values.update(zip(node.results, self._lower_node(function, node), strict=True))
             except UnsupportedError as error:
                 raise refusal(str(error), node.site) from None
         function.code.location = ""
-        return list(map(function.tensor, outputs))
+        return [function.code.owned(function.tensor(value)) for value in outputs]
 
     def _location(self, site: Site | None) -> str:
         """No folder is named, so that a module is the same wherever its source is checked out."""
@@ -191,6 +228,7 @@ class _Module:
                     result.shape,
                     element_of(result.dtype),
                     lambda it: f"arith.constant dense<{data}> : {it.type}",
+                    "outside",
                 )
             ]
         if isinstance(op, Collective):
@@ -198,9 +236,14 @@ class _Module:
         lowered = LOWERINGS[op](function, node, self._kernels) if op in LOWERINGS else None
         return [lowered] if lowered else lower_with_torch(function, node)
 
-    def _call_layer(self, caller: Function, node: Node, wanted: Sequence[bool]) -> None:
+    def _call_layer(
+        self, caller: Function, node: Node, wanted: Sequence[bool], varying: set[tuple[Program, int]]
+    ) -> None:
         body: Program = node.op.body
         given = [caller.values[value] for value in node.operands]
+        for at, lowered in enumerate(given):
+            if isinstance(lowered, Tensor) and lowered.origin == "outside" and (body, at) in varying:
+                given[at] = caller.code.owned(lowered)
         arguments = [
             *(caller.sizes[size] for size in body.symbols),
             *(part for it in given for part in _flatten(it)),
@@ -208,12 +251,12 @@ class _Module:
         forms = [(it.quantization, it.transposed, *it.parts) for it in given if isinstance(it, Stored)]
         key = (body, types(arguments), *forms, *wanted)
         if key not in self._layers:
-            self._layers[key] = name = f"@layer{len(self._layers)}"
+            self._layers[key] = name = f"layer{len(self._layers)}"
             self._define_layer(name, body, given, wanted)
         kept = [value for value, is_wanted in zip(node.results, wanted, strict=True) if is_wanted]
         results = [caller.code.fresh_tensor(caller.shape(value), element_of(value.dtype)) for value in kept]
-        caller.code.line(_call(self._layers[key], arguments, results))
-        caller.values.update(zip(kept, map(caller.code.sized, results), strict=True))
+        _call_inner(caller.code, self._layers[key], arguments, results)
+        caller.values.update(zip(kept, (caller.code.sized(it, "call") for it in results), strict=True))
 
     def _define_layer(
         self, name: str, body: Program, given: Sequence[Lowered], wanted: Sequence[bool]
@@ -221,7 +264,7 @@ class _Module:
         function = Function()
         code = function.code
         function.sizes = {size: code.fresh("index") for size in body.symbols}
-        arguments: list[Tensor | mlir.Value] = list(function.sizes.values())
+        arguments: list[Operand] = list(function.sizes.values())
         for value, like in zip(body.inputs, given, strict=True):
             if isinstance(like, Stored):
                 parts = {
@@ -234,7 +277,7 @@ class _Module:
                 function.values[value] = code.fresh_tensor(function.shape(value), like.element)
             arguments += _flatten(lowered := function.values[value])
             if isinstance(lowered, Tensor):
-                function.values[value] = code.sized(lowered)
+                function.values[value] = code.sized(lowered, "outside")
         outputs = [value for value, is_wanted in zip(body.outputs, wanted, strict=True) if is_wanted]
         results = self._lower(function, body.nodes, outputs)
-        self._functions.append(_define(f"private {name}", arguments, results, code.text(), _NEVER_INLINED))
+        self._functions.append(_define_inner(name, arguments, results, code))

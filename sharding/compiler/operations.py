@@ -129,14 +129,12 @@ def _attend(function: Function, node: Node, kernels: Kernels) -> Tensor:
 
 
 def _collective(function: Function, node: Node, _: Kernels) -> Tensor:
-    code, given, (result,) = function.code, function.tensor(node.operands[0]), node.results
+    code, shape = function.code, function.shape(node.results[0])
+    given = code.owned(function.tensor(node.operands[0]))
     view = code.value(f"hal.tensor.export {given.name} : {given.sized_type} -> {VIEW}", VIEW)
     answer = code.value(f"func.call @comm.{node.op.name}({view.name}) : ({VIEW}) -> {VIEW}", VIEW)
-    return code.tensor(
-        function.shape(result),
-        given.element,
-        lambda it: f"hal.tensor.import {answer.name} : {VIEW} -> {it.sized_type}",
-    )
+    take = f"hal.tensor.import {answer.name} : {VIEW}"
+    return code.tensor(shape, given.element, lambda it: f"{take} -> {it.sized_type}", "outside")
 
 
 def _view(function: Function, node: Node, _: Kernels) -> Lowered:

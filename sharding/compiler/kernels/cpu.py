@@ -48,18 +48,18 @@ class CpuKernels:
 
     def project_by_expert(self, x: Tensor, chosen: Tensor, weight: Stored, shared_by: int) -> Tensor:
         def body(code: Code, x: Buffer, chosen: Buffer, *rest: Buffer) -> None:
-            expert, own = workgroup(code, 1), scratch(code, [CHOICES_PER_SCAN], "index")
+            expert, own = workgroup(code, 1), scratch(code, [CHOICES_PER_SCAN], "i32")
             product = self._product(code, weight, (expert,), x, rest)
 
             def note(choice: Value, found: list[Value]) -> list[Value]:
-                own[found[0],] = choice
+                own[found[0],] = choice.cast("index_cast", "i32")
                 return [(found[0] + 1).where(chosen[choice,].to_index().compare("eq", expert), found[0])]
 
             with code.each(0, chosen.shape[0], CHOICES_PER_SCAN) as first:
                 (count,) = code.loop(
                     first, (first + CHOICES_PER_SCAN).min(chosen.shape[0]), 1, note, [code.index(0)]
                 )
-                product.multiply(count, lambda at: (own[at,] // shared_by, own[at,]))
+                product.multiply(count, lambda at: (own[at,].to_index() // shared_by, own[at,].to_index()))
 
         experts, outputs, _ = weight.shape
         grid = (blocks(outputs, block_size(weight, self._unit)), experts, 1)

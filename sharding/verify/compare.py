@@ -1,0 +1,113 @@
+"""A bundle against the unsharded model, with one stage loaded at a time."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from sharding.bundle import Bundle
+from sharding.bundle.manifest import Manifest
+from sharding.bundle.weights import fetch_for, open_weights
+from sharding.errors import CheckError
+from sharding.runtime.seating import find_seat, parse_device_map
+from sharding.runtime.stage import load_stage
+from sharding.theta.layout import Array
+from sharding.verify.references import Expected, expected_of_decoder, expected_of_forward
+from sharding.verify.trials import Trial, decoder_trials, forward_trials
+
+TOLERANCES = {"float32": 1e-3, "float16": 2e-2, "bfloat16": 1e-1}
+
+
+@dataclass(frozen=True)
+class Check:
+    stage: int
+    layers: tuple[int, int]
+    function: str
+    result: str
+    error: float
+    ok: bool
+
+
+@dataclass(frozen=True)
+class Verdict:
+    reference: str
+    tolerance: float
+    diverged: int | None  # the first stage with an error past the tolerance
+    checks: tuple[Check, ...]
+
+    def require(self) -> None:
+        if failed := next((check for check in self.checks if not check.ok), None):
+            raise CheckError(
+                f"stage {failed.stage} (layers {failed.layers[0]}-{failed.layers[1]}) is the first to diverge: "
+                f"`{failed.result}` of {failed.function} is off by {failed.error:.1e}, past {self.tolerance:g}",
+                hint="do not use this bundle; a `dtype` of float32 tells rounding from a fault",
+            )
+
+
+def verify_bundle(
+    bundle: Bundle,
+    reference: str,
+    weights: str | None,
+    devices: Sequence[str],
+    allow_code: bool,
+    report: Callable[[str], None],
+) -> Verdict:
+    manifest = bundle.manifest
+    device_map = parse_device_map(devices, manifest)
+    for device in manifest.devices:  # the reference is slow, so first whatever would stop the bundle
+        find_seat(manifest, device.id, device_map)
+        bundle.checked(device.module)
+    theta = open_weights(bundle, weights)
+    fetch_for(theta, manifest.devices)
+    report("running the unsharded model")
+    if manifest.model.kind == "decoder":
+        tokens, trials = decoder_trials(manifest)
+        expected, pages = (
+            expected_of_decoder(bundle, theta, reference, tokens, trials),
+            trials[0].inputs["page_table"].size,
+        )
+    else:
+        trials = forward_trials(manifest)
+        expected, pages = expected_of_forward(bundle, theta, reference, trials, allow_code), 0
+    tolerance = TOLERANCES[manifest.model.dtype]
+    handed: list[dict[str, Array]] = [{} for _ in trials]
+    checks = []
+    for index, stage in enumerate(manifest.stages):
+        report(f"running stage {index}")
+        with load_stage(bundle, index, None if bundle.packed else theta, device_map, pages) as loaded:
+            handed = [
+                loaded.call(it.function, it.inputs | given) for it, given in zip(trials, handed, strict=True)
+            ]
+        errors: dict[tuple[str, str], float] = {}
+        for trial, got, wanted in zip(trials, handed, expected, strict=True):
+            for name, error in _errors(manifest, trial, got, wanted):
+                errors[trial.function, name] = max(error, errors.get((trial.function, name), 0))
+        checks += [
+            Check(index, stage.layers, *what, error, error <= tolerance) for what, error in errors.items()
+        ]
+    diverged = next((check.stage for check in checks if not check.ok), None)
+    return Verdict(reference, tolerance, diverged, tuple(checks))
+
+
+def _errors(manifest: Manifest, trial: Trial, got: Expected, wanted: Expected) -> Iterator[tuple[str, float]]:
+    # One token's huge activations would hide every other's errors, so the families' tokens count singly.
+    axis = None if manifest.model.factory else -1
+    for name in (name for name in got if name in wanted):
+        mine, theirs = got[name], wanted[name]
+        if manifest.model.kind == "decoder" and mine.ndim == 3:
+            real = np.arange(mine.shape[1]) < trial.inputs["count"][:, None]
+            mine, theirs = mine[real], theirs[real]
+        yield name, relative_error(mine, theirs, axis)
+
+
+def relative_error(got: Array, wanted: Array, axis: int | None) -> float:
+    """The largest difference, as a share of the largest wanted value along `axis`. Never NaN."""
+    if got.size != wanted.size or got.squeeze().shape != wanted.squeeze().shape:
+        return np.inf
+    got, wanted = got.astype(np.float64), wanted.astype(np.float64).reshape(got.shape)
+    finite = np.isfinite(wanted)
+    if not np.array_equal(got[~finite], wanted[~finite]) or not np.isfinite(got[finite]).all():
+        return np.inf
+    got, wanted = np.where(finite, got, 0), np.where(finite, wanted, 0)
+    largest = np.abs(wanted).max(axis, keepdims=True, initial=np.finfo(np.float32).tiny)
+    return float((np.abs(got - wanted) / largest).max(initial=0))
