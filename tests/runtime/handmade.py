@@ -110,7 +110,7 @@ def write_bundle(folder, *, ranks=2, driver="local-task", ids=None, modules=None
     x, keep = m.InputSpec("x", "float32", ("batch", WIDTH)), m.InputSpec("keep", "bool", ("batch", WIDTH))
     y, output = m.TensorSpec("y", "float32", x.shape), m.TensorSpec("output", "float32", (ranks, *x.shape))
     target = m.Target(driver, driver, platform.machine(), (), _FLAGS[driver])
-    signatures = (((x,), (y,), ("all_reduce",)), ((y, keep), (output,), ("all_gather",)))
+    signatures = (((x,), (y,), ("comm.all_reduce",)), ((y, keep), (output,), ("comm.all_gather",)))
     manifest = m.Manifest(
         m.VERSION,
         metadata.version("shardc"),

@@ -1,0 +1,156 @@
+import json
+import shutil
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import transformers
+from safetensors.numpy import load_file, save_file
+
+from tests.runtime import handmade
+from tests.support.bundles import exported
+from tests.support.checkpoints import reference_logits, write_checkpoint
+from tests.support.cli import SHARDC, shardc
+
+
+@pytest.fixture(scope="module")
+def bundle():
+    return exported("llama", pipeline=2, tensor=2)
+
+
+@pytest.fixture
+def copy(bundle, tmp_path):
+    return shutil.copytree(bundle.parent, tmp_path / "copy") / "bundle"
+
+
+def run_json(*args):
+    result = shardc("run", *args, "--json")
+    assert result.exit_code == 0, result.output
+    return json.loads(result.stdout)
+
+
+@pytest.mark.parametrize("chat", [False, True])
+def test_prompts_are_continued_and_streamed_as_text(bundle, chat):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(bundle.parent / "checkpoint")
+    prompts = ["[bold]Hello", "{{ a }}"]
+    options = ["--max-new-tokens", 5, "--ignore-eos"]
+    asked = ["--prompt", prompts[0], "--prompt", prompts[1], *options, *["--chat"] * chat]
+    found = run_json(bundle, *asked)
+    assert set(found) == {"tokens", "text", "prefill_seconds", "decode_tokens_per_second"}
+    assert found["text"] == tokenizer.decode(found["tokens"], skip_special_tokens=True)
+    assert shardc("run", bundle, *asked).stdout == "\n\n".join(found["text"]) + "\n"
+
+    for prompt, tokens in zip(prompts, found["tokens"], strict=True):
+        turn = [{"role": "user", "content": prompt}]
+        ids = tokenizer.apply_chat_template(turn, add_generation_prompt=True) if chat else tokenizer(prompt)
+        by_ids = shardc("run", bundle, "--tokens", ",".join(map(str, ids["input_ids"])), *options)
+        assert by_ids.stdout == ",".join(map(str, tokens)) + "\n"
+
+
+def test_a_row_ends_at_its_end_token_and_is_padded_in_the_outputs(copy, tmp_path):
+    rows = ["--tokens", "5,6,7", "--tokens", "9", "--max-new-tokens", 4]
+    first, second = run_json(copy, *rows, "--ignore-eos")["tokens"]
+    assert first[0] not in second
+    (copy.parent / "checkpoint/generation_config.json").write_text(json.dumps({"eos_token_id": [first[0]]}))
+    assert run_json(copy, *rows, "--outputs", tmp_path / "out")["tokens"] == [first[:1], second]
+    outputs = load_file(tmp_path / "out")
+    assert outputs["tokens"].tolist() == [[first[0], -1, -1, -1], second]
+    assert (outputs["logits"].dtype, outputs["logits"].shape) == (np.float32, (2, 4, 101))
+    assert outputs["logits"].any(-1).tolist() == [[True, False, False, False], [True] * 4]
+    assert run_json(copy, *rows, "--ignore-eos")["tokens"] == [first, second]
+
+
+def test_sampling_follows_its_seed(bundle):
+    options = ["--tokens", "1,2", "--max-new-tokens", 12, "--ignore-eos", "--top-p", 0.95, "--seed"]
+    first, again, other = (run_json(bundle, *options, seed)["tokens"] for seed in (1, 1, 2))
+    assert first == again != other
+
+
+def test_a_fine_tune_runs_without_a_new_export(bundle, tmp_path):
+    tuned = write_checkpoint(tmp_path / "tuned", "llama", seed=1)
+    run_json(
+        bundle, "--tokens", "3,4", "--weights", tuned, "--outputs", tmp_path / "out", "--max-new-tokens", 1
+    )
+    wanted = reference_logits(tuned, [3, 4])[-1].numpy()
+    assert np.abs(load_file(tmp_path / "out")["logits"][0, 0] - wanted).max() <= 1e-3 * np.abs(wanted).max()
+
+
+def test_forward_takes_and_gives_files(tmp_path):
+    folder = handmade.write_bundle(tmp_path).folder
+    save_file(handmade.inputs(), tmp_path / "in")
+    found = run_json(folder, "--inputs", tmp_path / "in", "--outputs", tmp_path / "out")
+    assert found == {"outputs": {"output": {"dtype": "float32", "shape": [2, 3, 16]}}}
+    wanted = handmade.expected(handmade.weights(2), handmade.inputs())
+    np.testing.assert_array_equal(load_file(tmp_path / "out")["output"], wanted)
+
+    for arguments, message in [
+        (["--tokens", "1"], "has `forward` and generates no tokens"),
+        (["--inputs", tmp_path / "in", "--outputs", tmp_path / "in"], "would overwrite"),
+        (["--inputs", folder / "manifest.json", "--outputs", tmp_path / "out"], "as a safetensors file"),
+        (["--inputs", tmp_path / "none", "--outputs", tmp_path / "out"], "is not a file"),
+    ]:
+        result = shardc("run", folder, *arguments)
+        assert (result.exit_code, message in result.stderr) == (2, True), result.output
+
+
+def test_a_request_past_the_context_is_refused_with_the_limit(bundle):
+    result = shardc("run", bundle, "--tokens", "1,2,3", "--max-new-tokens", 254)
+    assert (result.exit_code, result.stdout) == (2, "")
+    assert result.stderr == (
+        "error: prompt 1 has 3 tokens, and with 254 new that is past the bundle's `limits.context` of 256\n"
+        "hint: ask for at most 253 new tokens, or export with a larger limit\n"
+    )
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("--tokens 1,101", "token 101 of prompt 1 is outside the vocabulary of 101 tokens"),
+        ("--tokens 1 --tokens -1", "token -1 of prompt 2 is outside"),
+        ("--tokens 1 " * 5, "there are 5 prompts, but the bundle's `limits.batch` is 4"),
+        ("--tokens 1;2", "is not a list of token ids"),
+        ("--prompt=", "prompt 1 has no tokens"),
+        ("--prompt \udcff", "is not valid UTF-8"),
+        ("--tokens 1 --max-new-tokens 0", "must be at least 1"),
+        ("", "give one of --prompt, --tokens and --inputs"),
+        ("--tokens 1 --prompt a", "give one of"),
+        ("--tokens 1 --chat", "--chat needs --prompt"),
+        ("--inputs a", "--inputs needs --outputs"),
+        ("--inputs a --outputs b --seed 0", "--seed does not go with --inputs"),
+        ("--inputs ../checkpoint/model.safetensors --outputs b", "is a decoder and takes no --inputs"),
+        ("--tokens 1 --device cuda://0", "device 0 is compiled for `cpu`"),
+        ("--tokens 1 --outputs none/out", "is not a writable folder"),
+        ("--tokens 1 --outputs .", "is not a regular file"),
+        ("--tokens 1 --outputs device1.vmfb", "would overwrite"),
+        ("--tokens 1 --outputs ../checkpoint/model.safetensors", "would overwrite"),
+        ("--tokens 1 --outputs ../checkpoint/config.json", "would overwrite"),
+    ],
+)
+def test_bad_requests_are_refused_and_write_nothing(copy, monkeypatch, arguments, message):
+    monkeypatch.chdir(copy)
+    before = {path: path.stat().st_mtime_ns for path in copy.parent.rglob("*")}
+    result = shardc("run", ".", *arguments.split())
+    assert (result.exit_code, result.stdout) == (2, "")
+    assert message in result.stderr
+    assert {path: path.stat().st_mtime_ns for path in copy.parent.rglob("*")} == before
+
+
+def test_a_damaged_or_missing_module_is_named(copy):
+    module = copy / "device2.vmfb"
+    module.write_bytes(module.read_bytes()[:-1] + b"?")
+    result = shardc("run", copy, "--tokens", "1")
+    assert (result.exit_code, f"{module} is damaged" in result.stderr) == (2, True)
+    module.unlink()
+    result = shardc("run", copy, "--tokens", "1")
+    assert (result.exit_code, f"{module} is missing" in result.stderr) == (2, True)
+
+
+def test_a_run_loads_neither_torch_nor_the_compiler_and_exits_quietly(bundle):
+    command = [sys.executable, "-X", "importtime", SHARDC, "run", bundle, "--prompt", "Hello", "--json"]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=120)
+    assert result.returncode == 0
+    lines = result.stderr.splitlines()
+    assert [line for line in lines if not line.startswith("import time:")] == []
+    imported = {line.rpartition("|")[2].strip() for line in lines}
+    assert imported & {"iree.runtime", "torch", "iree.compiler"} == {"iree.runtime"}
