@@ -27,6 +27,7 @@ FLAGS = (
     # Hoisting would keep an expanded copy of a weight beside the stored one.
     "--iree-opt-const-expr-hoisting=false",
     "--iree-opt-const-eval=false",
+    "--iree-stream-partitioning-favor=max-concurrency",
     "--iree-llvmcpu-debug-symbols=false",
     "--iree-vm-bytecode-module-strip-source-map",
 )

@@ -1,5 +1,6 @@
 """One MLIR function as it is written: what stands for each value and size of a program."""
 
+from collections import Counter
 from dataclasses import dataclass
 from functools import reduce
 from typing import Any
@@ -8,6 +9,9 @@ import sympy
 import torch
 
 from sharding.compiler import mlir
+from sharding.compiler.kernels.cpu import CpuKernels
+from sharding.compiler.kernels.cpu_rows import Formula, Place, evaluate
+from sharding.compiler.kernels.interface import Kernels
 from sharding.compiler.mlir import Code, Tensor
 from sharding.compiler.stored import Stored
 from sharding.graph.program import Size, Value
@@ -42,7 +46,7 @@ class Held:
     view: mlir.Value
 
 
-Lowered = Tensor | Stored | Held
+Lowered = Tensor | Stored | Held | Formula
 
 
 def element_of(dtype: torch.dtype) -> str:
@@ -52,15 +56,51 @@ def element_of(dtype: torch.dtype) -> str:
 
 
 class Function:
-    def __init__(self) -> None:
+    def __init__(self, kernels: Kernels) -> None:
+        self.kernels = kernels
         self.code = Code()
+        self.uses: Counter[Value] = Counter()
         self.values: dict[Value, Lowered] = {}
         self.sizes: dict[Size, mlir.Value] = {}
 
-    def tensor(self, value: Value) -> Tensor:
-        lowered = self.values[value]
+    def tensor(self, value: Value, element: str | None = None) -> Tensor:
+        """The value in memory; a float, on request, in another float type."""
+        lowered, own = self.values[value], element_of(value.dtype)
+        element = element or own
         assert not isinstance(lowered, Held)
-        return lowered.as_tensor(element_of(value.dtype)) if isinstance(lowered, Stored) else lowered
+        if isinstance(lowered, Formula):
+            tensor = self.evaluate(lowered, element)
+            if element == own:
+                self.values[value] = tensor
+            return tensor
+        return self.convert(lowered.as_tensor() if isinstance(lowered, Stored) else lowered, element)
+
+    def convert(self, tensor: Tensor, element: str) -> Tensor:
+        if (
+            tensor.element != element
+            and isinstance(self.kernels, CpuKernels)
+            and "f64" not in (tensor.element, element)
+        ):
+            return self.evaluate(Formula.of(tensor), element)
+        return self.code.convert(tensor, element)
+
+    def formula(self, value: Value) -> Formula:
+        lowered = self.values[value]
+        if isinstance(lowered, Formula):
+            return lowered
+        return Formula.of(lowered.as_tensor() if isinstance(lowered, Stored) else self.tensor(value))
+
+    def evaluate(self, formula: Formula, element: str) -> Tensor:
+        assert isinstance(self.kernels, CpuKernels)
+        row = (
+            formula
+            if formula.shape
+            else Formula((1,), element, lambda reader, _: reader.read(formula, Place(())))
+        )
+        result = self.code.fresh_tensor(row.shape, element)
+        return self.code.reshape(
+            evaluate(row, result, self.kernels.executable, self.kernels.unit.lanes), formula.shape
+        )
 
     def weight(self, value: Value) -> Stored:
         lowered = self.values[value]

@@ -10,6 +10,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Literal
 
+import numpy as np
+
 Number = int | float
 Origin = Literal["here", "call", "outside"]  # who made a tensor's memory
 
@@ -100,14 +102,20 @@ class Value:
     def __rshift__(self, other: Value | int) -> Value:
         return self.apply("arith.shrui", other)
 
+    def times_plus(self, factor: Value, addend: Value) -> Value:
+        """One fused instruction where the CPU has it."""
+        product = f"arith.mulf {names([self, self.like(factor)])} fastmath<contract> : {self.type}"
+        operands = names([self.code.value(product, self.type), addend])
+        return self.code.value(f"arith.addf {operands} fastmath<contract> : {self.type}", self.type)
+
     def min(self, other: Value | Number) -> Value:
         return self._arithmetic("minnumf", "minsi", other)
 
     def max(self, other: Value | Number) -> Value:
         return self._arithmetic("maxnumf", "maxsi", other)
 
-    def compare(self, predicate: str, other: Value | int) -> Value:
-        text = f"arith.cmpi {predicate}, {self.name}, {self.like(other).name} : {self.type}"
+    def compare(self, predicate: str, other: Value | Number) -> Value:
+        text = f"arith.cmp{'f' if self.is_float else 'i'} {predicate}, {self.name}, {self.like(other).name} : {self.type}"
         return self.code.value(text, self.typed("i1"))
 
     def where(self, condition: Value, otherwise: Value | Number) -> Value:
@@ -150,9 +158,7 @@ class Value:
         )
 
     def reduce(self, kind: str) -> Value:
-        text = (
-            f"vector.reduction <{kind}>, {self.name} fastmath<reassoc,nnan> : {self.type} into {self.element}"
-        )
+        text = f"vector.reduction <{kind}>, {self.name} fastmath<reassoc> : {self.type} into {self.element}"
         return self.code.value(text, self.element)
 
 
@@ -190,11 +196,22 @@ class Tensor:
         return self.code.value(f"tensor.extract {self.name}[{at}] : {self.type}", self.element)
 
 
+def _literal(number: Number, like: Value) -> str:
+    if not like.is_float:
+        return str(int(number))
+    if like.element == "f32":  # by its bits, which also spell infinities
+        with np.errstate(over="ignore"):
+            return f"0x{int(np.float32(number).view(np.uint32)):08X}"
+    return f"{float(number):.9e}"
+
+
 class Code:
     """The body of one function, written line by line."""
 
     def __init__(self) -> None:
+        self._entry: list[str] = []
         self._lines: list[str] = []
+        self._waiting: list[list[str]] = []
         self._constants: dict[str, Value] = {}
         self._numbers = itertools.count()
         self._depth = 1
@@ -208,14 +225,29 @@ class Code:
 
     def text(self) -> str:
         constants = [f"  {value.name} = arith.constant {text}" for text, value in self._constants.items()]
-        return "\n".join(constants + self._lines)
+        return "\n".join(constants + self._entry + self._lines)
 
     def line(self, text: str) -> None:
         opens = text.endswith(("{", ":"))
         self._lines.append("  " * self._depth + text + ("" if opens else self.location))
 
     def at_entry(self, text: str) -> None:
-        self._lines.insert(0, f"  {text}")
+        self._entry.append(f"  {text}")
+
+    @contextmanager
+    def postponed(self) -> Iterator[None]:
+        """What is written meanwhile goes after anything that is `brought_forward` out of it."""
+        earlier, self._lines = self._lines, []
+        self._waiting.append(earlier)
+        yield
+        self._lines = self._waiting.pop() + self._lines
+
+    @contextmanager
+    def brought_forward(self) -> Iterator[None]:
+        later, self._lines = self._lines, self._waiting.pop()
+        yield
+        self._waiting.append(self._lines)
+        self._lines = later
 
     @contextmanager
     def region(self, opening: str, closing: str = "}") -> Iterator[None]:
@@ -249,7 +281,7 @@ class Code:
         if isinstance(number, Sequence):
             literal = str(list(number))
         else:
-            literal = f"{float(number):.9e}" if value.is_float else str(int(number))
+            literal = _literal(number, value)
         return self._constants.setdefault(
             f"dense<{literal}> : {type}" if value.lanes else f"{literal} : {type}", value
         )

@@ -7,9 +7,12 @@ from dataclasses import dataclass, replace
 
 from sharding.compiler import mlir
 from sharding.compiler.function import Function, Held, Lowered, UnsupportedError, element_of
+from sharding.compiler.fusion import fuse
+from sharding.compiler.kernels.cpu import CpuKernels
+from sharding.compiler.kernels.cpu_rows import Formula
 from sharding.compiler.kernels.interface import Kernels
 from sharding.compiler.mlir import Code, Tensor, names, quoted, types
-from sharding.compiler.operations import LOWERINGS, VIEW
+from sharding.compiler.operations import LOWERINGS, VIEW, import_cache, shortcut
 from sharding.compiler.record import Slot, placeholder
 from sharding.compiler.stored import Stored
 from sharding.compiler.torch_dialect import lower_with_torch
@@ -52,6 +55,7 @@ def write_module(
 def _flatten(lowered: Lowered) -> list[Operand]:
     if isinstance(lowered, Stored):
         return list(lowered.parts.values())
+    assert not isinstance(lowered, Formula)
     return [lowered.view if isinstance(lowered, Held) else lowered]
 
 
@@ -118,7 +122,7 @@ class _Module:
         caches: Sequence[Value],
         entries: Sequence[str],
     ) -> Source:
-        function = Function()
+        function = Function(self._kernels)
         given = [value for value in program.inputs if value not in weights and value not in caches]
         arguments = self._take_arguments(function, given, caches)
         for value, (name, shard) in weights.items():
@@ -133,7 +137,7 @@ class _Module:
         parts = [
             *(f"func.func private @comm.{name}({VIEW}) -> {VIEW}" for name in sorted(self._imports)),
             *self._globals,
-            *self._kernels.definitions(),
+            self._kernels.definitions(),
             *self._functions,
             *(_define_entry(entry, arguments, results, body) for entry in entries),
         ]
@@ -194,13 +198,15 @@ class _Module:
 
     def _lower(self, function: Function, nodes: Sequence[Node], outputs: Sequence[Value]) -> list[Tensor]:
         nodes = needed_for(outputs, nodes)
-        read = {*outputs, *(operand for node in nodes for operand in node.operands)}
+        function.uses.update([*outputs, *(operand for node in nodes for operand in set(node.operands))])
         varying = _varying_inputs(nodes)
         for node in nodes:
             function.code.location = self._location(node.site)
             try:
                 if isinstance(node.op, Call):
-                    self._call_layer(function, node, [result in read for result in node.results], varying)
+                    self._call_layer(
+                        function, node, [result in function.uses for result in node.results], varying
+                    )
                 else:
                     function.values.update(zip(node.results, self._lower_node(function, node), strict=True))
             except UnsupportedError as error:
@@ -233,14 +239,21 @@ class _Module:
             ]
         if isinstance(op, Collective):
             self._imports.add(op.name)
-        lowered = LOWERINGS[op](function, node, self._kernels) if op in LOWERINGS else None
+        lowered = shortcut(function, node)
+        if not lowered and isinstance(self._kernels, CpuKernels):
+            lowered = fuse(function, node)
+        if not lowered and op in LOWERINGS:
+            lowered = LOWERINGS[op](function, node)
         return [lowered] if lowered else lower_with_torch(function, node)
 
     def _call_layer(
         self, caller: Function, node: Node, wanted: Sequence[bool], varying: set[tuple[Program, int]]
     ) -> None:
         body: Program = node.op.body
-        given = [caller.values[value] for value in node.operands]
+        given = [
+            caller.tensor(value) if isinstance(caller.values[value], Formula) else caller.values[value]
+            for value in node.operands
+        ]
         for at, lowered in enumerate(given):
             if isinstance(lowered, Tensor) and lowered.origin == "outside" and (body, at) in varying:
                 given[at] = caller.code.owned(lowered)
@@ -261,7 +274,7 @@ class _Module:
     def _define_layer(
         self, name: str, body: Program, given: Sequence[Lowered], wanted: Sequence[bool]
     ) -> None:
-        function = Function()
+        function = Function(self._kernels)
         code = function.code
         function.sizes = {size: code.fresh("index") for size in body.symbols}
         arguments: list[Operand] = list(function.sizes.values())
@@ -278,6 +291,8 @@ class _Module:
             arguments += _flatten(lowered := function.values[value])
             if isinstance(lowered, Tensor):
                 function.values[value] = code.sized(lowered, "outside")
+            elif isinstance(lowered, Held):
+                function.values[value] = import_cache(function, value, lowered)
         outputs = [value for value, is_wanted in zip(body.outputs, wanted, strict=True) if is_wanted]
         results = self._lower(function, body.nodes, outputs)
         self._functions.append(_define_inner(name, arguments, results, code))

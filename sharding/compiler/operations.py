@@ -6,10 +6,10 @@ import torch
 
 from sharding.compiler import mlir
 from sharding.compiler.function import Function, Held, Lowered, element_of
-from sharding.compiler.kernels.interface import Kernels, Rows, Scoring
+from sharding.compiler.kernels.interface import Rows, Scoring
 from sharding.compiler.mlir import Tensor, axes
 from sharding.compiler.stored import Stored
-from sharding.graph.program import ALL_GATHER, ALL_REDUCE, Node, Op
+from sharding.graph.program import ALL_GATHER, ALL_REDUCE, Node, Op, Value
 from sharding.graph.rewrites import look_up, multiply_batches, project
 from sharding.models.ops import mix_experts, paged_attention, write_cache
 
@@ -17,47 +17,63 @@ aten = torch.ops.aten
 
 VIEW = "!hal.buffer_view"
 
-Lowering = Callable[[Function, Node, Kernels], Lowered | None]  # None leaves the node to the torch dialect
+_UNLESS_RESIZED = {aten.view.default, aten.clone.default, aten.slice.Tensor, aten.expand.default}
+
+
+def shortcut(function: Function, node: Node) -> Lowered | None:
+    """The result of a node that needs no code, and leaves a weight as it is stored."""
+    if not node.operands:
+        return None
+    source, result = node.operands[0], node.results[0]
+    lowered, is_weight = function.values[source], isinstance(function.values[source], Stored)
+    if node.op in _UNLESS_RESIZED and source.shape == result.shape:
+        return lowered
+    if node.op is aten._to_copy.default:
+        widens = is_weight and source.dtype.is_floating_point and result.dtype == torch.float32
+        return lowered if widens or source.dtype == result.dtype else None
+    if node.op is aten.permute.default and isinstance(lowered, Stored) and len(source.shape) == 2:
+        return lowered.transpose() if node.arguments["dims"][0] % 2 else lowered
+    return None
+
+
+def import_cache(function: Function, value: Value, held: Held) -> Tensor:
+    """`consume` lets IREE write to the host's buffer, where it would otherwise protect it with a copy."""
+    take = f"hal.tensor.import consume {held.view.name} : {VIEW}"
+    return function.code.tensor(
+        function.shape(value), element_of(value.dtype), lambda it: f"{take} -> {it.sized_type}"
+    )
 
 
 def _result_like(function: Function, node: Node, tensor: Tensor) -> Tensor:
     (result,) = node.results
-    return function.code.convert(
-        function.code.reshape(tensor, function.shape(result)), element_of(result.dtype)
-    )
+    return function.convert(function.code.reshape(tensor, function.shape(result)), element_of(result.dtype))
 
 
-def _as_rows(function: Function, tensor: Tensor) -> Tensor:
-    code = function.code
-    return code.reshape(code.convert(tensor, "f32"), (code.product(tensor.shape[:-1]), tensor.shape[-1]))
+def _as_rows(function: Function, value: Value) -> Tensor:
+    code, tensor = function.code, function.tensor(value, "f32")
+    return code.reshape(tensor, (code.product(tensor.shape[:-1]), tensor.shape[-1]))
 
 
-def _project(function: Function, node: Node, kernels: Kernels) -> Tensor:
-    x, weight = (
-        _as_rows(function, function.tensor(node.arguments["x"])),
-        function.weight(node.arguments["weight"]),
-    )
+def _project(function: Function, node: Node) -> Tensor:
+    x, matrix = _as_rows(function, node.arguments["x"]), node.arguments["weight"]
+    weight = function.weight(matrix)
+    if not all(isinstance(size, int) for size in matrix.shape):
+        shape = (x.shape[0], function.size(matrix.shape[0]))
+        return _result_like(function, node, _multiply(x, function.tensor(matrix), "mk,nk->mn", shape))
     if weight.transposed and weight.quantization:
-        weight = Stored.of(weight.as_tensor("f32"))
-    if not all(isinstance(size, int) for size in weight.shape):
-        product = _multiply(
-            x, weight.as_tensor("f32"), "mk,nk->mn", (x.shape[0], function.shape(node.results[0])[-1])
-        )
-        return _result_like(function, node, product)
-    return _result_like(function, node, kernels.project(x, weight))
+        weight = Stored.of(weight.as_tensor())
+    return _result_like(function, node, function.kernels.project(x, weight))
 
 
 def _multiply(left: Tensor, right: Tensor, formula: str, shape: tuple[mlir.Size, ...]) -> Tensor:
-    if left.element[0] == "i":
-        return left.code.einsum(
-            formula, [left, right], shape, left.element, lambda _, a, b, total: total + a * b
-        )
-    return left.code.einsum(
-        formula, [left, right], shape, "f32", lambda _, a, b, total: total + a.to_f32() * b.to_f32()
-    )
+    def add(_: object, a: mlir.Value, b: mlir.Value, total: mlir.Value) -> mlir.Value:
+        return total + (a.to_f32() * b.to_f32() if total.is_float else a * b)
+
+    element = left.element if left.element.startswith("i") else "f32"
+    return left.code.einsum(formula, [left, right], shape, element, add)
 
 
-def _multiply_batches(function: Function, node: Node, kernels: Kernels) -> Tensor:
+def _multiply_batches(function: Function, node: Node) -> Tensor:
     code = function.code
     left, right = (
         code.reshape(it, (code.product(it.shape[:-2]), *it.shape[-2:]))
@@ -68,10 +84,10 @@ def _multiply_batches(function: Function, node: Node, kernels: Kernels) -> Tenso
     )
 
 
-def _look_up(function: Function, node: Node, _: Kernels) -> Tensor:
+def _look_up(function: Function, node: Node) -> Tensor:
     weight, rows = function.weight(node.arguments["weight"]), function.tensor(node.arguments["rows"])
     if weight.transposed:
-        weight = Stored.of(function.tensor(node.arguments["weight"]))
+        weight = Stored.of(weight.as_tensor())
     element, letters = element_of(node.results[0].dtype), axes(len(rows.shape))
 
     def read(at: Callable[[str], mlir.Value], number: mlir.Value) -> mlir.Value:
@@ -84,13 +100,12 @@ def _look_up(function: Function, node: Node, _: Kernels) -> Tensor:
     )
 
 
-def _mix_experts(function: Function, node: Node, kernels: Kernels) -> Tensor:
-    code = function.code
-    x, chosen, shares = (function.tensor(node.arguments[name]) for name in ("x", "chosen", "shares"))
+def _mix_experts(function: Function, node: Node) -> Tensor:
+    code, kernels, chosen = function.code, function.kernels, function.tensor(node.arguments["chosen"])
+    x, shares = (_as_rows(function, node.arguments[name]) for name in ("x", "shares"))
     gate, up, down = (function.weight(node.arguments[name]) for name in ("gate", "up", "down"))
-    x, shares, each = _as_rows(function, x), _as_rows(function, shares), mlir.static(chosen.shape[-1])
     choices = code.reshape(chosen, (code.product(chosen.shape),))
-    halves = [kernels.project_by_expert(x, choices, weight, each) for weight in (gate, up)]
+    halves = [kernels.project_by_expert(x, choices, it, mlir.static(chosen.shape[-1])) for it in (gate, up)]
     inner = code.map(halves, "f32", lambda gate, up: gate * up / ((gate * -1).exp() + 1))
     outer = code.reshape(kernels.project_by_expert(inner, choices, down, 1), (*shares.shape, x.shape[1]))
 
@@ -103,32 +118,25 @@ def _mix_experts(function: Function, node: Node, kernels: Kernels) -> Tensor:
     return _result_like(function, node, code.einsum("mcn,mc,mc->mn", operands, x.shape, "f32", add))
 
 
-def _rows(function: Function, node: Node) -> Rows:
-    return Rows(*(function.tensor(node.arguments[name]) for name in ("start", "count", "page_table")))
+def _tensors(function: Function, node: Node, *names: str) -> list[Tensor]:
+    return [function.tensor(node.arguments[name]) for name in names]
 
 
-def _write_cache(function: Function, node: Node, kernels: Kernels) -> Tensor:
-    code, value = function.code, node.arguments["cache"]
-    held = function.values[value]
-    assert isinstance(held, Held)
-    cache = code.tensor(
-        function.shape(value),
-        element_of(value.dtype),
-        lambda it: f"hal.tensor.import consume {held.view.name} : {VIEW} -> {it.sized_type}",
+def _write_cache(function: Function, node: Node) -> Tensor:
+    cache, keys, values, *rows = _tensors(
+        function, node, "cache", "keys", "values", "start", "count", "page_table"
     )
-    keys, values = (function.tensor(node.arguments[name]) for name in ("keys", "values"))
-    return kernels.write_cache(cache, keys, values, _rows(function, node))
+    return function.kernels.write_cache(cache, keys, values, Rows(*rows))
 
 
-def _attend(function: Function, node: Node, kernels: Kernels) -> Tensor:
-    queries, cache, kv_head_of = (
-        function.tensor(node.arguments[it]) for it in ("queries", "cache", "kv_head_of")
-    )
+def _attend(function: Function, node: Node) -> Tensor:
+    queries, cache, kv_head_of = _tensors(function, node, "queries", "cache", "kv_head_of")
+    rows = Rows(*_tensors(function, node, "start", "count", "page_table"))
     scoring = Scoring(*(node.arguments[name] for name in ("scale", "window", "soft_cap")))
-    return kernels.attend(queries, cache, kv_head_of, _rows(function, node), scoring)
+    return function.kernels.attend(queries, cache, kv_head_of, rows, scoring)
 
 
-def _collective(function: Function, node: Node, _: Kernels) -> Tensor:
+def _collective(function: Function, node: Node) -> Tensor:
     code, shape = function.code, function.shape(node.results[0])
     given = code.owned(function.tensor(node.operands[0]))
     view = code.value(f"hal.tensor.export {given.name} : {given.sized_type} -> {VIEW}", VIEW)
@@ -137,38 +145,11 @@ def _collective(function: Function, node: Node, _: Kernels) -> Tensor:
     return code.tensor(shape, given.element, lambda it: f"{take} -> {it.sized_type}", "outside")
 
 
-def _view(function: Function, node: Node, _: Kernels) -> Lowered:
-    source, (result,) = node.operands[0], node.results
-    if source.shape == result.shape:
-        return function.values[source]
-    return function.code.reshape(function.tensor(source), function.shape(result))
+def _view(function: Function, node: Node) -> Tensor:
+    return function.code.reshape(function.tensor(node.operands[0]), function.shape(node.results[0]))
 
 
-def _unchanged(function: Function, node: Node, _: Kernels) -> Lowered | None:
-    """Values have no identity, so a copy, or a slice of everything, is the value itself."""
-    source = node.operands[0]
-    return function.values[source] if source.shape == node.results[0].shape else None
-
-
-def _convert(function: Function, node: Node, _: Kernels) -> Lowered | None:
-    source, (result,) = node.operands[0], node.results
-    lowered = function.values[source]
-    if source.dtype == result.dtype or (
-        isinstance(lowered, Stored) and result.dtype == torch.float32 and source.dtype.is_floating_point
-    ):
-        return lowered
-    if source.dtype.is_floating_point and result.dtype.is_floating_point:
-        return function.code.convert(function.tensor(source), element_of(result.dtype))
-    return None
-
-
-def _permute(function: Function, node: Node, _: Kernels) -> Lowered | None:
-    lowered = function.values[node.operands[0]]
-    swaps = [dim % 2 for dim in node.arguments["dims"]] == [1, 0]
-    return lowered.transpose() if swaps and isinstance(lowered, Stored) else None
-
-
-LOWERINGS: dict[Op, Lowering] = {
+LOWERINGS: dict[Op, Callable[[Function, Node], Tensor]] = {
     project: _project,
     multiply_batches: _multiply_batches,
     look_up: _look_up,
@@ -178,9 +159,4 @@ LOWERINGS: dict[Op, Lowering] = {
     ALL_REDUCE: _collective,
     ALL_GATHER: _collective,
     aten.view.default: _view,
-    aten.clone.default: _unchanged,
-    aten.slice.Tensor: _unchanged,
-    aten.expand.default: _unchanged,
-    aten._to_copy.default: _convert,
-    aten.permute.default: _permute,
 }

@@ -71,11 +71,12 @@ class Stored:
         bits = 32 // self.quantization.per_word
         return (words >> field * bits) & (2**bits - 1)
 
-    def as_tensor(self, element: str) -> Tensor:
+    def as_tensor(self) -> Tensor:
+        """In the stored float type, or in float32 if it is quantized."""
         values = self.parts["values"]
         code = values.code
         if self.quantization:
             values = code.generate(self.shape, "f32", lambda *indices: self.at(indices))
         if self.transposed:
             values = code.einsum("ab->ba", [values], self.shape[::-1], values.element, lambda _, value: value)
-        return code.convert(values, element)
+        return values

@@ -4,9 +4,9 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from sharding.compiler.kernels.executable import Buffer, VectorUnit, add_products, scratch, sum_each
+from sharding.compiler.kernels.executable import Buffer, Kernel, VectorUnit, add_products, sum_each
 from sharding.compiler.kernels.interface import LOWEST, Scoring
-from sharding.compiler.mlir import Code, Value
+from sharding.compiler.mlir import Value
 from sharding.models.paging import PAGE_SIZE
 
 KEYS, VALUES = 0, 1
@@ -21,7 +21,7 @@ def queries_per_tile(unit: VectorUnit) -> int:
 class Attention:
     """Writes the code of one workgroup: one head of one row, for a tile of its tokens."""
 
-    code: Code
+    kernel: Kernel
     unit: VectorUnit
     scoring: Scoring
     head_dim: int
@@ -35,7 +35,7 @@ class Attention:
     start: Value
 
     def attend(self, first: Value, count: Value) -> None:
-        code = self.code
+        code = self.kernel.code
         end = (first + queries_per_tile(self.unit)).min(self.result.shape[1])
         last = end.min(count).max(first)
         with code.when((last - first).compare("ule", FEW_QUERIES)), code.each(first, last) as token:
@@ -53,14 +53,19 @@ class Attention:
         return oldest, (self.start + last + (PAGE_SIZE - 1)) // PAGE_SIZE
 
     def _counting_from(self, first: Value, lanes: int) -> Value:
-        return self.code.constant(range(lanes), f"vector<{lanes}xi32>") + first.cast("index_cast", "i32")
+        return self.kernel.code.constant(range(lanes), f"vector<{lanes}xi32>") + first.cast(
+            "index_cast", "i32"
+        )
 
     def _one_query(self, token: Value) -> None:
         """The lanes run along the head's dimension."""
-        code, lanes = self.code, math.gcd(self.unit.lanes, self.head_dim)
+        code, lanes = self.kernel.code, math.gcd(self.unit.lanes, self.head_dim)
         vectors = self.head_dim // lanes
         span = max(count for count in range(1, 9) if vectors % count == 0) * lanes
-        mixed, shares_at = scratch(code, [self.head_dim], "f32"), scratch(code, [PAGE_SIZE], "f32")
+        mixed, shares_at = (
+            self.kernel.scratch([self.head_dim], "f32"),
+            self.kernel.scratch([PAGE_SIZE], "f32"),
+        )
         zero = code.constant(0, f"vector<{lanes}xf32>")
         with code.each(0, self.head_dim, lanes) as dim:
             mixed[dim,] = zero
@@ -107,9 +112,9 @@ class Attention:
 
     def _many_queries(self, first: Value, last: Value) -> None:
         """The lanes run along the queries, so nothing is summed across them."""
-        code, tile = self.code, queries_per_tile(self.unit)
-        asked, mixed = (scratch(code, [self.head_dim, tile], "f32") for _ in range(2))
-        shares_at = scratch(code, [PAGE_SIZE, tile], "f32")
+        code, tile = self.kernel.code, queries_per_tile(self.unit)
+        asked, mixed = (self.kernel.scratch([self.head_dim, tile], "f32") for _ in range(2))
+        shares_at = self.kernel.scratch([PAGE_SIZE, tile], "f32")
         zero, depth = code.constant(0, f"vector<{tile}xf32>"), math.gcd(4, self.head_dim)
         with code.each(0, tile) as lane, code.each(0, self.head_dim) as dim:
             asked[dim, lane] = self.queries[self.row, (first + lane).min(last - 1), self.head, dim]

@@ -73,8 +73,7 @@ class Product:
                     [self.weight.at((*self.expert, row, at), self.parts) for row in outputs]
                 )
                 return [
-                    weights.apply("math.fma", self.x[row, at], it)
-                    for row, it in zip(sources, sums, strict=True)
+                    weights.times_plus(self.x[row, at], it) for row, it in zip(sources, sums, strict=True)
                 ]
 
             zero = code.constant(0, f"vector<{lanes}xf32>")

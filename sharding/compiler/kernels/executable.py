@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import hashlib
-import textwrap
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 
 from sharding.compiler.mlir import Code, Size, Tensor, Value, names, shaped
 
@@ -30,7 +28,7 @@ class Buffer:
     @property
     def stored(self) -> str:
         # Shifting the bits of a bfloat16 is exact and is what every vector unit does best.
-        return "i16" if self.element == "bf16" else self.element
+        return {"bf16": "i16", "i1": "i8"}.get(self.element, self.element)
 
     @property
     def type(self) -> str:
@@ -40,119 +38,133 @@ class Buffer:
         return f"{self.name}[{names(map(self.code.index, indices))}]"
 
     def __getitem__(self, indices: tuple[Size, ...]) -> Value:
-        return self._widen(self.code.value(f"memref.load {self._at(indices)} : {self.type}", self.stored))
+        return _widened(
+            self.code.value(f"memref.load {self._at(indices)} : {self.type}", self.stored), self.element
+        )
 
     def __setitem__(self, indices: tuple[Size, ...], value: Value) -> None:
-        value = self._narrow(value)
+        value = _narrowed(value, self.element)
         if value.lanes:
             self.code.line(f"vector.store {value.name}, {self._at(indices)} : {self.type}, {value.type}")
         else:
             self.code.line(f"memref.store {value.name}, {self._at(indices)} : {self.type}")
 
     def vector(self, indices: Sequence[Size], lanes: int) -> Value:
+        """So many elements from these indices on; with 0 lanes, a scalar."""
+        if not lanes:
+            return self[tuple(indices)]
         type = f"vector<{lanes}x{self.stored}>"
-        return self._widen(self.code.value(f"vector.load {self._at(indices)} : {self.type}, {type}", type))
+        return _widened(
+            self.code.value(f"vector.load {self._at(indices)} : {self.type}, {type}", type), self.element
+        )
 
     def prefetch(self, indices: Sequence[Size]) -> None:
         self.code.line(f"memref.prefetch {self._at(indices)}, read, locality<3>, data : {self.type}")
 
-    def _widen(self, value: Value) -> Value:
-        if self.element == "bf16":
-            return (value.cast("extui", "i32") << 16).cast("bitcast", "f32")
-        return value.to_f32() if value.is_float else value
 
-    def _narrow(self, value: Value) -> Value:
-        if self.element == "bf16":
-            bits = value.cast("bitcast", "i32")
-            return ((bits + ((bits >> 16) & 1) + ROUND_TO_NEAREST) >> 16).cast("trunci", "i16")
-        return value.cast("truncf", self.element) if value.is_float else value
+def _widened(stored: Value, element: str) -> Value:
+    if element == "bf16":
+        return (stored.cast("extui", "i32") << 16).cast("bitcast", "f32")
+    if element == "i1":
+        return stored.cast("trunci", "i1")
+    return stored.to_f32() if stored.is_float else stored
 
 
-def scratch(code: Code, shape: Sequence[int], element: str) -> Buffer:
-    buffer = Buffer(code, code.fresh("").name, tuple(shape), element)
-    properties = "<{alignment = 64, operandSegmentSizes = array<i32: 0, 0>}>"
-    code.at_entry(f'{buffer.name} = "memref.alloca"() {properties} : () -> {buffer.type}')
-    return buffer
+def _narrowed(value: Value, element: str) -> Value:
+    if element == "bf16":
+        bits = value.cast("bitcast", "i32")
+        return ((bits + ((bits >> 16) & 1) + ROUND_TO_NEAREST) >> 16).cast("trunci", "i16")
+    if element == "i1":
+        return value.cast("extui", "i8")
+    return value.from_f32(element) if value.is_float else value
 
 
-def workgroup(code: Code, axis: int) -> Value:
-    return code.value(f"stream.dispatch.workgroup.id[{axis}] : index", "index")
+def rounded(value: Value, element: str) -> Value:
+    """A float32 with the precision of another float type."""
+    return _widened(_narrowed(value, element), element)
+
+
+class Kernel:
+    """One kernel as it is written. The caller's tensors and sizes become its arguments as it asks for them."""
+
+    def __init__(self) -> None:
+        self.code = Code()
+        self.sizes: dict[Value, Value] = {}
+        self.bindings: dict[Tensor, Value] = {}
+        self._buffers: dict[Tensor, Buffer] = {}
+
+    def size(self, size: Size) -> Size:
+        if isinstance(size, Value) and size not in self.sizes:
+            self.sizes[size] = self.code.fresh("index")
+        return self.sizes[size] if isinstance(size, Value) else size
+
+    def buffer(self, tensor: Tensor, shape: Sequence[Size] | None = None) -> Buffer:
+        """The tensor's memory. With a `shape` whose sizes are values, the kernel serves any such sizes."""
+        if tensor not in self._buffers:
+            code, sizes = self.code, tuple(map(self.size, shape or tensor.shape))
+            self.bindings[tensor] = binding = code.fresh("!stream.binding")
+            self._buffers[tensor] = buffer = Buffer(code, code.fresh("").name, sizes, tensor.element)
+            dynamic = names(size for size in sizes if isinstance(size, Value))
+            code.at_entry(
+                f"{buffer.name} = stream.binding.subspan {binding.name}[{code.index(0).name}]"
+                f" : !stream.binding -> {buffer.type}{f'{{{dynamic}}}' if dynamic else ''}"
+            )
+        return self._buffers[tensor]
+
+    def scratch(self, shape: Sequence[int], element: str) -> Buffer:
+        buffer = Buffer(self.code, self.code.fresh("").name, tuple(shape), element)
+        properties = "<{alignment = 64, operandSegmentSizes = array<i32: 0, 0>}>"
+        self.code.at_entry(f'{buffer.name} = "memref.alloca"() {properties} : () -> {buffer.type}')
+        return buffer
+
+    def workgroup(self, axis: int) -> Value:
+        return self.code.value(f"stream.dispatch.workgroup.id[{axis}] : index", "index")
 
 
 def blocks(size: Size, block: int) -> Size:
     return (size + (block - 1)) // block
 
 
-@dataclass
-class Executables:
-    """The kernels of one module; equal ones are kept once."""
+class Executable:
+    """All the kernels of a module; equal ones are kept once. One executable compiles faster than many."""
 
-    texts: dict[str, str] = field(default_factory=dict)
+    def __init__(self) -> None:
+        self._kernels: dict[str, str] = {}  # the text after a kernel's name, to that name
 
-    def dispatch(
-        self,
-        label: str,
-        body: Callable[..., None],
-        grid: tuple[Size, Size, Size],
-        operands: Sequence[tuple[Tensor, Sequence[Size]]],
-        result: tuple[Tensor, Sequence[Size]],
+    def launch(
+        self, label: str, kernel: Kernel, grid: Sequence[Size], result: Tensor, in_place: bool = False
     ) -> Tensor:
-        """Run `body(code, *buffers)` on a grid, each tensor seen as a buffer of the shape beside it.
-
-        The result's buffer comes last, unless the result is an operand, which is then updated in place.
-        """
-        output = result[0]
-        in_place = any(tensor is output for tensor, _ in operands)
-        bound = [*operands, *([] if in_place else [result])]
-        sizes = list(dict.fromkeys(size for _, shape in bound for size in shape if isinstance(size, Value)))
-        name = self._define(label, body, bound, sizes, len(operands))
-        caller, tensors = output.code, [tensor for tensor, _ in operands]
-        workload = names(map(caller.index, grid))
-        signature = ", ".join([*(tensor.sized_type for tensor in tensors), *["index"] * len(sizes)])
-        returns = output.sized_type.replace(
-            output.type, f"{output.name} as {output.type}" if in_place else output.type
+        """Run the kernel on a grid of workgroups. It writes `result`, which it also reads if `in_place`."""
+        operands = [tensor for tensor in kernel.bindings if in_place or tensor is not result]
+        formals = [*map(kernel.bindings.__getitem__, operands), *kernel.sizes.values()]
+        formals += [] if in_place else [kernel.bindings[result]]
+        text = (
+            f"({', '.join(f'{it.name}: {it.type}' for it in formals)}) {{\n{kernel.code.text()}\n  return\n}}"
         )
-        call = f"flow.dispatch @{name}::@{name}[{workload}]({names([*tensors, *sizes])}) : ({signature}) -> {returns}"
-        return caller.tensor(output.shape, output.element, lambda _: call)
+        name = self._kernels.setdefault(text, f"{label}{len(self._kernels)}")
+        caller = result.code
+        workload = names(map(caller.index, [*grid, 1, 1][:3]))
+        signature = ", ".join([*(tensor.sized_type for tensor in operands), *["index"] * len(kernel.sizes)])
+        returns = f"{result.name} as {result.sized_type}" if in_place else result.sized_type
+        call = f"flow.dispatch @kernels::@{name}[{workload}]({names([*operands, *kernel.sizes])})"
+        return caller.tensor(result.shape, result.element, lambda _: f"{call} : ({signature}) -> {returns}")
 
-    def _define(
-        self,
-        label: str,
-        body: Callable[..., None],
-        bound: Sequence[tuple[Tensor, Sequence[Size]]],
-        sizes: Sequence[Value],
-        operand_count: int,
-    ) -> str:
-        code = Code()
-        inner: dict[Size, Value] = {size: code.fresh("index") for size in sizes}
-        bindings = [code.fresh("!stream.binding") for _ in bound]
-        buffers = []
-        for binding, (tensor, shape) in zip(bindings, bound, strict=True):
-            buffer = Buffer(code, code.fresh("").name, tuple(inner.get(s, s) for s in shape), tensor.element)
-            dynamic = names(size for size in buffer.shape if isinstance(size, Value))
-            code.line(
-                f"{buffer.name} = stream.binding.subspan {binding.name}[{code.index(0).name}]"
-                f" : !stream.binding -> {buffer.type}{f'{{{dynamic}}}' if dynamic else ''}"
-            )
-            buffers.append(buffer)
-        body(code, *buffers)
-        arguments = [*bindings[:operand_count], *inner.values(), *bindings[operand_count:]]
-        signature = ", ".join(f"{value.name}: {value.type}" for value in arguments)
-        name = f"{label}_{hashlib.sha256((signature + code.text()).encode()).hexdigest()[:8]}"
-        self.texts[name] = (
-            f"stream.executable private @{name} {{\n"
-            f"  stream.executable.export public @{name} workgroups(%x: index, %y: index, %z: index)"
-            " -> (index, index, index) {\n    stream.return %x, %y, %z : index, index, index\n  }\n"
-            f"  builtin.module {{\n    func.func @{name}({signature}) {{\n"
-            f"{textwrap.indent(code.text(), '    ')}\n      return\n    }}\n  }}\n}}"
+    def text(self) -> str:
+        grid = "(%x: index, %y: index, %z: index) -> (index, index, index)"
+        exports = (
+            f"stream.executable.export public @{name} workgroups{grid} {{\n"
+            "  stream.return %x, %y, %z : index, index, index\n}"
+            for name in self._kernels.values()
         )
-        return name
+        functions = (f"func.func @{name}{text}" for text, name in self._kernels.items())
+        parts = ["stream.executable private @kernels {", *exports, "builtin.module {", *functions, "}", "}"]
+        return "\n".join(parts) if self._kernels else ""
 
 
 def add_products(factors: Iterable[Value], vectors: Sequence[Value], sums: Sequence[Value]) -> list[Value]:
     """`sums` plus each factor times each vector. Factors that are made on demand share one register."""
     running = iter(sums)
-    return [vector.apply("math.fma", factor, next(running)) for factor in factors for vector in vectors]
+    return [vector.times_plus(factor, next(running)) for factor in factors for vector in vectors]
 
 
 def sum_each(vectors: Sequence[Value]) -> Value:

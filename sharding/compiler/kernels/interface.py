@@ -38,7 +38,7 @@ class Scoring:
 class Kernels(Protocol):
     """See `sharding.models.ops` for what they mean. Products take and give float32."""
 
-    def definitions(self) -> list[str]:
+    def definitions(self) -> str:
         """What the module must hold for the operations written so far."""
 
     def project(self, x: Tensor, weight: Stored) -> Tensor:

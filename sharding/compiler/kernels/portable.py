@@ -11,8 +11,8 @@ IndexOf = Callable[[str], Value]
 
 
 class PortableKernels:
-    def definitions(self) -> list[str]:
-        return []
+    def definitions(self) -> str:
+        return ""
 
     def project(self, x: Tensor, weight: Stored) -> Tensor:
         shape = (x.shape[0], weight.shape[1 if weight.transposed else 0])
