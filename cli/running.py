@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import click
 
 from .failures import WANTS_JSON
-from .terminal import err, inert, json_option, print_json, progress
+from .terminal import err, inert, json_option, print_json, progress, warn
 
 if TYPE_CHECKING:
     from sharding.runtime.jobs import Completion
@@ -106,7 +106,7 @@ def run(
     from sharding.runtime.jobs import Prompts, Setup, complete, run_inputs
     from sharding.runtime.sampling import Sampling
 
-    setup = Setup(open_bundle(folder), weights, devices, outputs)
+    setup = Setup(open_bundle(folder), weights, devices, outputs, progress, warn)
     if inputs:
         if results := run_inputs(setup, inputs):
             _print_results(results, as_json)

@@ -1,6 +1,7 @@
 """What `shardc run` does: from a request in words and files to its results."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -12,7 +13,7 @@ from sharding.bundle.side_files import SideFiles
 from sharding.bundle.weights import local_files, weights_unless_packed
 from sharding.runtime.forward import forward
 from sharding.runtime.generate import Generation, Request, check_decoder, generate
-from sharding.runtime.pipeline import Launch, load_pipeline
+from sharding.runtime.pipeline import Launch, Pipeline, load_pipeline
 from sharding.runtime.rank import Values
 from sharding.runtime.sampling import Sampling
 from sharding.runtime.seating import parse_device_map
@@ -22,6 +23,7 @@ from sharding.runtime.world import current_world
 from sharding.theta import Theta
 
 T = TypeVar("T")
+Progress = Callable[[], AbstractContextManager[Callable[[str], None]]]  # yields what names the current step
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,8 @@ class Setup:
     weights: str | None = None  # in place of the bundle's own
     devices: Sequence[str] = ()  # as `--device` takes them
     outputs: Path | None = None
+    progress: Progress = lambda: nullcontext(lambda step: None)
+    warn: Callable[[str], None] = lambda message: None
 
 
 @dataclass(frozen=True)
@@ -93,15 +97,29 @@ def run_inputs(setup: Setup, inputs: Path) -> Values | None:
 
 
 def _do(setup: Setup, job: Callable[[Theta | None, Launch], T]) -> T | None:
+    def announced(theta: Theta | None, launch: Launch) -> T:
+        for message in theta.checkpoint.warnings if theta is not None else ():
+            setup.warn(message)
+        return job(theta, partial(_with_progress, setup.progress, launch))
+
     bundle = setup.bundle
     device_map = parse_device_map(setup.devices, bundle.manifest)
     if world := current_world():
         world.device_ids(bundle.manifest)  # a wrong size need not wait for torch
         from sharding.runtime.cluster import run_in_world
 
-        return run_in_world(world, bundle, setup.weights, device_map, job)
+        return run_in_world(world, bundle, setup.weights, device_map, announced)
     theta = weights_unless_packed(bundle, setup.weights)
-    return job(theta, partial(load_pipeline, bundle, theta, device_map))
+    return announced(theta, partial(load_pipeline, bundle, theta, device_map))
+
+
+@contextmanager
+def _with_progress(progress: Progress, launch: Launch, pages: int) -> Iterator[Pipeline]:
+    with ExitStack() as loaded:
+        with progress() as report:
+            report("loading the model")
+            pipeline = loaded.enter_context(launch(pages))
+        yield pipeline
 
 
 def _check_outputs(setup: Setup, theta: Theta | None, *inputs: Path) -> None:

@@ -113,7 +113,7 @@ def test_a_rank_that_falls_silent_is_named(bundle, tmp_path, frozen):
     del results[frozen]
     for status, _, stderr in results:
         assert status == 3
-        assert stderr.startswith(f"error: torchrun's rank {frozen} (device {frozen}) has been silent for")
+        assert f"error: torchrun's rank {frozen} (device {frozen}) has been silent for" in stderr
 
 
 def test_a_bad_request_ends_all_with_one_json_document(bundle, tmp_path):

@@ -3,6 +3,7 @@
 import ctypes
 import json
 import struct
+import weakref
 from dataclasses import replace
 
 import ml_dtypes
@@ -19,6 +20,8 @@ from sharding.runtime.hal import Hardware, Seat, count_devices
 from sharding.runtime.parameters import checkpoint_index
 from sharding.runtime.pipeline import load_pipeline
 from sharding.runtime.seating import find_seat, parse_device_map
+from sharding.runtime.stage import load_stage
+from sharding.theta import Dense
 from tests.runtime import handmade
 from tests.runtime.handmade import expected, inputs, weights, write_bundle
 
@@ -175,3 +178,17 @@ def test_gpus_are_dealt_out_in_order(tmp_path, monkeypatch):
     manifest = with_target(write_bundle(tmp_path), driver="cuda").manifest
     assert [find_seat(manifest, id, {1: "cuda://2"}).path for id in range(4)] == ["0", "2", "2", "0"]
     assert [find_seat(manifest, id, {}, here=[2, 3]).path for id in (2, 3)] == ["0", "1"]
+
+
+def test_a_stages_weights_are_freed_when_it_is_left(tmp_path, monkeypatch):
+    bundle, filled, read_into = write_bundle(tmp_path), [], Dense.read_into
+
+    def watched(tensor, destination):
+        filled.append(weakref.ref(destination.base))
+        read_into(tensor, destination)
+
+    monkeypatch.setattr(Dense, "read_into", watched)
+    with load_stage(bundle, 0, open_weights(bundle, None), {}, 0) as stage:
+        stage.call("forward", inputs())
+        assert [memory() is None for memory in filled] == [False, False]
+    assert [memory() is None for memory in filled] == [True, True]

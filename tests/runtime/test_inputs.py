@@ -7,6 +7,7 @@ import pytest
 from sharding.bundle import manifest as m
 from sharding.errors import InputError
 from sharding.runtime.forward import check_inputs
+from sharding.runtime.tensor_files import read_inputs, write_outputs
 
 SPECS = (
     m.InputSpec("ids", "int32", ("batch", "context"), below=100),
@@ -49,3 +50,12 @@ def test_what_does_not_fit_is_refused(change, message):
     with pytest.raises(InputError) as caught:
         check_inputs(MANIFEST, given)
     assert message in caught.value.message
+
+
+def test_files_keep_bfloat16_scalars_and_strided_arrays(tmp_path):
+    values = {"half": np.arange(6).reshape(2, 3).T.astype(ml_dtypes.bfloat16), "scalar": np.array(True)}
+    write_outputs(tmp_path / "file", values)
+    for name, array in read_inputs(tmp_path / "file").items():
+        np.testing.assert_array_equal(array, values.pop(name), strict=True)
+    assert not values
+    assert [path.name for path in tmp_path.iterdir()] == ["file"]
