@@ -99,7 +99,7 @@ class Function:
         )
         result = self.code.fresh_tensor(row.shape, element)
         return self.code.reshape(
-            evaluate(row, result, self.kernels.executable, self.kernels.unit.lanes), formula.shape
+            evaluate(row, result, self.kernels.executables, self.kernels.unit.lanes), formula.shape
         )
 
     def weight(self, value: Value) -> Stored:

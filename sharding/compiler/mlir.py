@@ -8,6 +8,7 @@ import struct
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Literal
 
 import numpy as np
@@ -101,6 +102,12 @@ class Value:
 
     def __rshift__(self, other: Value | int) -> Value:
         return self.apply("arith.shrui", other)
+
+    def unravel(self, shape: Sequence[Size]) -> tuple[Value, ...]:
+        """The indices of the element with this number, in row-major order."""
+        if len(shape) < 2:
+            return (self,) * len(shape)
+        return (*(self // shape[-1]).unravel(shape[:-1]), self % shape[-1])
 
     def times_plus(self, factor: Value, addend: Value) -> Value:
         """One fused instruction where the CPU has it."""
@@ -286,6 +293,13 @@ class Code:
             f"dense<{literal}> : {type}" if value.lanes else f"{literal} : {type}", value
         )
 
+    @cached_property
+    def opaque_zero(self) -> Value:
+        """An index that no pass can fold. It stands first, as work is not batched across it."""
+        zero = self.fresh("index")
+        self.at_entry(f"{zero.name} = util.unfoldable_constant 0 : index")
+        return zero
+
     def index(self, size: Size) -> Value:
         return size if isinstance(size, Value) else self.constant(size, "index")
 
@@ -317,6 +331,9 @@ class Code:
         with self.region(f"{names(results)} = {header} iter_args({starts}) -> ({types(carried)})"):
             self.line(f"scf.yield {names(body(turn, inner))} : {types(carried)}")
         return results
+
+    def sum(self, count: Size, term: Callable[[Value], Value]) -> Value:
+        return self.loop(0, count, 1, lambda at, total: [total[0] + term(at)], [self.constant(0, "f32")])[0]
 
     @contextmanager
     def each(self, start: Size, stop: Size, step: int = 1) -> Iterator[Value]:
@@ -362,9 +379,10 @@ class Code:
         if source.origin == "here":
             return source
         # Any plainer copy is folded away.
-        one = self.value("util.unfoldable_constant 1 : i32", "i32")
         flat = self.reshape(source, [self.product(source.shape)])
-        copy = self.map([flat], source.element, lambda value: value.where(one.compare("ne", 0), 0))
+        copy = self.map(
+            [flat], source.element, lambda value: value.where(self.opaque_zero.compare("eq", 0), 0)
+        )
         return self.reshape(copy, source.shape)
 
     def einsum(

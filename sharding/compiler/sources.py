@@ -8,7 +8,7 @@ import torch
 from sharding.bundle.manifest import InputSpec, TensorSpec
 from sharding.compiler.kernels.cpu import CpuKernels
 from sharding.compiler.kernels.executable import VectorUnit
-from sharding.compiler.kernels.portable import PortableKernels
+from sharding.compiler.kernels.gpu import GpuKernels
 from sharding.compiler.module import Source, write_module
 from sharding.compiler.record import RankRecord, StageRecord
 from sharding.compiler.target import Machine
@@ -66,9 +66,7 @@ class Sources:
             }
             caches = {name: local[graph.arguments[name]] for name in stage.caches}
             kernels = (
-                CpuKernels(VectorUnit(machine.lanes, machine.registers))
-                if machine.is_cpu
-                else PortableKernels()
+                CpuKernels(VectorUnit(machine.lanes, machine.registers)) if machine.is_cpu else GpuKernels()
             )
             source = write_module(
                 own.program, dict(reversed(weights.items())), [*caches.values()], self._entries, kernels

@@ -64,6 +64,17 @@ def _driver(name: str, threads: int, pool: int) -> Any:
         return create_hal_driver(name)
 
 
+def _open(seat: Seat) -> Any:
+    driver = _driver(seat.driver, seat.threads, seat.pool)
+    if seat.path.isdecimal():
+        return driver.create_device(driver.query_available_devices()[int(seat.path)])
+    return driver.create_device_by_uri(f"{seat.driver}://{seat.path}")
+
+
+# A GPU's buffers do not keep their device alive, and freeing one after it crashes.
+_open_for_good = cache(_open)
+
+
 def count_devices(driver: str) -> int:
     return len(_driver(driver, 1, 0).query_available_devices())
 
@@ -77,11 +88,7 @@ class Hardware:
     """Only a CPU's buffers are mapped; any other device's are reached by copies on its queue."""
 
     def __init__(self, seat: Seat) -> None:
-        driver = _driver(seat.driver, seat.threads, seat.pool)
-        if seat.path.isdecimal():
-            self.device = driver.create_device(driver.query_available_devices()[int(seat.path)])
-        else:
-            self.device = driver.create_device_by_uri(f"{seat.driver}://{seat.path}")
+        self.device = _open(seat) if seat.driver in CPU_DRIVERS else _open_for_good(seat)
         self.is_cpu = seat.driver in CPU_DRIVERS
         self._allocator = self.device.allocator
 

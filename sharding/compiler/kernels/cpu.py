@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from sharding.compiler.kernels.cpu_attention import Attention, queries_per_tile
 from sharding.compiler.kernels.cpu_products import Product, block_size
-from sharding.compiler.kernels.executable import Executable, Kernel, VectorUnit, blocks
+from sharding.compiler.kernels.executable import Executables, Kernel, VectorUnit, blocks
 from sharding.compiler.kernels.interface import Rows, Scoring
 from sharding.compiler.mlir import Size, Tensor, Value, static
 from sharding.compiler.stored import Stored
@@ -17,10 +17,10 @@ CHOICES_PER_SCAN = 1024
 class CpuKernels:
     def __init__(self, unit: VectorUnit) -> None:
         self.unit = unit
-        self.executable = Executable()
+        self.executables = Executables(together="kernels")
 
     def definitions(self) -> str:
-        return self.executable.text()
+        return self.executables.text()
 
     def project(self, x: Tensor, weight: Stored) -> Tensor:
         kernel, caller = Kernel(), x.code
@@ -35,7 +35,7 @@ class CpuKernels:
         count = (kernel.code.index(kernel.size(x.shape[0])) - first).min(ROWS_PER_WORKGROUP)
         product.multiply(count, lambda at: (first + at,) * 2)
         grid = (blocks(outputs, block_size(weight, self.unit)), blocks(x.shape[0], ROWS_PER_WORKGROUP))
-        return self.executable.launch("project", kernel, grid, result)
+        return self.executables.launch("project", kernel, grid, result)
 
     def project_by_expert(self, x: Tensor, chosen: Tensor, weight: Stored, shared_by: int) -> Tensor:
         """A workgroup gathers the rows that chose its expert, so an expert that none chose is never read."""
@@ -53,7 +53,7 @@ class CpuKernels:
             last = (first + CHOICES_PER_SCAN).min(choices.shape[0])
             (count,) = code.loop(first, last, 1, note, [code.index(0)])
             product.multiply(count, lambda at: (own[at,].to_index() // shared_by, own[at,].to_index()))
-        return self.executable.launch(
+        return self.executables.launch(
             "experts", kernel, (blocks(outputs, block_size(weight, self.unit)), experts), result
         )
 
@@ -75,7 +75,7 @@ class CpuKernels:
             for half, source in enumerate((keys, values)):
                 stored = kernel.buffer(source).vector((row, token, head, 0), static(head_dim))
                 kernel.buffer(cache)[page, half, head, (start + token) % PAGE_SIZE, 0] = stored
-        return self.executable.launch(
+        return self.executables.launch(
             "write_cache", kernel, (blocks(length, PAGE_SIZE), batch), cache, in_place=True
         )
 
@@ -101,7 +101,7 @@ class CpuKernels:
             start=start,
         )
         attention.attend(kernel.workgroup(0) * tile, count)
-        return self.executable.launch("attend", kernel, (blocks(length, tile), heads, batch), result)
+        return self.executables.launch("attend", kernel, (blocks(length, tile), heads, batch), result)
 
 
 def _of_row(kernel: Kernel, row: Size, tensors: Sequence[Tensor]) -> list[Value]:

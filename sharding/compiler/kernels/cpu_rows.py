@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
-from sharding.compiler.kernels.executable import Executable, Kernel, blocks
+from sharding.compiler.kernels.executable import Executables, Kernel, blocks
 from sharding.compiler.mlir import Size, Tensor, Value
 
 ELEMENTS_PER_WORKGROUP = 16384
@@ -95,7 +95,7 @@ def spread(value: Value, lanes: int) -> Value:
     return value.broadcast(lanes) if lanes and not value.lanes else value
 
 
-def evaluate(formula: Formula, result: Tensor, executable: Executable, lanes: int) -> Tensor:
+def evaluate(formula: Formula, result: Tensor, executables: Executables, lanes: int) -> Tensor:
     """Launch a kernel that fills `result`, which has the formula's shape."""
     kernel, (*leading, columns) = Kernel(), formula.shape
     code, target = kernel.code, kernel.buffer(result)
@@ -107,10 +107,5 @@ def evaluate(formula: Formula, result: Tensor, executable: Executable, lanes: in
         return nothing
 
     with code.each(first, (first + share).min(code.product(target.shape[:-1]))) as number:
-        row: list[Size] = []
-        for size in reversed(target.shape[1:-1]):
-            row.append(number % size)
-            number //= size
-        indices = (number, *reversed(row))[: len(leading)]
-        Reader(kernel, lanes).along(formula, indices, store, [code.index(0)] * 2)
-    return executable.launch("rows", kernel, [blocks(result.code.product(leading), share)], result)
+        Reader(kernel, lanes).along(formula, number.unravel(target.shape[:-1]), store, [code.index(0)] * 2)
+    return executables.launch("rows", kernel, [blocks(result.code.product(leading), share)], result)

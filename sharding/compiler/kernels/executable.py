@@ -1,11 +1,12 @@
-"""Hand-scheduled CPU kernels as IREE executables: buffers in, a grid of workgroups, vector code."""
+"""Hand-scheduled kernels as an IREE executable: buffers in, and a grid of workgroups."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from sharding.compiler.mlir import Code, Size, Tensor, Value, names, shaped
+from sharding.compiler.mlir import Code, Size, Tensor, Value, names, shaped, static
 
 ROUND_TO_NEAREST = 0x7FFF
 
@@ -24,6 +25,7 @@ class Buffer:
     name: str
     shape: tuple[Size, ...]
     element: str
+    is_bound: bool = True  # or on the stack
 
     @property
     def stored(self) -> str:
@@ -32,7 +34,16 @@ class Buffer:
 
     @property
     def type(self) -> str:
-        return shaped("memref", self.shape, self.stored)
+        if not self.is_bound:
+            return shaped("memref", self.shape, self.stored)
+        # IREE packs tensors into shared buffers, and a GPU kernel finds its own only by this offset.
+        inner = (self.shape[dim + 1 :] for dim in range(len(self.shape)))
+        strides = (
+            "?" if any(isinstance(it, Value) for it in sizes) else str(math.prod(map(static, sizes)))
+            for sizes in inner
+        )
+        layout = f"strided<[{', '.join(strides)}], offset: ?>, #hal.descriptor_type<storage_buffer>"
+        return shaped("memref", self.shape, f"{self.stored}, {layout}")
 
     def _at(self, indices: Sequence[Size]) -> str:
         return f"{self.name}[{names(map(self.code.index, indices))}]"
@@ -87,7 +98,8 @@ def rounded(value: Value, element: str) -> Value:
 class Kernel:
     """One kernel as it is written. The caller's tensors and sizes become its arguments as it asks for them."""
 
-    def __init__(self) -> None:
+    def __init__(self, zero: Size = 0) -> None:
+        self._zero = zero  # the offset of every buffer within its tensor
         self.code = Code()
         self.sizes: dict[Value, Value] = {}
         self.bindings: dict[Tensor, Value] = {}
@@ -106,13 +118,13 @@ class Kernel:
             self._buffers[tensor] = buffer = Buffer(code, code.fresh("").name, sizes, tensor.element)
             dynamic = names(size for size in sizes if isinstance(size, Value))
             code.at_entry(
-                f"{buffer.name} = stream.binding.subspan {binding.name}[{code.index(0).name}]"
+                f"{buffer.name} = stream.binding.subspan {binding.name}[{code.index(self.size(self._zero)).name}]"
                 f" : !stream.binding -> {buffer.type}{f'{{{dynamic}}}' if dynamic else ''}"
             )
         return self._buffers[tensor]
 
     def scratch(self, shape: Sequence[int], element: str) -> Buffer:
-        buffer = Buffer(self.code, self.code.fresh("").name, tuple(shape), element)
+        buffer = Buffer(self.code, self.code.fresh("").name, tuple(shape), element, is_bound=False)
         properties = "<{alignment = 64, operandSegmentSizes = array<i32: 0, 0>}>"
         self.code.at_entry(f'{buffer.name} = "memref.alloca"() {properties} : () -> {buffer.type}')
         return buffer
@@ -125,10 +137,12 @@ def blocks(size: Size, block: int) -> Size:
     return (size + (block - 1)) // block
 
 
-class Executable:
-    """All the kernels of a module; equal ones are kept once. One executable compiles faster than many."""
+class Executables:
+    """All the kernels of a module; equal ones are kept once."""
 
-    def __init__(self) -> None:
+    def __init__(self, together: str = "", attributes: str = "") -> None:
+        self._together = together  # the name of one executable for all, which compiles faster than many
+        self._attributes = attributes  # of each kernel's function
         self._kernels: dict[str, str] = {}  # the text after a kernel's name, to that name
 
     def launch(
@@ -138,27 +152,27 @@ class Executable:
         operands = [tensor for tensor in kernel.bindings if in_place or tensor is not result]
         formals = [*map(kernel.bindings.__getitem__, operands), *kernel.sizes.values()]
         formals += [] if in_place else [kernel.bindings[result]]
-        text = (
-            f"({', '.join(f'{it.name}: {it.type}' for it in formals)}) {{\n{kernel.code.text()}\n  return\n}}"
-        )
+        text = f"({', '.join(f'{it.name}: {it.type}' for it in formals)}) {self._attributes} {{\n{kernel.code.text()}\n  return\n}}"
         name = self._kernels.setdefault(text, f"{label}{len(self._kernels)}")
         caller = result.code
         workload = names(map(caller.index, [*grid, 1, 1][:3]))
         signature = ", ".join([*(tensor.sized_type for tensor in operands), *["index"] * len(kernel.sizes)])
         returns = f"{result.name} as {result.sized_type}" if in_place else result.sized_type
-        call = f"flow.dispatch @kernels::@{name}[{workload}]({names([*operands, *kernel.sizes])})"
+        call = f"flow.dispatch @{self._together or name}::@{name}[{workload}]({names([*operands, *kernel.sizes])})"
         return caller.tensor(result.shape, result.element, lambda _: f"{call} : ({signature}) -> {returns}")
 
     def text(self) -> str:
+        groups: dict[str, list[tuple[str, str]]] = {}
+        for text, name in self._kernels.items():
+            groups.setdefault(self._together or name, []).append((name, text))
         grid = "(%x: index, %y: index, %z: index) -> (index, index, index)"
-        exports = (
-            f"stream.executable.export public @{name} workgroups{grid} {{\n"
-            "  stream.return %x, %y, %z : index, index, index\n}"
-            for name in self._kernels.values()
-        )
-        functions = (f"func.func @{name}{text}" for text, name in self._kernels.items())
-        parts = ["stream.executable private @kernels {", *exports, "builtin.module {", *functions, "}", "}"]
-        return "\n".join(parts) if self._kernels else ""
+        count = f"workgroups{grid} {{\n  stream.return %x, %y, %z : index, index, index\n}}"
+        lines = []
+        for group, kernels in groups.items():
+            lines.append(f"stream.executable private @{group} {{")
+            lines += (f"stream.executable.export public @{name} {count}" for name, _ in kernels)
+            lines += ["builtin.module {", *(f"func.func @{name}{text}" for name, text in kernels), "}", "}"]
+        return "\n".join(lines)
 
 
 def add_products(factors: Iterable[Value], vectors: Sequence[Value], sums: Sequence[Value]) -> list[Value]:
