@@ -6,6 +6,7 @@ from pathlib import Path
 import ml_dtypes
 import numpy as np
 from huggingface_hub import snapshot_download
+from huggingface_hub.utils import disable_progress_bars
 from safetensors.numpy import load_file, save_file
 
 from tests.support.sparse import write_sparse_checkpoint, write_sparse_llama
@@ -15,6 +16,7 @@ INT4_GROUP = 64  # the usual 128 does not divide SmolLM2's 576 features
 
 
 def smollm2() -> Path:
+    disable_progress_bars()
     files = ["config.json", "model.safetensors", "tokenizer.json"]
     return Path(snapshot_download(MODEL, allow_patterns=files))
 

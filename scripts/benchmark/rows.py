@@ -123,13 +123,16 @@ def context(bench: Workbench) -> Iterator[Row]:
 
 
 def run_memory(bench: Workbench) -> Iterator[Row]:
-    """What the interpreter and the libraries take is the peak of a run of a 2 MB model."""
+    """What the interpreter and the libraries take is the peak of a run of a 2 MB model.
+
+    The real run fills its cache, since pages that are never touched would not count.
+    """
     write_tiny_llama.write(tiny := bench.new_folder())
-    idle, real = bench.export(tiny, batch=1, context=256), bench.export()
+    idle, real = bench.export(tiny, batch=1, context=256), bench.export(batch=1, context=2048)
     empty, full = in_turns(
         bench.repeats,
         partial(idle.run, [1, 2], 250, watch_memory=True),
-        partial(real.run, bench.prompt(PROMPT_TOKENS), NEW_TOKENS, watch_memory=True),
+        partial(real.run, bench.prompt(LONG_PROMPT_TOKENS), 2048 - LONG_PROMPT_TOKENS, watch_memory=True),
     )
     (device,) = json.loads(real.plan().stdout)["devices"]
     planned = Figure([(device["weight_bytes"] + device["cache_bytes"]) / 1e6], "MB")
