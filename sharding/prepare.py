@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from sharding.config import load_config
 from sharding.config.types import DEFAULT_LIMITS
+from sharding.errors import InputError
 from sharding.plan import make_plan
 from sharding.plan.binding import outline_family
 from sharding.plan.types import Plan
@@ -26,7 +27,11 @@ class Prepared:
 
 def prepare(config_path: Path, allow_code: bool = False) -> Prepared:
     config = load_config(config_path)
-    theta = load_theta(config.weights_location)
+    try:
+        theta = load_theta(config.weights_location)
+    except InputError as error:
+        error.at = error.at or config.weights_at
+        raise
     if config.model is None:
         return Prepared(make_plan(config, outline_family(theta)), theta)
 
@@ -35,5 +40,6 @@ def prepare(config_path: Path, allow_code: bool = False) -> Prepared:
     from sharding.graph.trace import trace
 
     model = build_own(config.model, theta.config, allow_code)
-    traced = trace(own_subject(model, config.model, DEFAULT_LIMITS | config.limits), config.dtype)
-    return Prepared(make_plan(config, outline_own(model, config.model, theta, traced)), theta, traced)
+    subject = own_subject(model, config.model, DEFAULT_LIMITS | config.limits)
+    traced = trace(subject, config.dtype)
+    return Prepared(make_plan(config, outline_own(model, subject.layers, theta, traced)), theta, traced)

@@ -21,8 +21,6 @@ if TYPE_CHECKING:
 
 FLAGS = (
     "--iree-input-type=torch",
-    # The torch front end cleans up only the functions that it wraps itself.
-    "--iree-preprocessing-pass-pipeline=builtin.module(util.func(torch-finalizing-backend-type-conversion))",
     "--iree-input-demote-f64-to-f32=true",
     # Hoisting would keep an expanded copy of a weight beside the stored one.
     "--iree-opt-const-expr-hoisting=false",

@@ -9,8 +9,7 @@ import sympy
 import torch
 
 from sharding.compiler import mlir
-from sharding.compiler.kernels.cpu import CpuKernels
-from sharding.compiler.kernels.cpu_rows import Formula, Place, evaluate
+from sharding.compiler.kernels.formula import Formula, Place
 from sharding.compiler.kernels.interface import Kernels
 from sharding.compiler.mlir import Code, Tensor
 from sharding.compiler.stored import Stored
@@ -76,13 +75,9 @@ class Function:
         return self.convert(lowered.as_tensor() if isinstance(lowered, Stored) else lowered, element)
 
     def convert(self, tensor: Tensor, element: str) -> Tensor:
-        if (
-            tensor.element != element
-            and isinstance(self.kernels, CpuKernels)
-            and "f64" not in (tensor.element, element)
-        ):
-            return self.evaluate(Formula.of(tensor), element)
-        return self.code.convert(tensor, element)
+        if tensor.element == element or "f64" in (tensor.element, element):
+            return self.code.convert(tensor, element)
+        return self.evaluate(Formula.of(tensor), element)
 
     def formula(self, value: Value) -> Formula:
         lowered = self.values[value]
@@ -91,15 +86,10 @@ class Function:
         return Formula.of(lowered.as_tensor() if isinstance(lowered, Stored) else self.tensor(value))
 
     def evaluate(self, formula: Formula, element: str) -> Tensor:
-        assert isinstance(self.kernels, CpuKernels)
-        row = (
-            formula
-            if formula.shape
-            else Formula((1,), element, lambda reader, _: reader.read(formula, Place(())))
-        )
-        result = self.code.fresh_tensor(row.shape, element)
+        as_row = Formula((1,), element, lambda reader, _: reader.read(formula, Place(())))
+        rows = formula if formula.shape else as_row
         return self.code.reshape(
-            evaluate(row, result, self.kernels.executables, self.kernels.unit.lanes), formula.shape
+            self.kernels.evaluate(rows, self.code.fresh_tensor(rows.shape, element)), formula.shape
         )
 
     def weight(self, value: Value) -> Stored:

@@ -1,6 +1,5 @@
-"""The operators that join a formula on a CPU, instead of each getting a kernel and a pass over memory."""
+"""The operators that join a formula, instead of each getting a kernel and a pass over memory."""
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import accumulate
@@ -10,10 +9,13 @@ import torch
 
 from sharding.compiler import mlir
 from sharding.compiler.function import Function, element_of
-from sharding.compiler.kernels.cpu_rows import Formula, Place, Reader, spread
+from sharding.compiler.kernels.formula import Formula, Place, Reader, spread
 from sharding.compiler.kernels.executable import rounded
+from sharding.compiler.kernels.reductions import LARGEST, SUM
 from sharding.compiler.pointwise import ARITHMETIC, COMPARISONS, WORKING, cast
+from sharding.compiler.stored import Stored
 from sharding.graph.program import Node, Op, Value
+from sharding.graph.rewrites import look_up
 
 aten = torch.ops.aten
 
@@ -181,55 +183,51 @@ def _concatenate(function: Function, node: Node) -> Formula | None:
 
 def _reduce(function: Function, node: Node) -> Formula | None:
     value, dims, keep = (node.arguments[name] for name in ("self", "dim", "keepdim"))
-    if (
-        len(dims or ()) != 1
-        or not value.shape
-        or not (value.dtype.is_floating_point and node.results[0].dtype.is_floating_point)
-    ):
+    floats = value.dtype.is_floating_point and node.results[0].dtype.is_floating_point
+    if len(dims or ()) != 1 or not value.shape or not floats:
         return None
-    dim, largest = dims[0] % len(value.shape), node.op is aten.amax.default
-    along_rows = dim == len(value.shape) - 1
-    if along_rows and not keep:
-        return None
-    source = function.formula(value)
-    if source.sums_rows and not along_rows:
-        source = Formula.of(function.tensor(value))
-
-    def combine(values: mlir.Value, so_far: mlir.Value) -> mlir.Value:
-        return so_far.apply("arith.maximumf", values) if largest else so_far + values
-
-    def over_a_row(reader: Reader, row: tuple[mlir.Size, ...]) -> mlir.Value:
-        start = reader.kernel.code.constant(-math.inf if largest else 0, "f32")
-        vector, scalar = reader.along(
-            source, row, lambda _, *pair: combine(*pair), [spread(start, reader.lanes), start]
+    dim, reduction = dims[0] % len(value.shape), LARGEST if node.op is aten.amax.default else SUM
+    if dim < len(value.shape) - 1:
+        source = function.formula(value)
+        total = reduction.across_rows(
+            Formula.of(function.tensor(value)) if source.sums_rows else source, dim, keep
         )
-        return combine(vector.reduce("maximumf" if largest else "add"), scalar)
-
-    def over_rows(reader: Reader, place: Place) -> mlir.Value:
-        def step(index: mlir.Value, so_far: list[mlir.Value]) -> list[mlir.Value]:
-            indices = (*place.indices[:dim], index, *place.indices[dim + keep :])
-            return [
-                combine(replace(reader, _known={}).read(source, replace(place, indices=indices)), so_far[0])
-            ]
-
-        start = spread(reader.kernel.code.constant(-math.inf if largest else 0, "f32"), place.lanes)
-        return reader.kernel.code.loop(0, reader.kernel.size(source.shape[dim]), 1, step, [start])[0]
+    elif not keep:
+        return None
+    elif (threads := function.kernels.threads_per_row) > 1:
+        source = function.formula(value)
+        shares = reduction.in_shares(
+            Formula.of(function.tensor(value)) if source.sections or source.sums_rows else source, threads
+        )
+        total = reduction.along_rows(Formula.of(function.evaluate(shares, "f32")))
+    else:
+        total = reduction.along_rows(function.formula(value))
+    count = function.size(value.shape[dim]) if node.op is aten.mean.dim else 1
 
     def compute(reader: Reader, place: Place) -> mlir.Value:
-        row = place.indices[:-1]
-        total = (
-            reader.once_per_row(formula, row, lambda: over_a_row(reader, row))
-            if along_rows
-            else over_rows(reader, place)
-        )
-        if node.op is not aten.mean.dim:
-            return total
-        return total / cast(reader.kernel.code.index(reader.kernel.size(source.shape[dim])), "f32")
+        return reader.read(total, place) / cast(reader.kernel.code.index(reader.kernel.size(count)), "f32")
 
-    formula = _derived(function, node, [source], compute, _CHEAP + 1)
-    if along_rows:
-        formula = replace(formula, sections=frozenset(), sums_rows=True, cost=1)
-    return formula
+    return _derived(function, node, [total], compute)
+
+
+def _look_up(function: Function, node: Node) -> Formula:
+    weight, rows = function.weight(node.arguments["weight"]), function.formula(node.arguments["rows"])
+    if weight.transposed:
+        weight = Stored.of(weight.as_tensor())
+    if rows.sections or rows.sums_rows:
+        rows = Formula.of(function.tensor(node.arguments["rows"]))
+
+    def compute(reader: Reader, place: Place) -> mlir.Value:
+        code, number = reader.kernel.code, reader.read(rows, Place(place.indices[:-1]))
+        held = number.compare("ult", cast(code.index(reader.kernel.size(weight.shape[0])), number.type))
+        row, column = number.where(held, 0).to_index(), code.index(place.indices[-1])
+        parts = {role: reader.kernel.buffer(part) for role, part in weight.parts.items()}
+        if weight.quantization is None:
+            return parts["values"].vector((row, column), place.lanes).where(held, 0)
+        values = [weight.at((row, column + lane), parts) for lane in range(place.lanes or 1)]
+        return (code.vector(values) if place.lanes else values[0]).where(held, 0)
+
+    return _derived(function, node, [], compute, rows.cost + 1)
 
 
 def _count(function: Function, node: Node) -> Formula | None:
@@ -269,6 +267,7 @@ _RULES: dict[Op, Callable[[Function, Node], Formula | None]] = {
     **dict.fromkeys([aten.full.default, aten.scalar_tensor.default], _fill),
     aten._to_copy.default: _convert,
     aten.expand.default: _expand,
+    look_up: _look_up,
     aten.view.default: _view,
     aten.permute.default: _permute,
     aten.slice.Tensor: _slice,

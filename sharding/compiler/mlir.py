@@ -36,6 +36,10 @@ def types(values: Iterable[Value | Tensor]) -> str:
     return ", ".join(value.type for value in values)
 
 
+def formals(values: Iterable[Value | Tensor]) -> str:
+    return ", ".join(f"{value.name}: {value.type}" for value in values)
+
+
 def shaped(kind: str, shape: Sequence[int | Value], element: str) -> str:
     return f"{kind}<{''.join('?x' if isinstance(size, Value) else f'{size}x' for size in shape)}{element}>"
 

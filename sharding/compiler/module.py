@@ -8,10 +8,9 @@ from dataclasses import dataclass, replace
 from sharding.compiler import mlir
 from sharding.compiler.function import Function, Held, Lowered, UnsupportedError, element_of
 from sharding.compiler.fusion import fuse
-from sharding.compiler.kernels.cpu import CpuKernels
-from sharding.compiler.kernels.cpu_rows import Formula
+from sharding.compiler.kernels.formula import Formula
 from sharding.compiler.kernels.interface import Kernels
-from sharding.compiler.mlir import Code, Tensor, names, quoted, types
+from sharding.compiler.mlir import Code, Tensor, formals, names, quoted, types
 from sharding.compiler.operations import LOWERINGS, VIEW, import_cache, shortcut
 from sharding.compiler.record import Slot, placeholder
 from sharding.compiler.stored import Stored
@@ -60,10 +59,9 @@ def _flatten(lowered: Lowered) -> list[Operand]:
 
 
 def _define_entry(name: str, arguments: Sequence[Operand], results: Sequence[Tensor], body: str) -> str:
-    # The attribute keeps the torch front end from wrapping the function in a convention of its own.
     return (
-        f"func.func @{name}({_formals(arguments)}) -> ({types(results)}) attributes {{iree.abi.stub}} {{\n"
-        f"{body}\n  return {names(results)} : {types(results)}\n}}"
+        f"util.func public @{name}({formals(arguments)}) -> ({types(results)}) {{\n"
+        f"{body}\n  util.return {names(results)} : {types(results)}\n}}"
     )
 
 
@@ -75,22 +73,24 @@ def _define_inner(name: str, arguments: Sequence[Operand], results: Sequence[Ten
     """
     token = code.fresh("index")
     returned: list[Operand] = [token, *results]
-    tied = ", ".join(["index {iree.abi.tied = 0 : i64}", *(result.type for result in results)])
     return (
-        f"func.func private @{name}({_formals([token, *arguments])}) -> ({tied})"
-        " attributes {iree.abi.stub, no_inline, noinline} {\n"
-        f"{code.text()}\n  return {names(returned)} : {types(returned)}\n}}"
+        f"util.func private @{name}({formals([token, *arguments])}) -> ({_tied(token, results)})"
+        " attributes {inlining_policy = #util.inline.never} {\n"
+        f"{code.text()}\n  util.return {names(returned)} : {types(returned)}\n}}"
     )
 
 
 def _call_inner(code: Code, name: str, arguments: Sequence[Operand], results: Sequence[Tensor]) -> None:
-    given: list[Operand] = [code.index(0), *arguments]
+    token = code.index(0)
+    given: list[Operand] = [token, *arguments]
     taken: list[Operand] = [code.fresh("index"), *results]
-    code.line(f"{names(taken)} = func.call @{name}({names(given)}) : ({types(given)}) -> ({types(taken)})")
+    code.line(
+        f"{names(taken)} = util.call @{name}({names(given)}) : ({types(given)}) -> ({_tied(token, results)})"
+    )
 
 
-def _formals(arguments: Sequence[Operand]) -> str:
-    return ", ".join(f"{value.name}: {value.type}" for value in arguments)
+def _tied(token: mlir.Value, results: Sequence[Tensor]) -> str:
+    return ", ".join([token.name, *(result.type for result in results)])
 
 
 def _varying_inputs(nodes: Sequence[Node]) -> set[tuple[Program, int]]:
@@ -135,7 +135,7 @@ class _Module:
             _call_inner(forwarding, "stage", arguments, results)
             body = forwarding.text()
         parts = [
-            *(f"func.func private @comm.{name}({VIEW}) -> {VIEW}" for name in sorted(self._imports)),
+            *(f"util.func private @comm.{name}({VIEW}) -> {VIEW}" for name in sorted(self._imports)),
             *self._globals,
             self._kernels.definitions(),
             *self._functions,
@@ -239,12 +239,14 @@ class _Module:
             ]
         if isinstance(op, Collective):
             self._imports.add(op.name)
-        lowered = shortcut(function, node)
-        if not lowered and isinstance(self._kernels, CpuKernels):
-            lowered = fuse(function, node)
+        lowered = shortcut(function, node) or fuse(function, node)
         if not lowered and op in LOWERINGS:
             lowered = LOWERINGS[op](function, node)
-        return [lowered] if lowered else lower_with_torch(function, node)
+        if lowered:
+            return [lowered]
+        results, definition = lower_with_torch(function, node, f"operator{len(self._functions)}")
+        self._functions.append(definition)
+        return results
 
     def _call_layer(
         self, caller: Function, node: Node, wanted: Sequence[bool], varying: set[tuple[Program, int]]

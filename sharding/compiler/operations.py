@@ -7,10 +7,10 @@ import torch
 from sharding.compiler import mlir
 from sharding.compiler.function import Function, Held, Lowered, element_of
 from sharding.compiler.kernels.interface import Rows, Scoring
-from sharding.compiler.mlir import Tensor, axes
+from sharding.compiler.mlir import Tensor
 from sharding.compiler.stored import Stored
 from sharding.graph.program import ALL_GATHER, ALL_REDUCE, Node, Op, Value
-from sharding.graph.rewrites import look_up, multiply_batches, project
+from sharding.graph.rewrites import multiply_batches, project
 from sharding.models.ops import mix_experts, paged_attention, write_cache
 
 aten = torch.ops.aten
@@ -58,19 +58,12 @@ def _project(function: Function, node: Node) -> Tensor:
     x, matrix = _as_rows(function, node.arguments["x"]), node.arguments["weight"]
     weight = function.weight(matrix)
     if not all(isinstance(size, int) for size in matrix.shape):
-        shape = (x.shape[0], function.size(matrix.shape[0]))
-        return _result_like(function, node, _multiply(x, function.tensor(matrix), "mk,nk->mn", shape))
+        right = Stored.of(function.tensor(matrix)).transpose().as_tensor()
+        left, right = (function.code.reshape(it, (1, *it.shape)) for it in (x, right))
+        return _result_like(function, node, function.kernels.multiply_batches(left, right))
     if weight.transposed and weight.quantization:
         weight = Stored.of(weight.as_tensor())
     return _result_like(function, node, function.kernels.project(x, weight))
-
-
-def _multiply(left: Tensor, right: Tensor, formula: str, shape: tuple[mlir.Size, ...]) -> Tensor:
-    def add(_: object, a: mlir.Value, b: mlir.Value, total: mlir.Value) -> mlir.Value:
-        return total + (a.to_f32() * b.to_f32() if total.is_float else a * b)
-
-    element = left.element if left.element.startswith("i") else "f32"
-    return left.code.einsum(formula, [left, right], shape, element, add)
 
 
 def _multiply_batches(function: Function, node: Node) -> Tensor:
@@ -79,25 +72,7 @@ def _multiply_batches(function: Function, node: Node) -> Tensor:
         code.reshape(it, (code.product(it.shape[:-2]), *it.shape[-2:]))
         for it in map(function.tensor, node.operands)
     )
-    return _result_like(
-        function, node, _multiply(left, right, "bmk,bkn->bmn", (*left.shape[:2], right.shape[2]))
-    )
-
-
-def _look_up(function: Function, node: Node) -> Tensor:
-    weight, rows = function.weight(node.arguments["weight"]), function.tensor(node.arguments["rows"])
-    if weight.transposed:
-        weight = Stored.of(weight.as_tensor())
-    element, letters = element_of(node.results[0].dtype), axes(len(rows.shape))
-
-    def read(at: Callable[[str], mlir.Value], number: mlir.Value) -> mlir.Value:
-        held = number.compare("ult", function.code.index(weight.shape[0]).cast("index_cast", number.type))
-        value = weight.at([number.where(held, 0).to_index(), at("z")]).where(held, 0)
-        return value.from_f32(element) if value.is_float else value
-
-    return function.code.einsum(
-        f"{letters}->{letters}z", [rows], function.shape(node.results[0]), element, read
-    )
+    return _result_like(function, node, function.kernels.multiply_batches(left, right))
 
 
 def _mix_experts(function: Function, node: Node) -> Tensor:
@@ -140,7 +115,7 @@ def _collective(function: Function, node: Node) -> Tensor:
     code, shape = function.code, function.shape(node.results[0])
     given = code.owned(function.tensor(node.operands[0]))
     view = code.value(f"hal.tensor.export {given.name} : {given.sized_type} -> {VIEW}", VIEW)
-    answer = code.value(f"func.call @comm.{node.op.name}({view.name}) : ({VIEW}) -> {VIEW}", VIEW)
+    answer = code.value(f"util.call @comm.{node.op.name}({view.name}) : ({VIEW}) -> {VIEW}", VIEW)
     take = f"hal.tensor.import {answer.name} : {VIEW}"
     return code.tensor(shape, given.element, lambda it: f"{take} -> {it.sized_type}", "outside")
 
@@ -152,7 +127,6 @@ def _view(function: Function, node: Node) -> Tensor:
 LOWERINGS: dict[Op, Callable[[Function, Node], Tensor]] = {
     project: _project,
     multiply_batches: _multiply_batches,
-    look_up: _look_up,
     mix_experts: _mix_experts,
     write_cache: _write_cache,
     paged_attention: _attend,

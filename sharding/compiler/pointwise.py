@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import torch
 
+from sharding.compiler.kernels.formula import COSTLY
 from sharding.compiler.mlir import Number, Value
 from sharding.graph.program import Op
 
@@ -14,7 +15,6 @@ aten = torch.ops.aten
 WORKING = {torch.float32: "f32", torch.float16: "f32", torch.bfloat16: "f32"}
 WORKING |= {torch.int32: "i32", torch.int64: "i64", torch.bool: "i1"}
 
-_COSTLY = 8
 # A turn in parts so short that their products with a count of turns are exact.
 _TURN = (25 / 4, 17 / 512, math.tau - 25 / 4 - 17 / 512)
 
@@ -96,10 +96,10 @@ ARITHMETIC = _with_scalars(
     aten.clamp.default: Operation(_clamp, True),
     aten.where.self: Operation(lambda condition, x, other: x.where(condition, other), True),
     aten.rsqrt.default: Operation(lambda x: x.like(1) / x.apply("math.sqrt")),
-    aten.exp.default: Operation(Value.exp, cost=_COSTLY),
-    aten.tanh.default: Operation(Value.tanh, cost=_COSTLY),
-    aten.sigmoid.default: Operation(_sigmoid, cost=_COSTLY),
-    aten.gelu.default: Operation(_gelu, cost=_COSTLY),
-    aten.sin.default: Operation(lambda x: _within_a_turn(x).apply("math.sin"), cost=_COSTLY),
-    aten.cos.default: Operation(lambda x: _within_a_turn(x).apply("math.cos"), cost=_COSTLY),
+    aten.exp.default: Operation(Value.exp, cost=COSTLY),
+    aten.tanh.default: Operation(Value.tanh, cost=COSTLY),
+    aten.sigmoid.default: Operation(_sigmoid, cost=COSTLY),
+    aten.gelu.default: Operation(_gelu, cost=COSTLY),
+    aten.sin.default: Operation(lambda x: _within_a_turn(x).apply("math.sin"), cost=COSTLY),
+    aten.cos.default: Operation(lambda x: _within_a_turn(x).apply("math.cos"), cost=COSTLY),
 }

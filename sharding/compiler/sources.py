@@ -9,6 +9,7 @@ from sharding.bundle.manifest import InputSpec, TensorSpec
 from sharding.compiler.kernels.cpu import CpuKernels
 from sharding.compiler.kernels.executable import VectorUnit
 from sharding.compiler.kernels.gpu import GpuKernels
+from sharding.compiler.kernels.interface import Kernels
 from sharding.compiler.module import Source, write_module
 from sharding.compiler.record import RankRecord, StageRecord
 from sharding.compiler.target import Machine
@@ -65,9 +66,7 @@ class Sources:
                 for name, value in reversed([*graph.weights.items()])
             }
             caches = {name: local[graph.arguments[name]] for name in stage.caches}
-            kernels = (
-                CpuKernels(VectorUnit(machine.lanes, machine.registers)) if machine.is_cpu else GpuKernels()
-            )
+            kernels = _kernels_for(machine)
             source = write_module(
                 own.program, dict(reversed(weights.items())), [*caches.values()], self._entries, kernels
             )
@@ -79,6 +78,12 @@ class Sources:
             self._inputs, _specs(arguments), _specs(graph.results), collectives, gathers, tuple(ranks)
         )
         return record, sources
+
+
+def _kernels_for(machine: Machine) -> Kernels:
+    if machine.is_cpu:
+        return CpuKernels(VectorUnit(machine.lanes, machine.registers))
+    return GpuKernels(has_tuned_products=machine.record.driver in ("cuda", "hip"))
 
 
 def _spec(name: str, value: Value) -> TensorSpec:

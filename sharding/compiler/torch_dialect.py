@@ -1,12 +1,13 @@
 """Any other operator, written in the torch dialect for IREE's own front end to lower."""
 
+from dataclasses import replace
 from typing import Any
 
 import sympy
 import torch
 
 from sharding.compiler.function import Function, UnsupportedError, element_of
-from sharding.compiler.mlir import Tensor, float_literal, names, quoted, types
+from sharding.compiler.mlir import Tensor, float_literal, formals, names, quoted, types
 from sharding.compiler.mlir import Value as Scalar
 from sharding.graph.program import Node, Value
 
@@ -26,25 +27,47 @@ _MOVING = {
 }
 
 
-def lower_with_torch(function: Function, node: Node) -> list[Tensor]:
+def lower_with_torch(function: Function, node: Node, name: str) -> tuple[list[Tensor], str]:
+    """The node's results, and the definition of a function `name` that the caller now calls for them.
+
+    IREE lowers the torch dialect only inside a `func.func`, and then inlines that.
+    """
     if node.op.namespace != "aten":
-        raise UnsupportedError(f"`{node.op}` is a custom operator, which IREE cannot compile")
-    return _Operation(function, node).write()
+        raise UnsupportedError(f"`{node.op}` is not supported on these dtypes, or is a custom operator")
+    return _Operation(function, node).write(name)
 
 
 class _Operation:
     """Arithmetic on 16-bit floats is done in float32, as torch does it."""
 
     def __init__(self, function: Function, node: Node) -> None:
-        self._function, self._code, self._node = function, function.code, node
+        self._function, self._node = function, node
+        self._code = function.code.sibling()
+        self._code.location = function.code.location
+        self._given: dict[Tensor | Scalar, None] = {}  # the caller's values, under the same names
 
-    def write(self) -> list[Tensor]:
-        node, code = self._node, self._code
+    def write(self, name: str) -> tuple[list[Tensor], str]:
+        node, code, function = self._node, self._code, self._function
         operands = [self._operand(node.arguments[it.name], str(it.type)) for it in node.op._schema.arguments]
         results = [code.fresh(self._type(value)) for value in node.results]
-        name = quoted("torch." + str(node.op).removesuffix(".default"))
-        code.line(f"{names(results)} = {name}({names(operands)}) : ({types(operands)}) -> ({types(results)})")
-        return [self._builtin(result, value) for result, value in zip(results, node.results, strict=True)]
+        operator = quoted("torch." + str(node.op).removesuffix(".default"))
+        code.line(
+            f"{names(results)} = {operator}({names(operands)}) : ({types(operands)}) -> ({types(results)})"
+        )
+        returned = [self._builtin(result, value) for result, value in zip(results, node.results, strict=True)]
+        code.line(f"return {names(returned)} : {types(returned)}")
+        given, taken = list(self._given), [replace(tensor, code=function.code) for tensor in returned]
+        function.code.line(
+            f"{names(taken)} = func.call @{name}({names(given)}) : ({types(given)}) -> ({types(taken)})"
+        )
+        converted = [
+            function.convert(it, element_of(value.dtype))
+            for it, value in zip(taken, node.results, strict=True)
+        ]
+        return (
+            converted,
+            f"func.func private @{name}({formals(given)}) -> ({types(taken)}) {{\n{code.text()}\n}}",
+        )
 
     def _working(self, dtype: torch.dtype) -> torch.dtype:
         return torch.float32 if dtype in _HALVES and self._node.op not in _MOVING else dtype
@@ -56,22 +79,23 @@ class _Operation:
         return f"!torch.vtensor<[{sizes}],{sign}{element}>"
 
     def _builtin(self, result: Scalar, value: Value) -> Tensor:
-        tensor = self._code.tensor(
+        return self._code.tensor(
             self._function.shape(value),
             element_of(self._working(value.dtype)),
             lambda it: f"torch_c.to_builtin_tensor {result.name} : {result.type} -> {it.type}",
         )
-        return self._code.convert(tensor, element_of(value.dtype))
 
-    def _from_builtin(self, tensor: Tensor, value: Value) -> Scalar:
-        tensor, type = self._code.convert(tensor, element_of(self._working(value.dtype))), self._type(value)
-        return self._code.value(f"torch_c.from_builtin_tensor {tensor.name} : {tensor.type} -> {type}", type)
+    def _from_caller(self, operation: str, given: Tensor | Scalar, type: str) -> Scalar:
+        self._given[given] = None
+        signature = f" : {given.type} -> {type}" if isinstance(given, Tensor) else ""
+        return self._code.value(f"torch_c.{operation} {given.name}{signature}", type)
 
     def _operand(self, argument: Any, kind: str) -> Scalar:
         code = self._code
         kind = kind.removeprefix("Optional[").removesuffix("]") if kind.startswith("Optional[") else kind
         if isinstance(argument, Value):
-            return self._from_builtin(self._function.tensor(argument), argument)
+            tensor = self._function.tensor(argument, element_of(self._working(argument.dtype)))
+            return self._from_caller("from_builtin_tensor", tensor, self._type(argument))
         if argument is None or isinstance(argument, torch.device | torch.layout | torch.memory_format):
             return code.value("torch.constant.none", "!torch.none")
         if isinstance(argument, list):
@@ -97,11 +121,9 @@ class _Operation:
         if not isinstance(number, sympy.Expr):
             raise UnsupportedError(f"`{self._node.op}` takes {number!r}, which a module cannot hold")
         if number.is_integer:
-            size = code.index(self._function.size(number)).cast("index_cast", "i64")
-            return code.value(f"torch_c.from_i64 {size.name}", "!torch.int")
-        return code.value(
-            f"torch_c.from_f64 {self._function.number(number).cast('extf', 'f64').name}", "!torch.float"
-        )
+            size = self._function.code.index(self._function.size(number))
+            return self._from_caller("from_i64", size.cast("index_cast", "i64"), "!torch.int")
+        return self._from_caller("from_f64", self._function.number(number).from_f32("f64"), "!torch.float")
 
     def _number_as_tensor(self, number: Any) -> Scalar:
         """torch lets a Python number stand for a tensor, of the dtype that the operation works in."""

@@ -68,7 +68,7 @@ def _convolution(node: Node) -> Fates:
 
 _ALONG = [
     *(aten.cat.default, aten.slice.Tensor, aten.select.int, aten.index_select.default, aten.cumsum.default),
-    *(aten._softmax.default, aten._log_softmax.default, aten.topk.default, aten.argmax.default),
+    *(aten._log_softmax.default, aten.topk.default, aten.argmax.default),
     *(aten.sum.dim_IntList, aten.mean.dim, aten.var.correction, aten.var_mean.correction),
     *(aten.amax.default, aten.amin.default, aten.max.dim, aten.min.dim, aten.any.dim),
     aten.linalg_vector_norm.default,

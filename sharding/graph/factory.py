@@ -4,7 +4,7 @@ import copy
 import importlib
 import importlib.util
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import redirect_stdout
 from pathlib import Path
 from types import ModuleType
@@ -18,6 +18,7 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 from sharding.config.types import Factory
 from sharding.errors import InputError, did_you_mean
 from sharding.graph.stages import layers_needing
+from sharding.graph.state import weights_of
 from sharding.graph.trace import Trace, blaming_the_model
 from sharding.plan.binding import bind_names
 from sharding.plan.outline import Outline, Weight
@@ -83,7 +84,7 @@ def _import(factory: Factory) -> ModuleType:
 def bind_own(model: nn.Module, theta: Theta, wanted: set[str]) -> dict[str, Lazy]:
     """The stored tensors of these state-dict entries. Of tied entries, one is stored, and one is bound."""
     names: dict[int, list[str]] = {}
-    state = model.state_dict(keep_vars=True)
+    state = weights_of(model)
     for name, tensor in state.items():
         names.setdefault(id(tensor), []).append(name)
     groups = [group for group in names.values() if wanted.intersection(group)]
@@ -100,14 +101,14 @@ def bind_own(model: nn.Module, theta: Theta, wanted: set[str]) -> dict[str, Lazy
     return bound
 
 
-def outline_own(model: nn.Module, factory: Factory, theta: Theta, traced: Trace) -> Outline:
-    needed_at = layers_needing(traced)
+def outline_own(model: nn.Module, layers: Sequence[nn.Module], theta: Theta, traced: Trace) -> Outline:
+    needed_at, state = layers_needing(traced), weights_of(model)
     bound = bind_own(model, theta, set(traced.weights))
+    key_of = {state[key]: key for key in bound}
+    in_layers = {tensor for layer in layers for tensor in (*layer.parameters(), *layer.buffers())}
     weights = []
-    for name, value in traced.weights.items():
-        key = next(key for key in bound if traced.weights[key] is value) if name not in bound else name
-        inside = name.startswith(f"{factory.layers}.") and len(needed_at[name]) == 1
-        weights.append(
-            Weight(name, bound[key], (key,), needed_at[name], needed_at[name][0] if inside else None)
-        )
+    for name in traced.weights:
+        key, homes = key_of[state[name]], needed_at[name]
+        layer = homes[0] if state[name] in in_layers and len(homes) == 1 else None
+        weights.append(Weight(name, bound[key], (key,), homes, layer))
     return Outline("custom", traced.layers, tuple(weights), tuple(key for key in theta if key not in bound))

@@ -73,7 +73,7 @@ class Node:
     def operands(self) -> list[Value]:
         return [leaf for leaf in leaves(self.arguments.values()) if isinstance(leaf, Value)]
 
-    def with_arguments(self, **changes: Any) -> Node:
+    def with_arguments(self, /, **changes: Any) -> Node:
         return replace(self, arguments={**self.arguments, **changes})
 
 

@@ -93,8 +93,7 @@ def _layer_norm(
     *_: Any,
 ) -> Tensor:
     centred = x.float() - x.float().mean(list(range(-len(shape), 0)), keepdim=True)
-    result = _rms_norm(centred, shape, weight, eps)
-    return (result if bias is None else result + bias).to(x.dtype)
+    return _affine(_rms_norm(centred, shape, None, eps), weight, bias).to(x.dtype)
 
 
 def _rms_norm(
@@ -103,7 +102,55 @@ def _rms_norm(
     wide = x.float()
     spread = (wide * wide).mean(list(range(-len(shape), 0)), keepdim=True)
     result = wide * (spread + (torch.finfo().eps if eps is None else eps)).rsqrt()
-    return (result if weight is None else result * weight).to(x.dtype)
+    return _affine(result, weight, None).to(x.dtype)
+
+
+def _batch_norm(
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    mean: Tensor | None,
+    variance: Tensor | None,
+    training: bool,
+    _: float,
+    eps: float,
+    *__: Any,
+) -> Tensor:
+    by_channel = [-1, *[1] * (x.dim() - 2)]
+    if training or mean is None or variance is None:
+        variance, mean = torch.var_mean(x.float(), [0, *range(2, x.dim())], correction=0)
+    result = (x.float() - mean.view(by_channel)) * (variance.float() + eps).rsqrt().view(by_channel)
+    return _affine(result, *(None if it is None else it.view(by_channel) for it in (weight, bias))).to(
+        x.dtype
+    )
+
+
+def _group_norm(
+    x: Tensor,
+    groups: int,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+    *_: Any,
+) -> Tensor:
+    rows = x.reshape(x.shape[0], groups, -1)
+    result, by_channel = (
+        _layer_norm(rows.float(), rows.shape[-1:], eps=eps).view(x.shape),
+        [-1, *[1] * (x.dim() - 2)],
+    )
+    return _affine(result, *(None if it is None else it.view(by_channel) for it in (weight, bias))).to(
+        x.dtype
+    )
+
+
+def _affine(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
+    scaled = x if weight is None else x * weight
+    return scaled if bias is None else scaled + bias
+
+
+def _softmax(x: Tensor, dim: int, half_to_float: bool) -> Tensor:
+    shares = (x.float() - x.float().amax(dim, keepdim=True)).exp()
+    return (shares / shares.sum(dim, keepdim=True)).to(torch.float32 if half_to_float else x.dtype)
 
 
 def _split(x: Tensor, sizes: Sequence[int], dim: int = 0) -> list[Tensor]:
@@ -133,6 +180,12 @@ _OWN: dict[Op, Callable[..., Any]] = {
     aten.scaled_dot_product_attention.default: _attention,
     aten.layer_norm.default: _layer_norm,
     aten.rms_norm.default: _rms_norm,
+    aten.batch_norm.default: _batch_norm,
+    aten.group_norm.default: _group_norm,
+    aten._softmax.default: _softmax,
+    aten.pow.Tensor_Scalar: lambda x, power: (
+        x * x if x.is_floating_point() and power == 2 else NotImplemented
+    ),
     aten.split_with_sizes.default: _split,
     aten.full_like.default: _filled_like,
     aten.empty_like.default: _filled_like,

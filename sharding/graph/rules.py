@@ -45,7 +45,8 @@ def _follow_a_split(node: Node, rank: Rank) -> bool:
         placement = replace(split, dim=fate) if isinstance(fate, int) else Partial()
         if node.op is aten.expand.default:
             arguments["size"] = list(rank.local_shape(node.results[0].shape, placement))
-        rank.emit(node, arguments, placement, leader)
+        cause = next(value for other, value, own in splits if own == wanted.get(other))
+        rank.emit(node, arguments, placement, cause)
         return True
     return False
 

@@ -4,7 +4,6 @@ import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from typing import Any
 from unittest.mock import patch
 
 import torch
@@ -19,6 +18,7 @@ from sharding.graph.program import Program, Value, needed_for
 from sharding.graph.recorder import Recorder
 from sharding.graph.sites import innermost, refusal
 from sharding.graph.sizes import DYNAMIC_HINT, Point, Sizes, describe
+from sharding.graph.state import weights_replaced
 
 
 @dataclass(frozen=True)
@@ -65,16 +65,16 @@ def _trace(subject: Subject, dtype: torch.dtype, branch_at: Point | None = None)
     recorder = Recorder(sizes)
     scope = recorder.scope
 
-    def declare(shape: Sequence[Any], stored: torch.dtype, is_state: bool) -> Tensor:
-        blank = torch.empty(shape, dtype=dtype if stored.is_floating_point else stored, device="meta")
+    def declare(_: list[str], weight: Tensor) -> Tensor:
+        blank = torch.empty(
+            weight.shape, dtype=dtype if weight.is_floating_point() else weight.dtype, device="meta"
+        )
         tensor = FakeTensor(fakes, blank, torch.device("cpu"))
-        scope.bind(tensor, recorder.value_like(blank), is_state)
+        scope.bind(tensor, recorder.value_like(blank), is_state=True)
         return tensor
 
     with torch.inference_mode(), enable_python_dispatcher(), ExitStack() as changes:
-        weights = changes.enter_context(
-            _weights_replaced(subject.module, lambda t: declare(t.shape, t.dtype, True))
-        )
+        weights = changes.enter_context(weights_replaced(subject.module, declare))
         changes.enter_context(_layers_replaced(subject.layers, LayerCalls(recorder)))
         changes.enter_context(sizes.watching_branches())
         # Libraries skip their data-dependent shortcuts under these flags, as they do for torch.export.
@@ -104,31 +104,6 @@ def _trace(subject: Subject, dtype: torch.dtype, branch_at: Point | None = None)
 
 def _floats_as(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     return tensor.to(dtype) if tensor.is_floating_point() else tensor
-
-
-@contextmanager
-def _weights_replaced(
-    model: nn.Module, replacement: Callable[[Tensor], Tensor]
-) -> Iterator[dict[str, Tensor]]:
-    """Swap every entry of the state dict. A tied weight keeps one replacement under all its names."""
-    by_name: dict[str, Tensor] = {}
-    by_identity: dict[int, Tensor] = {}
-    slots: list[tuple[dict[str, Any], str, str, Tensor]] = [
-        (store, key, f"{path}.{key}" if path else key, tensor)
-        for path, module in model.named_modules(remove_duplicate=False)
-        for store in (module._parameters, module._buffers)
-        for key, tensor in store.items()
-        if tensor is not None and key not in module._non_persistent_buffers_set
-    ]
-    try:
-        for store, key, name, tensor in slots:
-            if id(tensor) not in by_identity:
-                by_identity[id(tensor)] = replacement(tensor)
-            store[key] = by_name[name] = by_identity[id(tensor)]
-        yield by_name
-    finally:
-        for store, key, _, tensor in slots:
-            store[key] = tensor
 
 
 @contextmanager

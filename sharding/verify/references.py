@@ -1,9 +1,9 @@
 """What the unsharded float32 model gives for each trial: its outputs, and what its layers return."""
 
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, redirect_stdout
-from functools import partial
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -22,13 +22,20 @@ from sharding.models.build import build_model
 from sharding.models.paging import PAGE_SIZE, pages_for
 from sharding.models.settings import read_settings
 from sharding.plan.binding import outline_family
-from sharding.theta import Theta
+from sharding.theta import Lazy, Theta
 from sharding.theta.layout import Array
-from sharding.verify.streaming import as_torch, attach
+from sharding.verify.streaming import as_torch, streamed
 from sharding.verify.transformers_model import load_with_transformers
 from sharding.verify.trials import Trial
 
 Expected = dict[str, Array]
+
+
+@dataclass(frozen=True)
+class _Reference:
+    model: nn.Module
+    layers: Sequence[nn.Module]
+    weights: Mapping[str, Lazy]  # those that the model does not hold itself
 
 
 def expected_of_decoder(
@@ -37,8 +44,9 @@ def expected_of_decoder(
     """Each trial's rows are run from their first token, so the reference keeps no cache between calls."""
     ends = torch.from_numpy(np.concatenate([it.inputs["start"] + it.inputs["count"] for it in trials]))
     rows = torch.from_numpy(tokens).repeat(len(trials), 1)
-    model, layers = _family(theta, reference)
-    with _watching(bundle, layers) as seen:
+    subject = _family(theta, reference)
+    model = subject.model
+    with _watching(bundle, subject) as seen:
         if reference == "transformers":
             logits = model(input_ids=rows.long(), use_cache=False).logits[torch.arange(len(ends)), ends - 1]
         else:
@@ -46,7 +54,7 @@ def expected_of_decoder(
             table = torch.arange(len(rows) * pages_for(rows.shape[1]), dtype=torch.int32).view(len(rows), -1)
             empty = torch.zeros(table.numel(), 2, settings.kv_heads, PAGE_SIZE, settings.head_dim)
             total = {"total": ends} if settings.refill_at else {}
-            logits, _ = model(rows, torch.zeros_like(ends), ends, table, [empty] * len(layers), **total)
+            logits, _ = model(rows, torch.zeros_like(ends), ends, table, [empty] * settings.layers, **total)
     expected = []
     for number, trial in enumerate(trials):
         own = np.arange(len(tokens)) + number * len(tokens)
@@ -59,35 +67,29 @@ def expected_of_decoder(
 def expected_of_forward(
     bundle: Bundle, theta: Theta, reference: str, trials: Sequence[Trial], allow_code: bool
 ) -> list[Expected]:
-    run: Callable[[dict[str, Tensor]], Mapping[str, Tensor]]
-    if bundle.manifest.model.factory:
-        model, layers = _own(bundle, theta, reference, allow_code)
-        run = partial(run_own, model)
-    else:
-        model, layers = _family(theta, reference)
-
-        def run(inputs: dict[str, Tensor]) -> Mapping[str, Tensor]:
-            outputs: Mapping[str, Tensor] = model(**{name: tensor.long() for name, tensor in inputs.items()})
-            return outputs
-
+    is_own = bundle.manifest.model.factory is not None
+    subject = _own(bundle, theta, reference, allow_code) if is_own else _family(theta, reference)
     expected = []
     for trial in trials:
-        with _watching(bundle, layers) as seen:
-            outputs = run({name: as_torch(array.copy()) for name, array in trial.inputs.items()})
+        with _watching(bundle, subject) as seen:
+            inputs = {name: as_torch(array.copy()) for name, array in trial.inputs.items()}
+            outputs = run_own(
+                subject.model, inputs if is_own else {name: it.long() for name, it in inputs.items()}
+            )
             expected.append(seen | {name: tensor.clone().numpy() for name, tensor in outputs.items()})
     return expected
 
 
-def _family(theta: Theta, reference: str) -> tuple[nn.Module, list[nn.Module]]:
+def _family(theta: Theta, reference: str) -> _Reference:
     settings = read_settings(theta.config)
     if reference == "transformers":
-        return load_with_transformers(theta, settings)
+        return _Reference(*load_with_transformers(theta, settings), {})
     model = build_model(settings)
-    attach(model, {weight.name: weight.tensor for weight in outline_family(theta).weights})
-    return model, list(model.get_submodule(settings.layers_path).children())
+    weights = {weight.name: weight.tensor for weight in outline_family(theta).weights}
+    return _Reference(model, list(model.get_submodule(settings.layers_path).children()), weights)
 
 
-def _own(bundle: Bundle, theta: Theta, reference: str, allow_code: bool) -> tuple[nn.Module, list[nn.Module]]:
+def _own(bundle: Bundle, theta: Theta, reference: str, allow_code: bool) -> _Reference:
     if reference == "transformers":
         hint = "leave --reference out: your own module, unsharded, is the reference"
         raise InputError("--reference transformers is for the built-in families", hint=hint)
@@ -97,15 +99,16 @@ def _own(bundle: Bundle, theta: Theta, reference: str, allow_code: bool) -> tupl
     factory = Factory(source, recorded.function, recorded.layers, ())
     model = build_own(factory, theta.config, allow_code)
     stored = bundle.manifest.weights.tensors
-    attach(model, bind_own(model, theta, {key for key in theta if stored.keys() & theta[key].stored_keys}))
-    return model, repeated_layers(model, factory)
+    weights = bind_own(model, theta, {key for key in theta if stored.keys() & theta[key].stored_keys})
+    return _Reference(model, repeated_layers(model, factory), weights)
 
 
 @contextmanager
-def _watching(bundle: Bundle, layers: Sequence[nn.Module]) -> Iterator[Expected]:
+def _watching(bundle: Bundle, subject: _Reference) -> Iterator[Expected]:
     """While a model runs, note those of its layers' results that some stage hands on."""
     wanted = {spec.name for stage in bundle.manifest.stages for spec in stage.results}
     seen: Expected = {}
+    layers = subject.layers
     turns = {layer: [at for at, other in enumerate(layers) if other is layer] for layer in layers}
 
     def note(layer: nn.Module, _: Any, result: Any) -> None:
@@ -115,6 +118,7 @@ def _watching(bundle: Bundle, layers: Sequence[nn.Module]) -> Iterator[Expected]
                 seen[name] = tensor.clone().numpy()
 
     with torch.inference_mode(), redirect_stdout(sys.stderr), blaming_the_model(), ExitStack() as hooks:
+        hooks.enter_context(streamed(subject.model, subject.weights))
         for layer in turns:
             hooks.enter_context(layer.register_forward_hook(note))
         yield seen

@@ -1,6 +1,7 @@
 """A torch model whose weights are read as each operator needs them, so it may be larger than memory."""
 
 from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from typing import Any, Self
 
 import numpy as np
@@ -8,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
+from sharding.graph.state import weights_replaced
 from sharding.theta import Lazy
 from sharding.theta.layout import Array
 
@@ -32,18 +34,16 @@ class _OnDisk(Tensor):
         return func(*args, **kwargs)
 
 
-def attach(model: nn.Module, weights: Mapping[str, Lazy]) -> None:
+def streamed(model: nn.Module, weights: Mapping[str, Lazy]) -> AbstractContextManager[object]:
     """Stand these tensors in for the state-dict entries of their names, and for any tied to those."""
-    state = model.state_dict(keep_vars=True)
-    with torch.inference_mode():
-        stand_ins = {
-            id(state[name]): _OnDisk(
-                tensor, torch.float32 if state[name].is_floating_point() else state[name].dtype
+
+    def stand_in(names: list[str], entry: Tensor) -> Tensor:
+        stored = next((weights[name] for name in names if name in weights), None)
+        with torch.inference_mode():
+            return (
+                _OnDisk(stored, torch.float32 if entry.is_floating_point() else entry.dtype)
+                if stored
+                else entry
             )
-            for name, tensor in weights.items()
-        }
-    for name, entry in state.items():
-        path, _, key = name.rpartition(".")
-        owner = model.get_submodule(path)
-        store: dict[str, Any] = owner._parameters if key in owner._parameters else owner._buffers
-        store[key] = stand_ins.get(id(entry), entry)
+
+    return weights_replaced(model, stand_in)

@@ -5,28 +5,50 @@ from collections.abc import Sequence
 from sharding.compiler.kernels.cpu_attention import Attention, queries_per_tile
 from sharding.compiler.kernels.cpu_products import Product, block_size
 from sharding.compiler.kernels.executable import Executables, Kernel, VectorUnit, blocks
-from sharding.compiler.kernels.interface import Rows, Scoring
+from sharding.compiler.kernels.formula import Formula, Place, Reader
+from sharding.compiler.kernels.interface import Rows, Scoring, multiply_with_linalg
 from sharding.compiler.mlir import Size, Tensor, Value, static
 from sharding.compiler.stored import Stored
 from sharding.models.paging import PAGE_SIZE
 
 ROWS_PER_WORKGROUP = 132  # a multiple of every tile's height
 CHOICES_PER_SCAN = 1024
+ELEMENTS_PER_WORKGROUP = 16384
+TYPICAL_ROW = 256  # of a dynamic length
 
 
 class CpuKernels:
+    threads_per_row = 1
+
     def __init__(self, unit: VectorUnit) -> None:
-        self.unit = unit
-        self.executables = Executables(together="kernels")
+        self._unit = unit
+        self._executables = Executables(together="kernels")
 
     def definitions(self) -> str:
-        return self.executables.text()
+        return self._executables.text()
+
+    def evaluate(self, formula: Formula, result: Tensor) -> Tensor:
+        """A workgroup takes some rows, and goes along each in vectors."""
+        kernel, (*leading, columns) = Kernel(), formula.shape
+        code, target = kernel.code, kernel.buffer(result)
+        share = max(1, ELEMENTS_PER_WORKGROUP // (columns if isinstance(columns, int) else TYPICAL_ROW))
+        first = kernel.workgroup(0) * share
+
+        def store(place: Place, value: Value, nothing: Value) -> Value:
+            target[place.indices] = value
+            return nothing
+
+        with code.each(first, (first + share).min(code.product(target.shape[:-1]))) as row:
+            Reader(kernel, self._unit.lanes).along(
+                formula, row.unravel(target.shape[:-1]), store, [code.index(0)] * 2
+            )
+        return self._executables.launch("rows", kernel, [blocks(result.code.product(leading), share)], result)
 
     def project(self, x: Tensor, weight: Stored) -> Tensor:
         kernel, caller = Kernel(), x.code
         outputs = weight.shape[1 if weight.transposed else 0]
         result = caller.fresh_tensor((x.shape[0], outputs), "f32")
-        if weight.quantization is None and not weight.transposed and static(outputs) >= self.unit.lanes:
+        if weight.quantization is None and not weight.transposed and static(outputs) >= self._unit.lanes:
             # With the number of outputs as an argument, all weights of one row length share a kernel.
             kernel.buffer(weight.parts["values"], (caller.index(outputs), weight.shape[1]))
             kernel.buffer(result, (x.shape[0], caller.index(outputs)))
@@ -34,8 +56,11 @@ class CpuKernels:
         first = kernel.workgroup(1) * ROWS_PER_WORKGROUP
         count = (kernel.code.index(kernel.size(x.shape[0])) - first).min(ROWS_PER_WORKGROUP)
         product.multiply(count, lambda at: (first + at,) * 2)
-        grid = (blocks(outputs, block_size(weight, self.unit)), blocks(x.shape[0], ROWS_PER_WORKGROUP))
-        return self.executables.launch("project", kernel, grid, result)
+        grid = (blocks(outputs, block_size(weight, self._unit)), blocks(x.shape[0], ROWS_PER_WORKGROUP))
+        return self._executables.launch("project", kernel, grid, result)
+
+    def multiply_batches(self, left: Tensor, right: Tensor) -> Tensor:
+        return multiply_with_linalg(left, right)
 
     def project_by_expert(self, x: Tensor, chosen: Tensor, weight: Stored, shared_by: int) -> Tensor:
         """A workgroup gathers the rows that chose its expert, so an expert that none chose is never read."""
@@ -53,18 +78,18 @@ class CpuKernels:
             last = (first + CHOICES_PER_SCAN).min(choices.shape[0])
             (count,) = code.loop(first, last, 1, note, [code.index(0)])
             product.multiply(count, lambda at: (own[at,].to_index() // shared_by, own[at,].to_index()))
-        return self.executables.launch(
-            "experts", kernel, (blocks(outputs, block_size(weight, self.unit)), experts), result
+        return self._executables.launch(
+            "experts", kernel, (blocks(outputs, block_size(weight, self._unit)), experts), result
         )
 
     def _product(
         self, kernel: Kernel, weight: Stored, expert: tuple[Value, ...], x: Tensor, result: Tensor
     ) -> Product:
-        block, target = block_size(weight, self.unit), kernel.buffer(result)
+        block, target = block_size(weight, self._unit), kernel.buffer(result)
         first = kernel.workgroup(0) * block
         parts = {role: kernel.buffer(part) for role, part in weight.parts.items()}
         last = (first + block).min(target.shape[1])
-        return Product(kernel.code, self.unit, weight, parts, expert, kernel.buffer(x), target, first, last)
+        return Product(kernel.code, self._unit, weight, parts, expert, kernel.buffer(x), target, first, last)
 
     def write_cache(self, cache: Tensor, keys: Tensor, values: Tensor, rows: Rows) -> Tensor:
         kernel, (batch, length, heads, head_dim) = Kernel(), keys.shape
@@ -75,7 +100,7 @@ class CpuKernels:
             for half, source in enumerate((keys, values)):
                 stored = kernel.buffer(source).vector((row, token, head, 0), static(head_dim))
                 kernel.buffer(cache)[page, half, head, (start + token) % PAGE_SIZE, 0] = stored
-        return self.executables.launch(
+        return self._executables.launch(
             "write_cache", kernel, (blocks(length, PAGE_SIZE), batch), cache, in_place=True
         )
 
@@ -83,12 +108,12 @@ class CpuKernels:
         self, queries: Tensor, cache: Tensor, kv_head_of: Tensor, rows: Rows, scoring: Scoring
     ) -> Tensor:
         kernel, (batch, length, heads, head_dim) = Kernel(), queries.shape
-        tile, row, head = queries_per_tile(self.unit), kernel.workgroup(2), kernel.workgroup(1)
+        tile, row, head = queries_per_tile(self._unit), kernel.workgroup(2), kernel.workgroup(1)
         result = queries.code.fresh_tensor(queries.shape, queries.element)
         start, count = _of_row(kernel, row, [rows.start, rows.count])
         attention = Attention(
             kernel,
-            self.unit,
+            self._unit,
             scoring,
             static(head_dim),
             queries=kernel.buffer(queries),
@@ -101,7 +126,7 @@ class CpuKernels:
             start=start,
         )
         attention.attend(kernel.workgroup(0) * tile, count)
-        return self.executables.launch("attend", kernel, (blocks(length, tile), heads, batch), result)
+        return self._executables.launch("attend", kernel, (blocks(length, tile), heads, batch), result)
 
 
 def _of_row(kernel: Kernel, row: Size, tensors: Sequence[Tensor]) -> list[Value]:

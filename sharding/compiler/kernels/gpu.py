@@ -1,10 +1,11 @@
-"""The kernels for any GPU. IREE schedules plain products; the rest give each thread one result."""
+"""The kernels for any GPU. Each thread computes one result, and none relies on a subgroup's size."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 from sharding.compiler.kernels.executable import Executables, Kernel, blocks
-from sharding.compiler.kernels.interface import LOWEST, Rows, Scoring
+from sharding.compiler.kernels.formula import Formula, Place, Reader
+from sharding.compiler.kernels.interface import LOWEST, Rows, Scoring, multiply_with_linalg
 from sharding.compiler.mlir import Size, Tensor, Value
 from sharding.compiler.stored import Stored
 from sharding.models.paging import PAGE_SIZE
@@ -19,20 +20,42 @@ _AS_WRITTEN = (
 
 
 class GpuKernels:
-    def __init__(self) -> None:
+    threads_per_row = 32
+
+    def __init__(self, has_tuned_products: bool) -> None:
+        self._has_tuned_products = has_tuned_products  # IREE does, for this kind of GPU
         self._executables = Executables(attributes=_AS_WRITTEN)
 
     def definitions(self) -> str:
         return self._executables.text()
 
+    def evaluate(self, formula: Formula, result: Tensor) -> Tensor:
+        kernel = _new_kernel(result)
+        with _each_element(kernel, formula.shape) as indices:
+            for start, stop in Reader(kernel, 0).sections_of(formula):
+                inside = indices[-1].compare("uge", start) & indices[-1].compare("ult", stop)
+                with kernel.code.when(inside), kernel.code.postponed():
+                    kernel.buffer(result)[indices] = Reader(kernel, 0).read(formula, Place(indices, 0, start))
+        return self._executables.launch("elements", kernel, _grid(result, formula.shape), result)
+
     def project(self, x: Tensor, weight: Stored) -> Tensor:
         shape = (x.shape[0], weight.shape[1 if weight.transposed else 0])
-        if weight.quantization:
+        if weight.quantization or not self._has_tuned_products:
             return self._fill(
                 "project", x, shape, lambda kernel, row, output: _dot(kernel, x, row, weight, [output])
             )
         formula, operands = "mk,kn->mn" if weight.transposed else "mk,nk->mn", [x, weight.parts["values"]]
         return x.code.einsum(formula, operands, shape, "f32", lambda _, a, b, total: total + a * b.to_f32())
+
+    def multiply_batches(self, left: Tensor, right: Tensor) -> Tensor:
+        if self._has_tuned_products or left.element.startswith("i"):
+            return multiply_with_linalg(left, right)
+
+        def product(kernel: Kernel, batch: Value, row: Value, column: Value) -> Value:
+            a, b = kernel.buffer(left), kernel.buffer(right)
+            return kernel.code.sum(a.shape[2], lambda at: a[batch, row, at] * b[batch, at, column])
+
+        return self._fill("multiply", left, (*left.shape[:2], right.shape[2]), product)
 
     def project_by_expert(self, x: Tensor, chosen: Tensor, weight: Stored, shared_by: int) -> Tensor:
         def product(kernel: Kernel, choice: Value, output: Value) -> Value:
@@ -130,4 +153,10 @@ def _position(kernel: Kernel, rows: Rows, row: Value, token: Value) -> tuple[Val
 
 def _dot(kernel: Kernel, x: Tensor, row: Value, weight: Stored, output: Sequence[Value]) -> Value:
     parts = {role: kernel.buffer(part) for role, part in weight.parts.items()}
-    return kernel.code.sum(x.shape[1], lambda at: kernel.buffer(x)[row, at] * weight.at([*output, at], parts))
+
+    def term(at: Value) -> Value:
+        return kernel.buffer(x)[row, at] * weight.at(
+            [at, *output] if weight.transposed else [*output, at], parts
+        )
+
+    return kernel.code.sum(x.shape[1], term)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Protocol
 
+from sharding.compiler.kernels.formula import Formula
 from sharding.compiler.mlir import Tensor, Value
 from sharding.compiler.stored import Stored
 
@@ -38,11 +39,18 @@ class Scoring:
 class Kernels(Protocol):
     """See `sharding.models.ops` for what they mean. Products take and give float32."""
 
+    threads_per_row: int  # how many should share the work of summing a row
+
+    def evaluate(self, formula: Formula, result: Tensor) -> Tensor:
+        """Fill `result`, which has the formula's shape of one or more dimensions."""
+
     def definitions(self) -> str:
         """What the module must hold for the operations written so far."""
 
     def project(self, x: Tensor, weight: Stored) -> Tensor:
         """x [rows, inputs] by a weight [outputs, inputs]."""
+
+    def multiply_batches(self, left: Tensor, right: Tensor) -> Tensor: ...
 
     def project_by_expert(self, x: Tensor, chosen: Tensor, weight: Stored, shared_by: int) -> Tensor:
         """Row p is x[p // shared_by] by expert chosen[p]. It is undefined where that is negative."""
@@ -52,3 +60,13 @@ class Kernels(Protocol):
     def attend(
         self, queries: Tensor, cache: Tensor, kv_head_of: Tensor, rows: Rows, scoring: Scoring
     ) -> Tensor: ...
+
+
+def multiply_with_linalg(left: Tensor, right: Tensor) -> Tensor:
+    """[batch, m, k] by [batch, k, n], as IREE schedules it. Floats give float32."""
+
+    def add(_: object, a: Value, b: Value, total: Value) -> Value:
+        return total + (a.to_f32() * b.to_f32() if total.is_float else a * b)
+
+    element = left.element if left.element.startswith("i") else "f32"
+    return left.code.einsum("bmk,bkn->bmn", [left, right], (*left.shape[:2], right.shape[2]), element, add)

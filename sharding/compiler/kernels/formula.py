@@ -1,16 +1,15 @@
-"""Chains of cheap operators as one CPU kernel, which goes along the rows of its result in vectors."""
+"""Chains of cheap operators, kept as formulas until one kernel computes them all."""
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
-from sharding.compiler.kernels.executable import Executables, Kernel, blocks
+from sharding.compiler.kernels.executable import Kernel
 from sharding.compiler.mlir import Size, Tensor, Value
 
-ELEMENTS_PER_WORKGROUP = 16384
-TYPICAL_ROW = 256  # of a dynamic length
+
+COSTLY = 8  # the cost of a loop or of a transcendental function
 
 
 @dataclass(frozen=True)
@@ -45,7 +44,7 @@ class Formula:
 @dataclass
 class Reader:
     kernel: Kernel
-    lanes: int
+    lanes: int  # 0 on a GPU
     _known: dict[tuple[Formula, Place], Value] = field(default_factory=dict)
     _of_row: dict[tuple[Formula, tuple[Size, ...]], Value] = field(default_factory=dict)
 
@@ -55,6 +54,14 @@ class Reader:
         if (formula, place) not in self._known:
             self._known[formula, place] = formula.compute(self, place)
         return self._known[formula, place]
+
+    def nested(self) -> Reader:
+        """For the inside of a loop or a branch, whose values are gone after it."""
+        return replace(self, _known={})
+
+    def sections_of(self, formula: Formula) -> list[tuple[int, Size]]:
+        starts = [0, *sorted(formula.sections)]
+        return list(zip(starts, [*starts[1:], self.kernel.size(formula.shape[-1])], strict=True))
 
     def once_per_row(self, formula: Formula, row: tuple[Size, ...], compute: Callable[[], Value]) -> Value:
         """Computed before the loop along the row in which it is asked for."""
@@ -72,17 +79,15 @@ class Reader:
     ) -> list[Value]:
         """Call `step(place, values, running)` over a row. `carried` starts it for vectors and for scalars."""
         code, running = self.kernel.code, list(carried)
-        edges = [0, *sorted(formula.sections), self.kernel.size(formula.shape[-1])]
-        for start, stop in itertools.pairwise(edges):
-            assert isinstance(start, int)
-            whole = (stop - start) // self.lanes * self.lanes + start
+        for start, stop in self.sections_of(formula):
+            whole = (stop - start) // self.lanes * self.lanes + start if self.lanes else start
             for kind, (first, last, lanes) in enumerate([(start, whole, self.lanes), (whole, stop, 0)]):
 
                 def body(
                     column: Value, so_far: list[Value], lanes: int = lanes, start: int = start
                 ) -> list[Value]:
                     place = Place((*row, column), lanes, start)
-                    value = replace(self, _known={}).read(formula, place)
+                    value = self.nested().read(formula, place)
                     return [step(place, spread(value, lanes), so_far[0])]
 
                 if first != last:
@@ -93,19 +98,3 @@ class Reader:
 
 def spread(value: Value, lanes: int) -> Value:
     return value.broadcast(lanes) if lanes and not value.lanes else value
-
-
-def evaluate(formula: Formula, result: Tensor, executables: Executables, lanes: int) -> Tensor:
-    """Launch a kernel that fills `result`, which has the formula's shape."""
-    kernel, (*leading, columns) = Kernel(), formula.shape
-    code, target = kernel.code, kernel.buffer(result)
-    share = max(1, ELEMENTS_PER_WORKGROUP // (columns if isinstance(columns, int) else TYPICAL_ROW))
-    first = kernel.workgroup(0) * share
-
-    def store(place: Place, value: Value, nothing: Value) -> Value:
-        target[place.indices] = value
-        return nothing
-
-    with code.each(first, (first + share).min(code.product(target.shape[:-1]))) as number:
-        Reader(kernel, lanes).along(formula, number.unravel(target.shape[:-1]), store, [code.index(0)] * 2)
-    return executables.launch("rows", kernel, [blocks(result.code.product(leading), share)], result)

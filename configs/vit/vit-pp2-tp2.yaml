@@ -1,0 +1,14 @@
+# yaml-language-server: $schema=../shardc.schema.json
+# A module of your own: transformers' ViT on four devices. It needs --allow-code.
+version: 1
+weights: hf://google/vit-base-patch16-224
+model:
+  factory: net.py:build
+  layers: vit.layers
+  inputs:
+    pixel_values: {shape: [batch, 3, 224, 224], dtype: float32}
+parallel: {pipeline: 2, tensor: 2}
+rules:
+  "*.attention.attention.*": {split: 0, unit: 64}  # queries, keys and values, by whole heads
+  "*.intermediate.dense.*": {split: 0}
+  "*.output.dense.weight": {split: 1, unit: 64}

@@ -1,0 +1,94 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from tests.support.bundles import export
+from tests.support.cli import shardc
+from tests.support.own import X, own_inputs, own_outputs, write_own
+from tests.support.running import assert_close, run_forward
+
+HEADS = {"*.qkv.*": {"split": 0, "parts": 3, "unit": 8}, "*.out.weight": {"split": 1, "unit": 8}}
+WIDTHS = {"*.up.*": {"split": 0}, "*.down.weight": {"split": 1}}
+
+
+@pytest.mark.parametrize(
+    ("name", "layout"),
+    [
+        ("Skips", {"parallel": {"pipeline": 3}}),
+        ("Skips", {"parallel": {"tensor": 3}, "rules": HEADS | {"head.weight": {"split": 0}}}),
+        ("Repeats", {}),
+        ("Mutating", {"parallel": {"pipeline": 2, "tensor": 2}, "rules": WIDTHS}),
+        (
+            "Library",
+            {"parallel": {"tensor": 2}, "rules": {"*.convolve.*": {"split": 0}, "*.matrix": {"split": 0}}},
+        ),
+    ],
+)
+def test_one_bundle_serves_every_size(tmp_path, name, layout):
+    model, config = write_own(tmp_path, name)
+    bundle = export(tmp_path, "model.safetensors", "--allow-code", **config, **layout)
+    for batch, length in [(1, 1), (3, 2), (2, 19), (1, 64)]:
+        inputs = own_inputs(name, batch, length)
+        got, wanted = run_forward(bundle, inputs), own_outputs(model, inputs)
+        assert got.keys() == wanted.keys()
+        for key in wanted:
+            assert_close(got[key], wanted[key])
+    result = shardc("verify", bundle, "--allow-code")
+    assert result.exit_code == 0, result.output
+
+
+def test_iree_run_module_runs_the_stages_from_the_original_file(tmp_path):
+    model, config = write_own(tmp_path, "Plain")
+    bundle = export(tmp_path, "model.safetensors", "--allow-code", **config, parallel={"pipeline": 2})
+    inputs = own_inputs("Plain", 2, 5)
+    np.save(tmp_path / "0.npy", inputs["x"].numpy())
+    for stage in range(2):
+        command = [
+            Path(sys.executable).with_name("iree-run-module"),
+            f"--module={bundle}/device{stage}.vmfb",
+            "--parameters=model=model.safetensors",
+            "--function=forward",
+            f"--input=@{stage}.npy",
+            f"--output=@{stage + 1}.npy",
+        ]
+        subprocess.run(command, cwd=tmp_path, check=True, capture_output=True)
+    assert_close(torch.from_numpy(np.load(tmp_path / "2.npy")), own_outputs(model, inputs)["output"])
+
+
+def test_a_gather_is_reported_with_the_weight_that_caused_it(tmp_path):
+    model, config = write_own(tmp_path, "Plain")
+    rules = {"*.up.*": {"split": 0}, "*.down.weight": {"split": 0}}
+    bundle = export(
+        tmp_path, "model.safetensors", "--allow-code", **config, parallel={"tensor": 2}, rules=rules
+    )
+    result = shardc("export", tmp_path / "plan.yaml", "-o", bundle, "--allow-code", "--json")
+    assert "the split of `blocks.*.up.weight` makes the ranks gather in `Residual.forward`" in result.stderr
+    assert json.loads(result.stdout)["collectives"] == [{"all_gather": 8}]
+    inputs = own_inputs("Plain", 2, 5)
+    assert_close(run_forward(bundle, inputs)["output"], own_outputs(model, inputs)["output"])
+
+
+def test_an_operator_that_iree_cannot_lower_names_the_users_line(tmp_path):
+    write_own(tmp_path, "Plain")
+    (tmp_path / "net.py").write_text(
+        "import torch\n"
+        "from tests.support.zoo import Plain\n"
+        "class Net(Plain):\n"
+        "    def forward(self, x):\n"
+        "        return torch.special.zeta(super().forward(x), x)\n"
+    )
+    config = {
+        "weights": "model.safetensors",
+        "model": {"factory": "net.py:Net", "layers": "blocks", "inputs": X},
+    }
+    (tmp_path / "plan.yaml").write_text(json.dumps(config))
+    result = shardc("export", tmp_path / "plan.yaml", "-o", tmp_path / "bundle", "--allow-code")
+    assert result.exit_code == 3
+    assert "in `Net.forward`, the compiler failed" in result.stderr
+    assert f"--> {tmp_path / 'net.py'}:5" in result.stderr
+    assert not (tmp_path / "bundle").exists()
