@@ -5,7 +5,6 @@ import importlib
 import importlib.util
 import sys
 from collections.abc import Mapping, Sequence
-from contextlib import redirect_stdout
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -35,8 +34,7 @@ def build_own(factory: Factory, config: Mapping[str, Any], allow_code: bool) -> 
             at=factory.at,
             hint="if you trust that code, pass --allow-code",
         )
-    # What the user's code prints must not end up in a JSON document.
-    with redirect_stdout(sys.stderr), blaming_the_model():
+    with blaming_the_model():
         source = _import(factory)
         build = getattr(source, factory.function, None)
         if not callable(build):

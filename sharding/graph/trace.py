@@ -1,8 +1,9 @@
 """From a single-device torch module to a program, with no weights read and no data computed."""
 
+import sys
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, redirect_stdout
 from dataclasses import dataclass
 from unittest.mock import patch
 
@@ -124,7 +125,8 @@ def _layers_replaced(layers: Sequence[nn.Module], calls: LayerCalls) -> Iterator
 def blaming_the_model() -> Iterator[None]:
     """Report a failure in a model's code at its line, with no traceback."""
     try:
-        yield
+        with redirect_stdout(sys.stderr):  # what it prints must not end up in a JSON document
+            yield
     except ShardcError:
         raise
     except (Exception, SystemExit) as error:

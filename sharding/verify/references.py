@@ -1,8 +1,7 @@
 """What the unsharded float32 model gives for each trial: its outputs, and what its layers return."""
 
-import sys
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, redirect_stdout
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -117,7 +116,7 @@ def _watching(bundle: Bundle, subject: _Reference) -> Iterator[Expected]:
             if (name := layer_result_name(index, position)) in wanted:
                 seen[name] = tensor.clone().numpy()
 
-    with torch.inference_mode(), redirect_stdout(sys.stderr), blaming_the_model(), ExitStack() as hooks:
+    with torch.inference_mode(), blaming_the_model(), ExitStack() as hooks:
         hooks.enter_context(streamed(subject.model, subject.weights))
         for layer in turns:
             hooks.enter_context(layer.register_forward_hook(note))
