@@ -66,9 +66,8 @@ def export(
         out.print(f"stage {index}: {f'{listed} per call' if counts else 'no collectives'}")
     devices = sum(len(stage.devices) for stage in plan.stages)
     seconds = time.perf_counter() - began
-    out.print(
-        f"wrote {devices} module{'s' * (devices > 1)} to {output} in {seconds:.1f} s ({done.compiled} compiled)"
-    )
+    modules = f"{devices} module{'s' * (devices > 1)}"
+    out.print(f"wrote {modules} to {output} in {seconds:.1f} s ({done.compiled} compiled)")
 
 
 @click.command()

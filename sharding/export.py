@@ -118,4 +118,4 @@ def _gather_warnings(stages: Sequence[Stage], built: Sequence[BuiltStage]) -> It
         for name, function in stage_built.record.gathers:
             key = stage.weights[name].weight.keys[0] if name in stage.weights else name
             where = f" in `{function}`" if function else ""
-            yield f"the split of `{generalise(key)}` makes the ranks gather{where}: the numbers are right, but it is slow"
+            yield f"the split of `{generalise(key)}` makes the ranks gather{where}, which is right but slow"

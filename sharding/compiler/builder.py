@@ -1,9 +1,8 @@
-"""Compiles each distinct thing once: code for each distinct source, a module for each set of its names."""
+"""Compiles each distinct thing once: code for each distinct source, a module for each directory."""
 
 from __future__ import annotations
 
 import os
-import re
 from collections.abc import Sequence
 from concurrent.futures import Executor, Future
 from importlib import metadata
@@ -11,9 +10,8 @@ from threading import Lock
 from typing import TYPE_CHECKING
 
 from sharding.compiler.cache import CompileCache, key_of
+from sharding.compiler.directory import with_directory
 from sharding.compiler.driver import Compiler
-from sharding.compiler.mlir import quoted
-from sharding.compiler.record import PLACEHOLDER
 from sharding.errors import ShardcError
 
 if TYPE_CHECKING:
@@ -29,12 +27,7 @@ FLAGS = (
     "--iree-llvmcpu-debug-symbols=false",
     "--iree-vm-bytecode-module-strip-source-map",
 )
-_PHASE = "hal"  # by now the machine code is made, and parameters' names are still strings
-
-
-def with_names(text: bytes, names: Sequence[str]) -> bytes:
-    placeholders = re.compile(rb'"%s(\d+)"' % re.escape(PLACEHOLDER.encode()))
-    return placeholders.sub(lambda match: quoted(names[int(match[1])]).encode(), text)
+_PHASE = "hal"  # by now the machine code is made, and the directory is still a string
 
 
 class Builder:
@@ -46,18 +39,18 @@ class Builder:
         self._making_code: dict[str, Lock] = {}
         self.compiled: list[str] = []  # the labels of the modules that no cache had
 
-    def cached(self, digest: str, names: Sequence[str], flags: Sequence[str]) -> Future[bytes] | None:
-        key = self._key(digest, names, flags)
+    def cached(self, digest: str, directory: str, flags: Sequence[str]) -> Future[bytes] | None:
+        key = self._key(digest, directory, flags)
         if key not in self._modules and (module := self._cache.get(key)) is not None:
             self._modules[key] = Future()
             self._modules[key].set_result(module)
         return self._modules.get(key)
 
-    def build(self, source: Source, names: Sequence[str], flags: Sequence[str], label: str) -> Future[bytes]:
-        if module := self.cached(source.digest, names, flags):
+    def build(self, source: Source, directory: str, flags: Sequence[str], label: str) -> Future[bytes]:
+        if module := self.cached(source.digest, directory, flags):
             return module
         self.compiled.append(label)
-        key, code_key = self._key(source.digest, names, flags), self._key(source.digest, None, flags)
+        key, code_key = self._key(source.digest, directory, flags), self._key(source.digest, None, flags)
         making_code = self._making_code.setdefault(code_key, Lock())
 
         def compile_module() -> bytes:
@@ -66,7 +59,7 @@ class Builder:
                     self._code[code_key] = self._cache.get(code_key) or self._make_code(
                         source, flags, label, code_key
                     )
-            named = with_names(self._code[code_key], names)
+            named = with_directory(self._code[code_key], directory)
             module = self._compiler.run(named, [*FLAGS, *flags, f"--compile-from={_PHASE}"], label)
             self._cache.put(key, module)
             return module
@@ -82,8 +75,8 @@ class Builder:
         self._cache.put(key, code)
         return code
 
-    def _key(self, digest: str, names: Sequence[str] | None, flags: Sequence[str]) -> str:
-        return key_of(self._version, digest, names, [*FLAGS, *flags])
+    def _key(self, digest: str, directory: str | None, flags: Sequence[str]) -> str:
+        return key_of(self._version, digest, directory, [*FLAGS, *flags])
 
 
 def _at_its_site(error: ShardcError, source: Source) -> ShardcError:

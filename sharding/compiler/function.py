@@ -1,7 +1,6 @@
 """One MLIR function as it is written: what stands for each value and size of a program."""
 
 from collections import Counter
-from dataclasses import dataclass
 from functools import reduce
 from typing import Any
 
@@ -9,6 +8,7 @@ import sympy
 import torch
 
 from sharding.compiler import mlir
+from sharding.compiler.calls import Reference
 from sharding.compiler.kernels.formula import Formula, Place
 from sharding.compiler.kernels.interface import Kernels
 from sharding.compiler.mlir import Code, Tensor
@@ -16,14 +16,26 @@ from sharding.compiler.stored import Stored
 from sharding.graph.program import Size, Value
 
 ELEMENTS = {
-    **{torch.float32: "f32", torch.float64: "f64", torch.float16: "f16", torch.bfloat16: "bf16"},
-    **{torch.int64: "i64", torch.int32: "i32", torch.int16: "i16", torch.int8: "i8", torch.uint8: "i8"},
+    torch.float32: "f32",
+    torch.float64: "f64",
+    torch.float16: "f16",
+    torch.bfloat16: "bf16",
+    torch.int64: "i64",
+    torch.int32: "i32",
+    torch.int16: "i16",
+    torch.int8: "i8",
+    torch.uint8: "i8",
     torch.bool: "i1",
 }
 
 _ON_INTEGERS = {
-    **{"Add": "addi", "Mul": "muli", "Max": "maxsi", "Min": "minsi"},
-    **{"FloorDiv": "floordivsi", "CleanDiv": "floordivsi", "Mod": "remsi"},
+    "Add": "addi",
+    "Mul": "muli",
+    "Max": "maxsi",
+    "Min": "minsi",
+    "FloorDiv": "floordivsi",
+    "CleanDiv": "floordivsi",
+    "Mod": "remsi",
 }
 _ON_FLOATS = {"Add": "arith.addf", "Mul": "arith.mulf", "Max": "arith.maxnumf", "Min": "arith.minnumf"}
 _ON_FLOATS |= {
@@ -38,14 +50,7 @@ class UnsupportedError(Exception):
     """A node has no lowering. The caller knows where it comes from."""
 
 
-@dataclass(frozen=True)
-class Held:
-    """A cache: the host's own buffer, so that writing to it copies nothing."""
-
-    view: mlir.Value
-
-
-Lowered = Tensor | Stored | Held | Formula
+Lowered = Tensor | Stored | Formula
 
 
 def element_of(dtype: torch.dtype) -> str:
@@ -60,13 +65,13 @@ class Function:
         self.code = Code()
         self.uses: Counter[Value] = Counter()
         self.values: dict[Value, Lowered] = {}
+        self.references: dict[Value, Reference] = {}
         self.sizes: dict[Size, mlir.Value] = {}
 
     def tensor(self, value: Value, element: str | None = None) -> Tensor:
         """The value in memory; a float, on request, in another float type."""
         lowered, own = self.values[value], element_of(value.dtype)
         element = element or own
-        assert not isinstance(lowered, Held)
         if isinstance(lowered, Formula):
             tensor = self.evaluate(lowered, element)
             if element == own:

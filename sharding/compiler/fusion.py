@@ -9,8 +9,8 @@ import torch
 
 from sharding.compiler import mlir
 from sharding.compiler.function import Function, element_of
+from sharding.compiler.kernels.buffer import rounded
 from sharding.compiler.kernels.formula import Formula, Place, Reader, spread
-from sharding.compiler.kernels.executable import rounded
 from sharding.compiler.kernels.reductions import LARGEST, SUM
 from sharding.compiler.pointwise import ARITHMETIC, COMPARISONS, WORKING, cast
 from sharding.compiler.stored import Stored

@@ -5,17 +5,16 @@ from collections.abc import Callable
 import torch
 
 from sharding.compiler import mlir
-from sharding.compiler.function import Function, Held, Lowered, element_of
+from sharding.compiler.calls import VIEW
+from sharding.compiler.function import Function, Lowered, element_of
 from sharding.compiler.kernels.interface import Rows, Scoring
-from sharding.compiler.mlir import Tensor
+from sharding.compiler.mlir import ON_THE_DEVICE, Code, Tensor
 from sharding.compiler.stored import Stored
-from sharding.graph.program import ALL_GATHER, ALL_REDUCE, Node, Op, Value
+from sharding.graph.program import ALL_GATHER, ALL_REDUCE, Constant, Node, Op, Value
 from sharding.graph.rewrites import multiply_batches, project
 from sharding.models.ops import mix_experts, paged_attention, write_cache
 
 aten = torch.ops.aten
-
-VIEW = "!hal.buffer_view"
 
 _UNLESS_RESIZED = {aten.view.default, aten.clone.default, aten.slice.Tensor, aten.expand.default}
 
@@ -36,11 +35,11 @@ def shortcut(function: Function, node: Node) -> Lowered | None:
     return None
 
 
-def import_cache(function: Function, value: Value, held: Held) -> Tensor:
-    """`consume` lets IREE write to the host's buffer, where it would otherwise protect it with a copy."""
-    take = f"hal.tensor.import consume {held.view.name} : {VIEW}"
-    return function.code.tensor(
-        function.shape(value), element_of(value.dtype), lambda it: f"{take} -> {it.sized_type}"
+def constant(code: Code, op: Constant) -> Tensor:
+    element = element_of(op.data.dtype)
+    data = str(op.data.tolist()).lower() if element == "i1" else f'"0x{op.bytes.hex()}"'
+    return code.tensor(
+        op.data.shape, element, lambda it: f"arith.constant dense<{data}> : {it.type}", "outside"
     )
 
 
@@ -116,7 +115,7 @@ def _collective(function: Function, node: Node) -> Tensor:
     given = code.owned(function.tensor(node.operands[0]))
     view = code.value(f"hal.tensor.export {given.name} : {given.sized_type} -> {VIEW}", VIEW)
     answer = code.value(f"util.call @comm.{node.op.name}({view.name}) : ({VIEW}) -> {VIEW}", VIEW)
-    take = f"hal.tensor.import {answer.name} : {VIEW}"
+    take = f"hal.tensor.import {ON_THE_DEVICE} {answer.name} : {VIEW}"
     return code.tensor(shape, given.element, lambda it: f"{take} -> {it.sized_type}", "outside")
 
 

@@ -6,12 +6,6 @@ from typing import Any, Self
 
 from sharding.bundle.manifest import InputSpec, TensorSpec
 
-PLACEHOLDER = "shardc.parameter."
-
-
-def placeholder(number: int) -> str:
-    return f"{PLACEHOLDER}{number}"
-
 
 @dataclass(frozen=True)
 class Slot:

@@ -7,9 +7,9 @@ import torch
 
 from sharding.bundle.manifest import InputSpec, TensorSpec
 from sharding.compiler.kernels.cpu import CpuKernels
-from sharding.compiler.kernels.executable import VectorUnit
 from sharding.compiler.kernels.gpu import GpuKernels
 from sharding.compiler.kernels.interface import Kernels
+from sharding.compiler.kernels.vectors import VectorUnit
 from sharding.compiler.module import Source, write_module
 from sharding.compiler.record import RankRecord, StageRecord
 from sharding.compiler.target import Machine

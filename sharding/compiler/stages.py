@@ -13,14 +13,16 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from sharding.bundle.manifest import Parameter, Piece
-from sharding.compiler.builder import Builder, with_names
+from sharding.compiler.builder import Builder
 from sharding.compiler.cache import CompileCache, key_of
+from sharding.compiler.directory import directory_of, with_directory
 from sharding.compiler.driver import Compiler
 from sharding.compiler.record import Slot, StageRecord
 from sharding.compiler.target import Machine
 from sharding.models.settings import read_settings
 from sharding.plan.types import Stage
 from sharding.prepare import Prepared
+from sharding.theta import Lazy
 
 if TYPE_CHECKING:
     from sharding.compiler.sources import Sources
@@ -83,7 +85,7 @@ def _from_cache(stored: bytes | None, stage: Stage, machine: Machine, builder: B
     record, ranks = StageRecord.decode(stored), []
     for index, rank in enumerate(record.ranks):
         parameters = _parameters(rank.slots, stage, index)
-        module = builder.cached(rank.source, [it.name for it in parameters], machine.flags)
+        module = builder.cached(rank.source, directory_of(parameters), machine.flags)
         if module is None:
             return None
         ranks.append(BuiltRank(parameters, module))
@@ -95,10 +97,12 @@ def _build(sources: Sources, stage: Stage, machine: Machine, builder: Builder, k
     ranks = []
     for device, source in zip(stage.devices, texts, strict=True):
         parameters = _parameters(source.parameters, stage, device.rank)
-        names = [parameter.name for parameter in parameters]
-        module = builder.build(source, names, machine.flags, f"device {device.id}")
+        directory = directory_of(parameters)
+        module = builder.build(source, directory, machine.flags, f"device {device.id}")
         ranks.append(
-            BuiltRank(parameters, module, with_names(source.text.encode(), names) if keep_mlir else None)
+            BuiltRank(
+                parameters, module, with_directory(source.text.encode(), directory) if keep_mlir else None
+            )
         )
     return BuiltStage(record, tuple(ranks))
 
@@ -126,10 +130,8 @@ def _parameters(slots: Sequence[Slot], stage: Stage, rank: int) -> tuple[Paramet
 
 def _stage_key(prepared: Prepared, stage: Stage, machine: Machine) -> str:
     weights = [
-        (name, placed.weight.keys[0], repr(placed.sharded.placement), repr(tensor.quantization))
-        + tuple((role, part.dtype.name, part.shape) for role, part in tensor.parts().items())
+        (name, placed.weight.keys[0], repr(placed.sharded.placement), _form(placed.weight.tensor))
         for name, placed in stage.weights.items()
-        for tensor in [placed.weight.tensor]
     ]
     return key_of(
         _code_digest(),
@@ -140,6 +142,10 @@ def _stage_key(prepared: Prepared, stage: Stage, machine: Machine) -> str:
         repr(stage.caches),
         (machine.flags, machine.lanes, machine.registers),
     )
+
+
+def _form(tensor: Lazy) -> object:
+    return repr(tensor.quantization), [(role, it.dtype.name, it.shape) for role, it in tensor.parts().items()]
 
 
 @cache

@@ -69,7 +69,7 @@ class Stored:
         if self.quantization.per_word == 1:
             return words.cast("extsi", "i32")
         bits = 32 // self.quantization.per_word
-        return (words >> field * bits) & (2**bits - 1)
+        return (words >> field * bits) & ((1 << bits) - 1)
 
     def as_tensor(self) -> Tensor:
         """In the stored float type, or in float32 if it is quantized."""

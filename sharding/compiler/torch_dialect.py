@@ -15,8 +15,16 @@ aten = torch.ops.aten
 
 _HALVES = (torch.float16, torch.bfloat16)
 _DTYPE_NUMBERS = {
-    **{torch.uint8: 0, torch.int8: 1, torch.int16: 2, torch.int32: 3, torch.int64: 4},
-    **{torch.float16: 5, torch.float32: 6, torch.float64: 7, torch.bool: 11, torch.bfloat16: 15},
+    torch.uint8: 0,
+    torch.int8: 1,
+    torch.int16: 2,
+    torch.int32: 3,
+    torch.int64: 4,
+    torch.float16: 5,
+    torch.float32: 6,
+    torch.float64: 7,
+    torch.bool: 11,
+    torch.bfloat16: 15,
 }
 _LISTS = {"List[int]": "int", "List[bool]": "bool", "List[float]": "float", "List[Tensor]": "vtensor"}
 _LISTS |= {"List[Optional[Tensor]]": "optional<vtensor>"}

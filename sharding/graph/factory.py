@@ -9,7 +9,6 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-import numpy as np
 import torch
 from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
@@ -50,7 +49,7 @@ def build_own(factory: Factory, config: Mapping[str, Any], allow_code: bool) -> 
     return model.eval()
 
 
-def _without_data(module: nn.Module, name: str, parameter: nn.Parameter | None) -> nn.Parameter | None:
+def _without_data(module: nn.Module, name: str, parameter: nn.Parameter | None) -> Any:
     if parameter is None or parameter.is_meta:
         return parameter  # a tie stays a tie
     return nn.Parameter(torch.empty_like(parameter, device="meta"), parameter.requires_grad)
@@ -88,13 +87,13 @@ def bind_own(model: nn.Module, theta: Theta, wanted: set[str]) -> dict[str, Lazy
     groups = [group for group in names.values() if wanted.intersection(group)]
     chosen = [next((name for name in group if name in theta), group[0]) for group in groups]
     bound = bind_names(theta, {name: tuple(state[name].shape) for name in chosen})
-    for name, tensor in bound.items():
-        stored = np.dtype(tensor.dtype).name
-        is_float = stored in _FLOATS or tensor.quantization is not None
+    for name, weight in bound.items():
+        stored = weight.dtype.name
+        is_float = stored in _FLOATS or weight.quantization is not None
         if not (is_float if state[name].is_floating_point() else str(state[name].dtype) == f"torch.{stored}"):
             raise InputError(
                 f"`{name}` is stored as {stored}, but the module has it as {state[name].dtype}",
-                hint=f"floats are stored as {', '.join(_FLOATS)}, and other tensors in the module's own dtype",
+                hint=f"floats are stored as {', '.join(_FLOATS)}, other tensors in the module's dtype",
             )
     return bound
 

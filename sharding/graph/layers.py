@@ -38,7 +38,8 @@ class LayerCalls:
 
     def stand_in(self, layer: nn.Module, indices: list[int]) -> Callable[..., Any]:
         """A replacement for the layer's call. One module may stand at several indices of the list."""
-        run, turns = layer._call_impl, iter(indices)
+        run: Callable[..., Any] = layer._call_impl
+        turns = iter(indices)
 
         def call(*args: Any, **kwargs: Any) -> Any:
             if self._inside:
@@ -96,7 +97,7 @@ class LayerCalls:
         return pytree.tree_unflatten(leaves, traced.structure)
 
 
-def _describe_module(layer: nn.Module, numbers: dict[int, int]) -> Iterator[Hashable]:
+def _describe_module(layer: nn.Module, numbers: dict[int, int]) -> Iterator[object]:
     for name, module in layer.named_modules(remove_duplicate=False):
         attributes = {key: item for key, item in vars(module).items() if key not in _MODULE_PARTS}
         if module is layer:

@@ -23,7 +23,7 @@ class Recorder(TorchDispatchMode):
     """Run under inference mode, where `linear` and its kin arrive whole."""
 
     def __init__(self, sizes: Sizes) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.sizes = sizes
         self.scope = Scope()
 

@@ -2,7 +2,7 @@
 
 import itertools
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -82,7 +82,7 @@ class Sizes:
     @contextmanager
     def watching_branches(self) -> Iterator[None]:
         """torch takes sizes to be 2 or more, and would quietly settle `if length > 1` for all of them."""
-        decide = torch.SymBool.__bool__
+        decide: Callable[[torch.SymBool], bool] = torch.SymBool.__bool__
 
         def watched(condition: torch.SymBool) -> bool:
             return self._branch(condition) if is_model_code(sys._getframe(1)) else decide(condition)

@@ -54,7 +54,7 @@ def own_subject(model: nn.Module, factory: Factory, limits: Mapping[str, int]) -
 
 
 def run_own(model: nn.Module, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """A tensor result is named `output`; a dict keeps its keys; a sequence is numbered. Floats are float32."""
+    """A tensor is named `output`; a dict keeps its keys; a sequence is numbered. Floats are float32."""
     results = dict(_named_tensors(model(**inputs), ""))
     if not results:
         raise refusal("its `forward` returns no tensor", None, "return a tensor, or a dict of tensors")

@@ -96,7 +96,9 @@ def mix_experts(x: Tensor, chosen: Tensor, shares: Tensor, gate: Tensor, up: Ten
     for expert in chosen[chosen >= 0].unique().tolist():
         rows, positions, choices = torch.where(chosen == expert)
         tokens = x[rows, positions]
-        inner = functional.silu(functional.linear(tokens, gate[expert])) * functional.linear(tokens, up[expert])
+        inner = functional.silu(functional.linear(tokens, gate[expert])) * functional.linear(
+            tokens, up[expert]
+        )
         weighted = functional.linear(inner, down[expert]).float() * shares[rows, positions, choices, None]
         result.index_put_((rows, positions), weighted.float(), accumulate=True)
     return result.to(x.dtype)

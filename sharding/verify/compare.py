@@ -38,8 +38,9 @@ class Verdict:
     def require(self) -> None:
         if failed := next((check for check in self.checks if not check.ok), None):
             raise CheckError(
-                f"stage {failed.stage} (layers {failed.layers[0]}-{failed.layers[1]}) is the first to diverge: "
-                f"`{failed.result}` of {failed.function} is off by {failed.error:.1e}, past {self.tolerance:g}",
+                f"stage {failed.stage} (layers {failed.layers[0]}-{failed.layers[1]}) is the first to "
+                f"diverge: `{failed.result}` of {failed.function} is off by {failed.error:.1e}, "
+                f"past {self.tolerance:g}",
                 hint="do not use this bundle; a `dtype` of float32 tells rounding from a fault",
             )
 

@@ -24,12 +24,14 @@ class _OnDisk(Tensor):
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     def __new__(cls, stored: Lazy, dtype: torch.dtype) -> Self:
-        tensor: Self = Tensor._make_wrapper_subclass(cls, stored.shape, dtype=dtype, device="cpu")
+        tensor: Self = Tensor._make_wrapper_subclass(
+            cls, stored.shape, dtype=dtype, device=torch.device("cpu")
+        )
         tensor.stored = stored
         return tensor
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         args, kwargs = tree_map_only(cls, lambda weight: as_torch(weight.stored.read()), (args, kwargs or {}))
         return func(*args, **kwargs)
 

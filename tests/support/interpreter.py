@@ -45,7 +45,7 @@ def evaluate(size, sizes):
 
 
 def interpret(program, inputs, sizes):
-    """A generator that yields each collective with its operand, is sent the result, and returns the outputs."""
+    """Yields each collective with its operand, is sent the result, and returns the outputs."""
     known = dict(zip(program.inputs, inputs, strict=True))
     for node in program.nodes:
         arguments = map_leaves(

@@ -4,9 +4,10 @@ from collections.abc import Sequence
 
 from sharding.compiler.kernels.cpu_attention import Attention, queries_per_tile
 from sharding.compiler.kernels.cpu_products import Product, block_size
-from sharding.compiler.kernels.executable import Executables, Kernel, VectorUnit, blocks
+from sharding.compiler.kernels.executable import Executables, Kernel, blocks
 from sharding.compiler.kernels.formula import Formula, Place, Reader
 from sharding.compiler.kernels.interface import Rows, Scoring, multiply_with_linalg
+from sharding.compiler.kernels.vectors import VectorUnit
 from sharding.compiler.mlir import Size, Tensor, Value, static
 from sharding.compiler.stored import Stored
 from sharding.models.paging import PAGE_SIZE

@@ -4,8 +4,10 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from sharding.compiler.kernels.executable import Buffer, Kernel, VectorUnit, add_products, sum_each
+from sharding.compiler.kernels.buffer import Buffer
+from sharding.compiler.kernels.executable import Kernel
 from sharding.compiler.kernels.interface import LOWEST, Scoring
+from sharding.compiler.kernels.vectors import VectorUnit, add_products, sum_each
 from sharding.compiler.mlir import Value
 from sharding.models.paging import PAGE_SIZE
 

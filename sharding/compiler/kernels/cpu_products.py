@@ -4,7 +4,8 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from sharding.compiler.kernels.executable import Buffer, VectorUnit, add_products, sum_each
+from sharding.compiler.kernels.buffer import Buffer
+from sharding.compiler.kernels.vectors import VectorUnit, add_products, sum_each
 from sharding.compiler.mlir import Code, Value, static
 from sharding.compiler.stored import Stored
 

@@ -8,7 +8,6 @@ from dataclasses import dataclass, field, replace
 from sharding.compiler.kernels.executable import Kernel
 from sharding.compiler.mlir import Size, Tensor, Value
 
-
 COSTLY = 8  # the cost of a loop or of a transcendental function
 
 

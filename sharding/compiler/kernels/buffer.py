@@ -1,0 +1,89 @@
+"""The memory that a kernel reads and writes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from sharding.compiler.mlir import Code, Size, Value, names, shaped, static
+
+ROUND_TO_NEAREST = 0x7FFF
+
+
+@dataclass(frozen=True)
+class Buffer:
+    """Memory that a kernel reads and writes. Floats of any width come and go as float32."""
+
+    code: Code
+    name: str
+    shape: tuple[Size, ...]
+    element: str
+    is_bound: bool = True  # or on the stack
+
+    @property
+    def stored(self) -> str:
+        # Shifting the bits of a bfloat16 is exact and is what every vector unit does best.
+        return {"bf16": "i16", "i1": "i8"}.get(self.element, self.element)
+
+    @property
+    def type(self) -> str:
+        if not self.is_bound:
+            return shaped("memref", self.shape, self.stored)
+        # IREE packs tensors into shared buffers, and a GPU kernel finds its own only by this offset.
+        inner = (self.shape[dim + 1 :] for dim in range(len(self.shape)))
+        strides = (
+            "?" if any(isinstance(it, Value) for it in sizes) else str(math.prod(map(static, sizes)))
+            for sizes in inner
+        )
+        layout = f"strided<[{', '.join(strides)}], offset: ?>, #hal.descriptor_type<storage_buffer>"
+        return shaped("memref", self.shape, f"{self.stored}, {layout}")
+
+    def _at(self, indices: Sequence[Size]) -> str:
+        return f"{self.name}[{names(map(self.code.index, indices))}]"
+
+    def __getitem__(self, indices: tuple[Size, ...]) -> Value:
+        return _widened(
+            self.code.value(f"memref.load {self._at(indices)} : {self.type}", self.stored), self.element
+        )
+
+    def __setitem__(self, indices: tuple[Size, ...], value: Value) -> None:
+        value = _narrowed(value, self.element)
+        if value.lanes:
+            self.code.line(f"vector.store {value.name}, {self._at(indices)} : {self.type}, {value.type}")
+        else:
+            self.code.line(f"memref.store {value.name}, {self._at(indices)} : {self.type}")
+
+    def vector(self, indices: Sequence[Size], lanes: int) -> Value:
+        """So many elements from these indices on; with 0 lanes, a scalar."""
+        if not lanes:
+            return self[tuple(indices)]
+        type = f"vector<{lanes}x{self.stored}>"
+        return _widened(
+            self.code.value(f"vector.load {self._at(indices)} : {self.type}, {type}", type), self.element
+        )
+
+    def prefetch(self, indices: Sequence[Size]) -> None:
+        self.code.line(f"memref.prefetch {self._at(indices)}, read, locality<3>, data : {self.type}")
+
+
+def _widened(stored: Value, element: str) -> Value:
+    if element == "bf16":
+        return (stored.cast("extui", "i32") << 16).cast("bitcast", "f32")
+    if element == "i1":
+        return stored.cast("trunci", "i1")
+    return stored.to_f32() if stored.is_float else stored
+
+
+def _narrowed(value: Value, element: str) -> Value:
+    if element == "bf16":
+        bits = value.cast("bitcast", "i32")
+        return ((bits + ((bits >> 16) & 1) + ROUND_TO_NEAREST) >> 16).cast("trunci", "i16")
+    if element == "i1":
+        return value.cast("extui", "i8")
+    return value.from_f32(element) if value.is_float else value
+
+
+def rounded(value: Value, element: str) -> Value:
+    """A float32 with the precision of another float type."""
+    return _widened(_narrowed(value, element), element)
