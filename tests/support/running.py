@@ -32,9 +32,9 @@ def assert_generates_as_transformers(bundle, reference, prompts, new_tokens=6, t
     outputs = load_file(taken)
     assert outputs["tokens"].shape == (len(prompts), new_tokens)
     for prompt, tokens, logits in zip(prompts, outputs["tokens"], outputs["logits"], strict=True):
-        whole = torch.tensor([[*prompt, *tokens[:-1].tolist()]])
-        for got, wanted in zip(logits, model(whole).logits[0, len(prompt) - 1 :], strict=True):
-            assert_close(got, wanted, tolerance)
+        for step, got in enumerate(logits):
+            so_far = torch.tensor([[*prompt, *tokens[:step].tolist()]])
+            assert_close(got, model(so_far, logits_to_keep=1).logits[0, -1], tolerance)
 
 
 def prompts_of(*lengths, vocabulary=101):

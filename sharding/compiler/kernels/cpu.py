@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from sharding.compiler.kernels.cpu_attention import Attention, queries_per_tile
-from sharding.compiler.kernels.cpu_products import Product, block_size
+from sharding.compiler.kernels.cpu_products import Product, block_size, panel_width
 from sharding.compiler.kernels.executable import Executables, Kernel, blocks
 from sharding.compiler.kernels.formula import Formula, Place, Reader
 from sharding.compiler.kernels.interface import Rows, Scoring, multiply_with_linalg
@@ -12,7 +12,7 @@ from sharding.compiler.mlir import Size, Tensor, Value, static
 from sharding.compiler.stored import Stored
 from sharding.models.paging import PAGE_SIZE
 
-ROWS_PER_WORKGROUP = 132  # a multiple of every tile's height
+ROWS_PER_WORKGROUP = 264  # a multiple of every tile's height
 CHOICES_PER_SCAN = 1024
 ELEMENTS_PER_WORKGROUP = 16384
 TYPICAL_ROW = 256  # of a dynamic length
@@ -49,7 +49,11 @@ class CpuKernels:
         kernel, caller = Kernel(), x.code
         outputs = weight.shape[1 if weight.transposed else 0]
         result = caller.fresh_tensor((x.shape[0], outputs), "f32")
-        if weight.quantization is None and not weight.transposed and static(outputs) >= self._unit.lanes:
+        if (
+            weight.quantization is None
+            and not weight.transposed
+            and static(outputs) >= panel_width(self._unit)
+        ):
             # With the number of outputs as an argument, all weights of one row length share a kernel.
             kernel.buffer(weight.parts["values"], (caller.index(outputs), weight.shape[1]))
             kernel.buffer(result, (x.shape[0], caller.index(outputs)))
@@ -57,7 +61,7 @@ class CpuKernels:
         first = kernel.workgroup(1) * ROWS_PER_WORKGROUP
         count = (kernel.code.index(kernel.size(x.shape[0])) - first).min(ROWS_PER_WORKGROUP)
         product.multiply(count, lambda at: (first + at,) * 2)
-        grid = (blocks(outputs, block_size(weight, self._unit)), blocks(x.shape[0], ROWS_PER_WORKGROUP))
+        grid = (self._workgroups(outputs, weight), blocks(x.shape[0], ROWS_PER_WORKGROUP))
         return self._executables.launch("project", kernel, grid, result)
 
     def multiply_batches(self, left: Tensor, right: Tensor) -> Tensor:
@@ -80,17 +84,21 @@ class CpuKernels:
             (count,) = code.loop(first, last, 1, note, [code.index(0)])
             product.multiply(count, lambda at: (own[at,].to_index() // shared_by, own[at,].to_index()))
         return self._executables.launch(
-            "experts", kernel, (blocks(outputs, block_size(weight, self._unit)), experts), result
+            "experts", kernel, (self._workgroups(outputs, weight), experts), result
         )
 
     def _product(
         self, kernel: Kernel, weight: Stored, expert: tuple[Value, ...], x: Tensor, result: Tensor
     ) -> Product:
         block, target = block_size(weight, self._unit), kernel.buffer(result)
-        first = kernel.workgroup(0) * block
+        first, outputs = kernel.workgroup(0) * block, kernel.code.index(target.shape[1])
+        # The last workgroup takes the rest too, so that no two ever write the same output.
+        last = outputs.where((first + 2 * block).compare("ugt", outputs), first + block)
         parts = {role: kernel.buffer(part) for role, part in weight.parts.items()}
-        last = (first + block).min(target.shape[1])
-        return Product(kernel.code, self._unit, weight, parts, expert, kernel.buffer(x), target, first, last)
+        return Product(kernel, self._unit, weight, parts, expert, kernel.buffer(x), target, first, last)
+
+    def _workgroups(self, outputs: Size, weight: Stored) -> int:
+        return max(1, static(outputs) // block_size(weight, self._unit))
 
     def write_cache(self, cache: Tensor, keys: Tensor, values: Tensor, rows: Rows) -> Tensor:
         kernel, (batch, length, heads, head_dim) = Kernel(), keys.shape

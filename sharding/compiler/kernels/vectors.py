@@ -38,3 +38,15 @@ def sum_each(vectors: Sequence[Value]) -> Value:
         low, high = ([lane for lane in lanes if lane // width % 2 == half] for half in (0, 1))
         vectors = [first.shuffle(second, low) + first.shuffle(second, high) for first, second in pairs]
     return vectors[0].shuffle(vectors[0], range(count))
+
+
+def transposed(rows: Sequence[Value]) -> list[Value]:
+    """The columns of a square of vectors. Each round swaps one bit of the row's number with the lane's."""
+    square, size = list(rows), len(rows)
+    for bit in (1 << power for power in range(size.bit_length() - 1)):
+        low = [size + lane - bit if lane & bit else lane for lane in range(size)]
+        for row in (row for row in range(size) if not row & bit):
+            first, second = square[row], square[row + bit]
+            square[row] = first.shuffle(second, low)
+            square[row + bit] = first.shuffle(second, [lane + bit for lane in low])
+    return square
