@@ -9,9 +9,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import ml_dtypes
-import numpy as np
-
 from sharding.bundle.manifest import MANIFEST, VERSION, Device, File, Manifest
 from sharding.errors import InputError
 
@@ -75,7 +72,7 @@ def _not_a_bundle(folder: Path) -> InputError:
 
 
 def _parse(path: Path) -> Manifest:
-    # Imported here so that an export, which only writes manifests, does not wait for it.
+    # Libraries are imported where they are used, so that writing a bundle does not wait for them.
     from pydantic import TypeAdapter, ValidationError
 
     try:
@@ -138,6 +135,9 @@ def _flow_faults(manifest: Manifest) -> Iterator[str]:
 
 
 def _tensor_faults(manifest: Manifest) -> Iterator[str]:
+    import ml_dtypes
+    import numpy as np
+
     dtypes = {spec.dtype for spec in manifest.model.inputs}
     dtypes.update(spec.dtype for stage in manifest.stages for spec in stage.results)
     for device in manifest.devices:

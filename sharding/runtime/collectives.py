@@ -1,6 +1,8 @@
 """The `comm` module that a tensor-parallel module imports, and a meeting place for ranks on threads."""
 
+import ctypes
 import threading
+import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,6 +17,8 @@ Merge = Callable[[Sequence[Array]], Array]
 Exchange = Callable[[Array, Merge], Array]
 
 _FLOAT32 = np.dtype(np.float32)
+_POLL_SECONDS = 300e-6
+_yield_core = ctypes.CDLL(None).sched_yield  # unlike `os.sched_yield`, it lets go of the interpreter's lock
 
 
 class Abandoned(Exception):
@@ -56,6 +60,16 @@ class Collectives:
             raise
 
 
+def _pass(gate: threading.Lock) -> None:
+    """Poll for a moment before sleeping: the others are seldom far behind, and waking takes longer."""
+    deadline = time.perf_counter() + _POLL_SECONDS
+    while time.perf_counter() < deadline:
+        if gate.acquire(blocking=False):
+            return
+        _yield_core()
+    gate.acquire()
+
+
 class Meeting:
     """The last rank to arrive merges the arrays, while their owners wait and so leave them alone."""
 
@@ -77,7 +91,7 @@ class Meeting:
                 self._open_gates()
                 return self._merged
             self._arrays[rank] = array
-        self._gates[rank].acquire()
+        _pass(self._gates[rank])
         if self._abandoned:
             raise Abandoned
         return self._merged

@@ -20,8 +20,6 @@ from sharding.theta.layout import Array, DType
 
 CPU_DRIVERS = ("local-task", "local-sync")
 
-# Between two dispatches of a step a worker would fall asleep, and waking it takes longer than most of them.
-_SPIN_MICROSECONDS = 200
 _REASON_LENGTH = 300
 _ON_DEVICE = int(iree.MemoryType.DEVICE_LOCAL)
 _ON_HOST = iree.MemoryType.HOST_LOCAL | iree.MemoryType.DEVICE_VISIBLE
@@ -59,8 +57,8 @@ def explained(what: str, hint: str | None = None) -> Iterator[None]:
 
 @cache
 def _driver(name: str, threads: int, pool: int) -> Any:
-    with _flags_lock:  # IREE reads these globals as it makes a driver
-        parse_flags(f"--task_topology_group_count={threads}", f"--task_worker_spin_us={_SPIN_MICROSECONDS}")
+    with _flags_lock:  # IREE reads this global as it makes a driver
+        parse_flags(f"--task_topology_group_count={threads}")
         return create_hal_driver(name)
 
 
