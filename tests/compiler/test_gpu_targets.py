@@ -1,0 +1,62 @@
+"""Targets that compile without their hardware. `scripts/compile-matrix` runs the cases marked `matrix`."""
+
+import json
+
+import pytest
+
+from tests.support.bundles import export
+from tests.support.checkpoints import FAMILIES, write_checkpoint
+from tests.support.quantized import write_quantized
+
+# What a module of each kind holds: PTX, a code object for the chip, SPIR-V, Metal source, and Arm code.
+MARKS = {
+    "cuda:sm_90": b".target sm_80",
+    "rocm:gfx942": b"amdgcn-amd-amdhsa",
+    "vulkan:rdna3": b"\x03\x02\x23\x07",
+    "metal": b"#include <metal_stdlib>",
+    "cpu:aarch64": b"embedded-elf-arm_64",
+}
+SAMPLE = {("qwen3_moe", "cuda:sm_90"), ("gpt2", "rocm:gfx942"), ("llama", "metal")}
+CASES = {(family, target) for family in FAMILIES for target in ("cuda:sm_90", "rocm:gfx942")} - SAMPLE
+
+
+def assert_built_for(bundle, *targets):
+    for stage, target in zip(
+        json.loads((bundle / "manifest.json").read_text())["stages"], targets, strict=True
+    ):
+        assert stage["target"]["name"] == target
+        for device in stage["devices"]:
+            assert MARKS[target] in (bundle / device["module"]["name"]).read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("family", "target"),
+    [*sorted(SAMPLE), *(pytest.param(*it, marks=pytest.mark.matrix) for it in sorted(CASES))],
+)
+def test_family(tmp_path, family, target):
+    checkpoint = write_checkpoint(tmp_path / "checkpoint", family, dtype="bfloat16")
+    assert_built_for(export(tmp_path, checkpoint, target=target), target)
+
+
+def test_stages_may_differ_in_target(tmp_path):
+    stages = [{"layers": "0-1", "devices": [0], "target": "cpu:aarch64"}, {"layers": "2-3", "devices": [1]}]
+    bundle = export(
+        tmp_path, write_checkpoint(tmp_path / "checkpoint", "llama"), target="h100", stages=stages
+    )
+    assert_built_for(bundle, "cpu:aarch64", "cuda:sm_90")
+
+
+@pytest.mark.matrix
+@pytest.mark.parametrize("scheme", ["fp8-block", "int4-asymmetric"])
+@pytest.mark.parametrize("target", MARKS)
+def test_quantized_in_bfloat16(tmp_path, target, scheme):
+    source = write_checkpoint(tmp_path / "source", "mixtral", hidden_size=96, intermediate_size=64)
+    quantized, _ = write_quantized(source, tmp_path, scheme)
+    assert_built_for(export(tmp_path, quantized, target=target, dtype="bfloat16"), target)
+
+
+@pytest.mark.matrix
+@pytest.mark.parametrize("target", MARKS)
+def test_smollm2_on_three_ranks(tmp_path, target):
+    weights = "hf://HuggingFaceTB/SmolLM2-135M-Instruct"
+    assert_built_for(export(tmp_path, weights, target=target, parallel={"tensor": 3}), target)
