@@ -11,7 +11,7 @@ from tests.support.quantized import write_quantized
 # What a module of each kind holds: PTX, a code object for the chip, SPIR-V, Metal source, and Arm code.
 MARKS = {
     "cuda:sm_90": b".target sm_80",
-    "rocm:gfx942": b"amdgcn-amd-amdhsa",
+    "rocm:gfx942": b"amd-amdhsa-unknown-gfx942",
     "vulkan:rdna3": b"\x03\x02\x23\x07",
     "metal": b"#include <metal_stdlib>",
     "cpu:aarch64": b"embedded-elf-arm_64",
