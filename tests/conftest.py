@@ -7,6 +7,11 @@ for name in ("GITHUB_ACTIONS", "FORCE_COLOR", "TTY_COMPATIBLE"):
     os.environ.pop(name, None)
 
 
+def pytest_collection_modifyitems(items):
+    """Vulkan goes last: once opened, Mesa's software device keeps polling on every core."""
+    items.sort(key=lambda item: "vulkan" in item.name)
+
+
 @pytest.fixture(scope="session", autouse=True)
 def shared_compile_cache(tmp_path_factory):
     """One cache for the whole run: never the user's own, and no module is compiled twice by two workers."""

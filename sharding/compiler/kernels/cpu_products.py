@@ -154,8 +154,8 @@ class Product:
             self._prefetch_next_tile(output, width, at)
             with code.each(0, width, lanes) as half:
                 square = [self._vector(output + half + step, at) for step in range(lanes)]
-                for step, column in enumerate(transposed(square)):
-                    panel[at - begin + step, half] = column
+                for lane, column in enumerate(transposed(square)):
+                    panel[at - begin + lane, half] = column
         if self._inputs % lanes:
             with code.each(whole, end) as at, code.each(0, width) as step:
                 panel[at - begin, step] = self.weight.at((*self.expert, output + step, at), self.parts)
