@@ -1,7 +1,10 @@
 """`export` and `verify`."""
 
+import gc
 import os
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
 
@@ -10,6 +13,17 @@ import click
 from .planning import plan_document, plan_table
 from .running import bundle_argument, device_option, weights_option
 from .terminal import allow_code_option, err, json_option, out, print_json, progress, warn
+
+
+@contextmanager
+def _no_garbage_collection() -> Iterator[None]:
+    """Importing torch makes a million objects that all stay. Walking them takes a fifth of an export."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 @click.command()
@@ -24,6 +38,7 @@ from .terminal import allow_code_option, err, json_option, out, print_json, prog
 @click.option("--emit-mlir", is_flag=True, help="Also write each device's MLIR.")
 @allow_code_option
 @json_option
+@_no_garbage_collection()
 def export(
     config: Path,
     output: Path,
