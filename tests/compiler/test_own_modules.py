@@ -1,4 +1,5 @@
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -9,6 +10,7 @@ import torch
 
 from tests.support.bundles import export
 from tests.support.cli import shardc
+from tests.support.manual import blocks
 from tests.support.own import X, own_inputs, own_outputs, write_own
 from tests.support.running import assert_close, run_forward
 
@@ -40,6 +42,17 @@ def test_one_bundle_serves_every_size(tmp_path, name, layout):
             assert_close(got[key], wanted[key])
     result = shardc("verify", bundle, "--allow-code")
     assert result.exit_code == 0, result.output
+
+
+def test_the_manuals_example(tmp_path):
+    page = "docs/new-models.md"
+    (tmp_path / "net.py").write_text(blocks(page, "python")[-1])
+    (tmp_path / "net.yaml").write_text(*blocks(page, "yaml"))
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    command = ["bash", "-ec", *blocks(page, "sh")]
+    done = subprocess.run(command, cwd=tmp_path, env={**os.environ, "PATH": path}, capture_output=True)
+    assert done.returncode == 0, done.stderr
+    assert len(list(tmp_path.glob("bundle/*.vmfb"))) == 4
 
 
 def test_iree_run_module_runs_the_stages_from_the_original_file(tmp_path):

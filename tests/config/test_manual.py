@@ -1,20 +1,24 @@
-"""The page on configs says what the reader does."""
+"""The manual says what the config reader does."""
 
 import re
-from pathlib import Path
 
 import pytest
 
 from sharding.config import load_config
 from sharding.config.grammar import config_schema
 from sharding.plan import check_budget
+from tests.support.manual import PAGES, ROOT, blocks
 from tests.support.plans import plan_of, write_smollm2_shape
 
-PAGE = (Path(__file__).parents[2] / "docs" / "config.md").read_text()
-EXAMPLES = re.findall(r"```yaml\n(.*?)```", PAGE, re.DOTALL)
+EXAMPLES = {
+    f"{page}-{number}": text
+    for page in PAGES
+    for number, text in enumerate(blocks(page, "yaml"))
+    if "jobs:" not in text  # a workflow
+}
 
 
-@pytest.mark.parametrize("text", EXAMPLES, ids=range(len(EXAMPLES)))
+@pytest.mark.parametrize("text", EXAMPLES.values(), ids=EXAMPLES)
 def test_an_example_is_read_and_planned(tmp_path, text):
     (tmp_path / "example.yaml").write_text(text)
     if load_config(tmp_path / "example.yaml").model is None:
@@ -32,6 +36,6 @@ def keys_of(schema):
 
 
 def test_every_key_is_described():
-    keys = set(keys_of(config_schema()))
+    keys, page = set(keys_of(config_schema())), (ROOT / "docs/config.md").read_text()
     assert "follow" in keys
-    assert {key for key in keys if f"`{key}`" not in PAGE} == set()
+    assert {key for key in keys if f"`{key}`" not in page} == set()

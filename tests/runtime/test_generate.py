@@ -1,10 +1,8 @@
 """Real bundles against transformers, in the ways that only the host can get wrong."""
 
-import re
 import subprocess
 import sys
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -17,6 +15,7 @@ from sharding.runtime.pipeline import load_pipeline
 from sharding.theta.storage import FileStorage
 from tests.support.bundles import exported
 from tests.support.checkpoints import reference_logits
+from tests.support.manual import blocks
 
 PROMPTS = [np.random.default_rng(n).integers(101, size=n).tolist() for n in (1, 15, 40, 150)]
 
@@ -52,8 +51,7 @@ def test_a_load_reads_each_byte_of_each_devices_shards_once(bundle, monkeypatch)
 
 
 def test_the_manuals_host_needs_only_iree_and_gives_the_same_tokens(bundle, tmp_path):
-    page = (Path(__file__).parents[2] / "docs/deployment.md").read_text()
-    (host,) = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
+    (host,) = blocks("docs/deployment.md", "python")
     assert "sharding" not in host
     (tmp_path / "host.py").write_text(host)
     pack(bundle, tmp_path / "packed")
