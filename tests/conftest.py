@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -5,6 +6,10 @@ import pytest
 # These would change what the command line prints. Its consoles read them on import, before any fixture.
 for name in ("GITHUB_ACTIONS", "FORCE_COLOR", "TTY_COMPATIBLE"):
     os.environ.pop(name, None)
+
+# The tests run side by side, where torch's waiting threads and frequent collections only cost time.
+os.environ["OMP_NUM_THREADS"] = "1"
+gc.set_threshold(100_000)
 
 
 def pytest_collection_modifyitems(items):

@@ -6,7 +6,7 @@ import hashlib
 from collections import Counter
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, as_completed
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from importlib import metadata
 from pathlib import Path
@@ -65,6 +65,8 @@ def build_stages(
     with ThreadPoolExecutor(threads) as pool, Compiler(options.jobs) as compiler:
         builder, built = Builder(compiler, pool, store), []
         for stage, machine in zip(stages, machines, strict=True):
+            if machine.is_cpu and not prepared.trace and not stage.compiler_flags:
+                machine = _unchecked_between_passes(machine)
             # A user's own module may depend on anything, so only its MLIR can be a key.
             key = None if prepared.trace or options.keep_mlir else _stage_key(prepared, stage, machine)
             found = _from_cache(store.get(key), stage, machine, builder) if key else None
@@ -77,6 +79,14 @@ def build_stages(
         for module in as_completed(pending):
             module.result()
     return built, count
+
+
+def _unchecked_between_passes(machine: Machine) -> Machine:
+    """Checking the IR after every pass takes almost half of a compilation, and changes no byte of its result.
+
+    That is worth it for what no test has run: a user's own module, further flags, and GPUs.
+    """
+    return replace(machine, record=replace(machine.record, flags=(*machine.flags, "--verify=false")))
 
 
 def _from_cache(stored: bytes | None, stage: Stage, machine: Machine, builder: Builder) -> BuiltStage | None:

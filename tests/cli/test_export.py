@@ -57,6 +57,14 @@ def test_a_bundle_holds_no_weights_and_none_are_read_or_changed(tmp_path):
     }
 
 
+def test_the_compilers_checks_between_passes_hold_and_change_no_module(project, compilations):
+    before = contents(project / "bundle")
+    assert export_again(project, compiler_flags=["--verify=true"])["compiled"] == 2
+    assert not any("--verify=false" in flags for flags in compilations)
+    after = contents(project / "bundle")
+    assert {name for name in before if before[name] != after[name]} == {"manifest.json"}
+
+
 def test_an_unchanged_export_compiles_nothing_and_imports_no_torch(project):
     before = contents(project / "bundle")
     command = [sys.executable, "-X", "importtime", SHARDC, "export", "plan.yaml", "-o", "bundle", "--json"]

@@ -32,9 +32,13 @@ def assert_generates_as_transformers(bundle, reference, prompts, new_tokens=6, t
     outputs = load_file(taken)
     assert outputs["tokens"].shape == (len(prompts), new_tokens)
     for prompt, tokens, logits in zip(prompts, outputs["tokens"], outputs["logits"], strict=True):
-        for step, got in enumerate(logits):
-            so_far = torch.tensor([[*prompt, *tokens[:step].tolist()]])
-            assert_close(got, model(so_far, logits_to_keep=1).logits[0, -1], tolerance)
+        row = torch.tensor([[*prompt, *tokens[:-1].tolist()]])
+        if "longrope" in model.config.to_json_string():  # a later token changes the earlier ones' frequencies
+            wanted = [model(row[:, : len(prompt) + step]).logits[0, -1] for step in range(new_tokens)]
+        else:
+            wanted = model(row, logits_to_keep=new_tokens).logits[0]
+        for got, right in zip(logits, wanted, strict=True):
+            assert_close(got, right, tolerance)
 
 
 def prompts_of(*lengths, vocabulary=101):
