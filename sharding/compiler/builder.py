@@ -25,6 +25,7 @@ FLAGS = (
     "--iree-opt-const-eval=false",
     "--iree-stream-partitioning-favor=max-concurrency",
     "--iree-llvmcpu-debug-symbols=false",
+    "--iree-llvmcpu-stack-allocation-limit=65536",  # half of an IREE worker's stack; attention needs it
     "--iree-vm-bytecode-module-strip-source-map",
 )
 _PHASE = "hal"  # by now the machine code is made, and the directory is still a string

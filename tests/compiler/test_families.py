@@ -37,7 +37,8 @@ def assert_matches_transformers(bundle, checkpoint, family, tolerance=1e-3):
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("family", FAMILIES)
 def test_family(tmp_path, family, layout):
-    checkpoint = write_checkpoint(tmp_path / "checkpoint", family)
+    # 102 words fall to 4 ranks as unevenly as 6 heads do, so that each pair of ranks shares a compilation.
+    checkpoint = write_checkpoint(tmp_path / "checkpoint", family, vocab_size=102)
     assert_matches_transformers(export(tmp_path, checkpoint, parallel=LAYOUTS[layout]), checkpoint, family)
 
 
@@ -58,6 +59,12 @@ def test_longrope_switches_frequencies_as_a_row_grows(tmp_path):
 def test_a_long_prompt_keeps_its_rotary_angles(tmp_path):
     checkpoint = write_checkpoint(tmp_path / "checkpoint", "llama", max_position_embeddings=2048)
     assert_generates_as_transformers(export(tmp_path, checkpoint), checkpoint, prompts_of(1500), 2, 1e-4)
+
+
+@pytest.mark.parametrize("head_dim", [128, 256, 1048])  # Llama 3's, Gemma's, and one that narrows every tile
+def test_wide_heads(tmp_path, head_dim):
+    checkpoint = write_checkpoint(tmp_path / "checkpoint", "llama", head_dim=head_dim, num_hidden_layers=1)
+    assert_matches_transformers(export(tmp_path, checkpoint), checkpoint, "llama")
 
 
 @pytest.mark.parametrize(("family", "seed"), [("llama", 0), ("gpt2", 5)])

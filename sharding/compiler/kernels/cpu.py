@@ -117,7 +117,8 @@ class CpuKernels:
         self, queries: Tensor, cache: Tensor, kv_head_of: Tensor, rows: Rows, scoring: Scoring
     ) -> Tensor:
         kernel, (batch, length, heads, head_dim) = Kernel(), queries.shape
-        tile, row, head = queries_per_tile(self._unit), kernel.workgroup(2), kernel.workgroup(1)
+        tile = queries_per_tile(self._unit, static(head_dim))
+        row, head = kernel.workgroup(2), kernel.workgroup(1)
         result = queries.code.fresh_tensor(queries.shape, queries.element)
         start, count = _of_row(kernel, row, [rows.start, rows.count])
         attention = Attention(

@@ -13,10 +13,14 @@ from sharding.models.paging import PAGE_SIZE
 
 KEYS, VALUES = 0, 1
 FEW_QUERIES = 3  # up to this many, filling the lanes with queries would waste more than it saves
+TILE_ELEMENTS = 6144  # of the queries, and again of their results: 48 of the 64 KiB that the stack may hold
 
 
-def queries_per_tile(unit: VectorUnit) -> int:
-    return 2 * unit.lanes
+def queries_per_tile(unit: VectorUnit, head_dim: int) -> int:
+    tile = 2 * unit.lanes
+    while tile > 1 and tile * head_dim > TILE_ELEMENTS:
+        tile //= 2
+    return tile
 
 
 @dataclass(frozen=True)
@@ -38,7 +42,7 @@ class Attention:
 
     def attend(self, first: Value, count: Value) -> None:
         code = self.kernel.code
-        end = (first + queries_per_tile(self.unit)).min(self.result.shape[1])
+        end = (first + queries_per_tile(self.unit, self.head_dim)).min(self.result.shape[1])
         last = end.min(count).max(first)
         with code.when((last - first).compare("ule", FEW_QUERIES)), code.each(first, last) as token:
             self._one_query(token)
@@ -114,7 +118,7 @@ class Attention:
 
     def _many_queries(self, first: Value, last: Value) -> None:
         """The lanes run along the queries, so nothing is summed across them."""
-        code, tile = self.kernel.code, queries_per_tile(self.unit)
+        code, tile = self.kernel.code, queries_per_tile(self.unit, self.head_dim)
         asked, mixed = (self.kernel.scratch([self.head_dim, tile], "f32") for _ in range(2))
         shares_at = self.kernel.scratch([PAGE_SIZE, tile], "f32")
         zero, depth = code.constant(0, f"vector<{tile}xf32>"), math.gcd(4, self.head_dim)
