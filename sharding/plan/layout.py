@@ -8,9 +8,9 @@ from functools import cache
 from itertools import accumulate
 
 from sharding.plan.outline import Cache, Outline, Weight
-from sharding.plan.ranges import count_units, cut_alike, cut_evenly
 from sharding.plan.splits import Request, Splits
 from sharding.theta.placement import Placement, Range, Replicated, Split
+from sharding.theta.ranges import count_units, cut_alike, cut_evenly
 
 CACHE_HEADS = 2  # the dimension of a cache that is split
 

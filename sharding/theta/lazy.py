@@ -1,7 +1,6 @@
 """What every kind of lazy tensor can do, and a tensor placed on devices."""
 
 import itertools
-import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -12,6 +11,7 @@ from sharding.errors import InputError
 from sharding.theta.layout import Array, DType, Shape
 from sharding.theta.placement import Placement, Range, Replicated, Split
 from sharding.theta.quantization import Quantization
+from sharding.theta.ranges import count_units, cut_evenly
 from sharding.theta.storage import FileStorage, Storage
 
 if TYPE_CHECKING:
@@ -87,15 +87,14 @@ class Lazy(ABC):
         """Cut `dim` as evenly as its granule allows. Earlier devices take the larger shards."""
         dim, devices = self._dim(dim), tuple(devices)
         size, granule = self.shape[dim], self.granule(dim)
-        units = math.ceil(size / granule)
+        units = count_units(size, granule)
         if not 0 < len(devices) <= units:
             raise InputError(
                 f"cannot split dimension {dim} of `{self.name}` over {len(devices)} devices",
                 hint=f"it can be split over 1 to {units}",
             )
-        each, extra = divmod(units, len(devices))
-        cuts = [min(size, (rank * each + min(rank, extra)) * granule) for rank in range(len(devices) + 1)]
-        return self.shard(Split(dim, tuple((pair,) for pair in itertools.pairwise(cuts))), devices)
+        ranges = cut_evenly(size, granule, len(devices))
+        return self.shard(Split(dim, tuple((own,) for own in ranges)), devices)
 
     def shard(self, placement: Placement, devices: Iterable[int]) -> "ShardedTensor":
         if isinstance(placement, Split):
