@@ -2,9 +2,10 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 
 from sharding.graph.indices import held_by_rank, split_of
-from sharding.graph.program import Call, Constant, Node, Program, Value, needed_for
+from sharding.graph.program import Call, Constant, Node, Program, Size, Value, needed_for
 from sharding.graph.rank import Gather, Rank, Shard
 from sharding.graph.rules import place
 from sharding.graph.stages import StageGraph
@@ -29,7 +30,7 @@ def partition(graph: StageGraph, placements: Mapping[str, Placement], index: int
     for name, value in (*graph.arguments.items(), *graph.weights.items()):
         # A tied weight has several names and one value; the first with a placement decides.
         if value not in rank.shards and (name in placements or name in graph.arguments):
-            placement = _simplest(placements.get(name, Replicated()), value)
+            placement = _simplest(placements.get(name, Replicated()), value.shape)
             rank.shards[value] = Shard(
                 Value(rank.local_shape(value.shape, placement), value.dtype), placement, name
             )
@@ -40,9 +41,10 @@ def partition(graph: StageGraph, placements: Mapping[str, Placement], index: int
     return RankProgram(Program(inputs, needed_for(outputs, rank.nodes), outputs), gathers)
 
 
-def _simplest(placement: Placement, value: Value) -> Placement:
+@cache  # every layer and every rank asks about the same few splits
+def _simplest(placement: Placement, shape: tuple[Size, ...]) -> Placement:
     if isinstance(placement, Split):
-        return split_of(placement.dim, held_by_rank(placement), value.shape[placement.dim])
+        return split_of(placement.dim, held_by_rank(placement), shape[placement.dim])
     return placement
 
 
