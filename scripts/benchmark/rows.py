@@ -117,6 +117,13 @@ def sharded(bench: Workbench) -> Iterator[Row]:
     yield Row("decode at 2 ranks, against one device", decode(two_ranks), decode(one), at_least=0.6)
 
 
+def torchrun(bench: Workbench) -> Iterator[Row]:
+    exports = (bench.export(pipeline=2).under_torchrun(2), bench.export(tensor=2).under_torchrun(2))
+    two_stages, two_ranks, one = _speeds(bench, *(export.generate for export in (*exports, bench.export())))
+    yield Row("decode at 2 stages under torchrun, against one device", decode(two_stages), decode(one))
+    yield Row("decode at 2 ranks under torchrun, against one device", decode(two_ranks), decode(one))
+
+
 def context(bench: Workbench) -> Iterator[Row]:
     long, short = _speeds(bench, *(bench.export(context=limit).generate for limit in (8192, 256)))
     yield Row("decode with `context: 8192`, against 256", decode(long), decode(short), at_least=0.9)
@@ -170,6 +177,7 @@ COMPARISONS = {
         experts,
         llama_cpp,
         sharded,
+        torchrun,
         context,
         run_memory,
         batch,

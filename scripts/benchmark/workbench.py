@@ -28,10 +28,16 @@ class Export:
     """A config, with a bundle and a compile cache of its own."""
 
     folder: Path
+    launcher: tuple[object, ...] = ()
+
+    def under_torchrun(self, processes: int) -> "Export":
+        self.again()
+        options = ("--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", processes, "--no-python")
+        return Export(self.folder, (SHARDC.with_name("torchrun"), *options))
 
     def _shardc(self, *args: object, watch_memory: bool = True) -> Finished:
         env = {"SHARDC_CACHE": str(self.folder / "cache")}
-        return execute(SHARDC, *args, "--json", watch_memory=watch_memory, env=env)
+        return execute(*self.launcher, SHARDC, *args, "--json", watch_memory=watch_memory, env=env)
 
     def plan(self) -> Finished:
         return self._shardc("plan", self.folder / "config.yaml")
