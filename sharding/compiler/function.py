@@ -63,6 +63,7 @@ class Function:
     def __init__(self, kernels: Kernels) -> None:
         self.kernels = kernels
         self.code = Code()
+        self.calls_layers = False
         self.uses: Counter[Value] = Counter()
         self.values: dict[Value, Lowered] = {}
         self.references: dict[Value, Reference] = {}
@@ -78,6 +79,11 @@ class Function:
                 self.values[value] = tensor
             return tensor
         return self.convert(lowered.as_tensor() if isinstance(lowered, Stored) else lowered, element)
+
+    def handed_out(self, value: Value) -> Tensor:
+        """For the caller or the host: in memory that this function made, and that no layer was given."""
+        tensor = self.tensor(value)
+        return self.code.copy(tensor, "result") if self.calls_layers or tensor.origin != "here" else tensor
 
     def convert(self, tensor: Tensor, element: str) -> Tensor:
         if tensor.element == element or "f64" in (tensor.element, element):

@@ -112,6 +112,7 @@ class _Module:
 
     def _lower(self, function: Function, nodes: Sequence[Node], outputs: Sequence[Value]) -> list[Tensor]:
         code, nodes = function.code, needed_for(outputs, nodes)
+        function.calls_layers = any(isinstance(node.op, Call) for node in nodes)
         function.uses.update([*outputs, *(operand for node in nodes for operand in set(node.operands))])
         # Work is not batched across an import, so weights, caches and tables are all taken first.
         read_here = {
@@ -134,7 +135,7 @@ class _Module:
             except UnsupportedError as error:
                 raise refusal(str(error), node.site) from None
         code.location = ""
-        return [code.owned(function.tensor(value)) for value in outputs]
+        return list(map(function.handed_out, outputs))
 
     def _location(self, site: Site | None) -> str:
         """No folder is named, so that a module is the same wherever its source is checked out."""
@@ -169,9 +170,8 @@ class _Module:
                 arguments += reference.handles
             else:
                 tensor = caller.tensor(value)
-                arguments.append(
-                    code.owned(tensor) if tensor.origin == "outside" and (body, at) in varying else tensor
-                )
+                is_foreign = tensor.origin == "outside" and (body, at) in varying
+                arguments.append(code.copy(tensor, "argument") if is_foreign else tensor)
         wanted = [at for at, result in enumerate(node.results) if result in caller.uses]
         key = (body, *(reference and reference.form for reference in references), *wanted)
         if key not in self._layers:

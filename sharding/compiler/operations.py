@@ -112,7 +112,7 @@ def _attend(function: Function, node: Node) -> Tensor:
 
 def _collective(function: Function, node: Node) -> Tensor:
     code, shape = function.code, function.shape(node.results[0])
-    given = code.owned(function.tensor(node.operands[0]))
+    given = function.handed_out(node.operands[0])
     view = code.value(f"hal.tensor.export {given.name} : {given.sized_type} -> {VIEW}", VIEW)
     answer = code.value(f"util.call @comm.{node.op.name}({view.name}) : ({VIEW}) -> {VIEW}", VIEW)
     take = f"hal.tensor.import {ON_THE_DEVICE} {answer.name} : {VIEW}"

@@ -95,6 +95,19 @@ class Repeats(Plain):
         return x
 
 
+class Around(Plain):
+    """What the layers are given is also handed on, or returned."""
+
+    def forward(self, x):
+        doubled = x * 2
+        return super().forward(doubled) + x, doubled.flatten(1), x
+
+
+class Beside(Plain):
+    def forward(self, x):
+        return super().forward(x) + x, x
+
+
 class InPlace(Residual):
     def forward(self, x):
         half = x[..., : WIDTH // 2]

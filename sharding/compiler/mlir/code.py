@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
+from typing import Literal
 
 import numpy as np
 
@@ -178,18 +179,15 @@ class Code:
         tie = f"flow.tensor.tie_shape {source.name} : {source.sized_type}"
         return self.tensor(source.shape, source.element, lambda _: tie, origin)
 
-    def owned(self, source: Tensor) -> Tensor:
-        """The tensor in memory that this function made.
+    def copy(self, source: Tensor, purpose: Literal["argument", "result"]) -> Tensor:
+        """The tensor in new memory. Copies for different purposes are never merged.
 
         IREE types memory by who owns it, and fails if one function's calls disagree on that.
         """
-        if source.origin == "here":
-            return source
         # Any plainer copy is folded away.
+        always = self.opaque_zero.compare("ne", 1 if purpose == "argument" else 2)
         flat = self.reshape(source, [self.product(source.shape)])
-        copy = self.map(
-            [flat], source.element, lambda value: value.where(self.opaque_zero.compare("eq", 0), 0)
-        )
+        copy = self.map([flat], source.element, lambda value: value.where(always, 0))
         return self.reshape(copy, source.shape)
 
     def einsum(
