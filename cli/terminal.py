@@ -1,6 +1,7 @@
 """What every command prints with: data on stdout, talk on stderr."""
 
 import json
+import os
 import re
 import sys
 from collections.abc import Callable, Iterable, Iterator
@@ -34,7 +35,7 @@ class PlainConsole(Console):
 
     def __init__(self, *, stderr: bool) -> None:
         stream = sys.stderr if stderr else sys.stdout
-        width = None if stream and stream.isatty() else LOG_WIDTH
+        width = None if stream.isatty() else LOG_WIDTH
         super().__init__(
             stderr=stderr, width=width, markup=False, emoji=False, highlight=False, soft_wrap=True
         )
@@ -53,6 +54,14 @@ class PlainConsole(Console):
         raise BrokenPipeError
 
 
+def _fill_closed_streams() -> None:
+    """After `>&-`, the next file to be opened would take the stream's number and get its output."""
+    for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
+        if getattr(sys, name) is None:
+            setattr(sys, name, os.fdopen(os.open(os.devnull, os.O_RDWR), mode))
+
+
+_fill_closed_streams()
 out = PlainConsole(stderr=False)
 err = PlainConsole(stderr=True)
 

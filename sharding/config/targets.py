@@ -93,6 +93,9 @@ def parse_target(text: str, at: Position | None = None) -> Target:
         example = {"cuda": "sm_80", "rocm": "gfx942", "vulkan": "rdna3"}[spelling]
         hint = f"write `{spelling}:{example}`, say; `shardc targets` lists them all"
         raise InputError(f"target `{text}` needs an architecture", at=at, hint=hint)
+    if spelling == "gpu" or spelling.rpartition(":")[2].isdigit():
+        hint = "name the architecture, as in `cuda:sm_80` or `mi300x`; `shardc run --device` picks the card"
+        raise InputError(f"unknown target `{text}`", at=at, hint=hint)
     # A right name under a wrong or missing kind, as in `hip:gfx942` or `sm_80`, beats any near spelling.
     name = spelling.rpartition(":")[2]
     same_name = [str(target) for target in all_targets() if name and target.name == name]

@@ -35,7 +35,8 @@ def integer(minimum: int, maximum: int) -> Word[int]:
         return number if number is not None and minimum <= number <= maximum else None
 
     schema = _number_or(minimum, _DIGITS) | {"maximum": maximum}
-    return Word(f"a whole number from {minimum} to {maximum:,}", parse, schema, "write it in plain digits")
+    hint = "write one number within that range, in plain digits"
+    return Word(f"a whole number from {minimum} to {maximum:,}", parse, schema, hint)
 
 
 def choice(options: Sequence[str], wanted: str | None = None) -> Word[str]:

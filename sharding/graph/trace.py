@@ -1,5 +1,6 @@
 """From a single-device torch module to a program, with no weights read and no data computed."""
 
+import os
 import sys
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -125,7 +126,7 @@ def _layers_replaced(layers: Sequence[nn.Module], calls: LayerCalls) -> Iterator
 def blaming_the_model() -> Iterator[None]:
     """Report a failure in a model's code at its line, with no traceback."""
     try:
-        with redirect_stdout(sys.stderr):  # what it prints must not end up in a JSON document
+        with _printing_to_stderr():
             yield
     except ShardcError:
         raise
@@ -133,3 +134,18 @@ def blaming_the_model() -> Iterator[None]:
         site = innermost(reversed(list(traceback.walk_tb(error.__traceback__))))
         first_line = next(iter(str(error).strip().splitlines()), "")
         raise refusal(f"{type(error).__name__}: {first_line}", site) from error
+
+
+@contextmanager
+def _printing_to_stderr() -> Iterator[None]:
+    """What a model prints, also from C or a child process, must not end up in a JSON document."""
+    sys.stdout.flush()
+    stdout = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with redirect_stdout(sys.stderr):
+            yield
+    finally:
+        sys.stdout.flush()
+        os.dup2(stdout, 1)
+        os.close(stdout)

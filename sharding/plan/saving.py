@@ -19,6 +19,9 @@ def check_replaceable(path: Path, is_ours: Callable[[str], bool], ours: str) -> 
     """Refuse a file that has something in it, unless `is_ours` recognises that."""
     if path.is_dir():
         raise InputError(f"{path} is a folder", hint="give the name of a file to write")
+    parent = next(folder for folder in Path(os.path.realpath(path)).parents if folder.exists())
+    if not (path.exists() and not path.is_file()) and not (parent.is_dir() and os.access(parent, os.W_OK)):
+        raise InputError(f"cannot write {path}: {parent} is not a writable folder")
     if path.is_file() and (text := read_back(path)) and not is_ours(text):
         raise InputError(f"{path} exists and is not {ours}", hint="choose another name, or remove it first")
 

@@ -7,10 +7,9 @@ from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
-from sharding.bundle import Bundle, side_files
-from sharding.bundle.manifest import MANIFEST
+from sharding.bundle import Bundle
 from sharding.bundle.side_files import SideFiles
-from sharding.bundle.weights import local_files, weights_unless_packed
+from sharding.bundle.weights import weights_unless_packed
 from sharding.runtime.forward import forward
 from sharding.runtime.generate import Generation, Request, check_decoder, generate
 from sharding.runtime.pipeline import Launch, Pipeline, load_pipeline
@@ -59,7 +58,8 @@ def complete(setup: Setup, prompts: Prompts, show: Callable[[str], None] | None 
     check_decoder(setup.bundle.manifest)
 
     def job(theta: Theta | None, launch: Launch) -> Completion:
-        _check_outputs(setup, theta)
+        if setup.outputs:
+            check_outputs(setup.outputs)
         files = SideFiles(setup.bundle, theta)
         codec = Codec(files, chat=prompts.chat) if prompts.texts else None
         rows = codec.encode(prompts.texts) if codec else prompts.tokens
@@ -87,7 +87,8 @@ def run_inputs(setup: Setup, inputs: Path) -> Values | None:
     """Call `forward` on a file's tensors. Under torchrun, only the leader reads it and has results."""
 
     def job(theta: Theta | None, launch: Launch) -> Values:
-        _check_outputs(setup, theta, inputs)
+        if setup.outputs:
+            check_outputs(setup.outputs, inputs)
         results = forward(setup.bundle, read_inputs(inputs), launch)
         if setup.outputs:
             write_outputs(setup.outputs, results)
@@ -120,14 +121,3 @@ def _with_progress(progress: Progress, launch: Launch, pages: int) -> Iterator[P
             report("loading the model")
             pipeline = loaded.enter_context(launch(pages))
         yield pipeline
-
-
-def _check_outputs(setup: Setup, theta: Theta | None, *inputs: Path) -> None:
-    if setup.outputs is None:
-        return
-    names = [MANIFEST, *(file.name for file in setup.bundle.manifest.all_files)]
-    checkpoint = local_files(theta) if theta is not None else []
-    beside = [path.with_name(name) for path in checkpoint[-1:] for name in side_files.NAMES]
-    check_outputs(
-        setup.outputs, [*inputs, *(setup.bundle.folder / name for name in names), *checkpoint, *beside]
-    )

@@ -2,15 +2,16 @@
 
 import os
 import tempfile
-from collections.abc import Iterable
 from pathlib import Path
 
 import numpy as np
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
 from safetensors.numpy import load_file, save
 
 from sharding.errors import InputError, ShardcError
 from sharding.runtime.rank import Values
+
+_MARK = {"shardc": "outputs"}
 
 
 def read_inputs(path: Path) -> Values:
@@ -25,25 +26,42 @@ def read_inputs(path: Path) -> Values:
         ) from None
 
 
-def check_outputs(path: Path, protect: Iterable[Path]) -> None:
-    """Refuse, before any work, a file that cannot be written or that is one of the run's own inputs."""
+def check_outputs(path: Path, inputs: Path | None = None) -> None:
+    """Refuse, before any work, a file that cannot be written or that holds anything but earlier outputs."""
     if path.exists() and not path.is_file():
         raise InputError(f"--outputs {path} is not a regular file")
     folder = path.resolve().parent
     if not folder.is_dir() or not os.access(folder, os.W_OK):
         raise InputError(f"cannot write --outputs {path}: {folder} is not a writable folder")
-    for kept in protect:
-        if path.exists() and kept.exists() and path.samefile(kept):
-            raise InputError(f"--outputs would overwrite {kept}, which is an input", hint="name a new file")
+    if not path.exists() or not path.stat().st_size:
+        return
+    if inputs and inputs.exists() and path.samefile(inputs):
+        raise InputError(f"--outputs would overwrite {path}, which is an input", hint="name a new file")
+    if not _holds_outputs(path):
+        raise InputError(
+            f"--outputs would overwrite {path}, which `shardc run` did not write",
+            hint="choose another name, or remove it first",
+        )
+
+
+def _holds_outputs(path: Path) -> bool:
+    try:
+        with safe_open(path, "numpy") as file:
+            return bool(file.metadata() == _MARK)
+    except (SafetensorError, OSError):
+        return False
 
 
 def write_outputs(path: Path, values: Values) -> None:
     """The file is whole or untouched, whatever happens."""
+    if "__metadata__" in values:
+        raise InputError("no safetensors file can hold a tensor `__metadata__`", hint="rename that output")
     real = path.resolve()
     try:
         with tempfile.TemporaryDirectory(dir=real.parent, prefix=".shardc-") as folder:
             staged = Path(folder, "outputs")
-            staged.write_bytes(save({name: np.asarray(it, order="C") for name, it in values.items()}))
+            arrays = {name: np.asarray(it, order="C") for name, it in values.items()}
+            staged.write_bytes(save(arrays, _MARK))
             staged.replace(real)
     except OSError as error:
         raise ShardcError(f"cannot write {path}: {error.strerror}") from None

@@ -29,7 +29,7 @@ class Codec:
                 hint="give ids with --tokens, or write that file with transformers' `save_pretrained`",
             )
         try:
-            self._tokenizer = Tokenizer.from_file(str(path))
+            self._tokenizer = Tokenizer.from_buffer(path.read_bytes())
         except Exception as error:  # the library raises nothing narrower
             raise InputError(f"{path} is not a tokenizer: {error}", hint="download the file again") from None
         self._tokenizer.no_truncation()  # a prompt that is too long is refused, never cut
@@ -49,8 +49,14 @@ class Codec:
             except UnicodeEncodeError:
                 raise InputError(f"prompt {number} is not valid UTF-8 text") from None
         texts = as_chat(self._files, list(prompts)) if self._chat else prompts
-        # A template writes its own special tokens.
-        return [self._tokenizer.encode(text, add_special_tokens=not self._chat).ids for text in texts]
+        try:
+            # A template writes its own special tokens.
+            return [self._tokenizer.encode(text, add_special_tokens=not self._chat).ids for text in texts]
+        except Exception as error:
+            raise InputError(
+                f"the tokenizer of {self._files.location} cannot encode the prompt: {error}",
+                hint="check its tokenizer.json, or give ids with --tokens",
+            ) from None
 
     def decode(self, tokens: Sequence[int]) -> str:
         return str(self._tokenizer.decode(tokens, skip_special_tokens=True))

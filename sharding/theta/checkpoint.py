@@ -96,7 +96,12 @@ def _absolute(text: str) -> Path:
 
 
 def _missing_hint(text: str, path: Path) -> str:
-    if "://" not in text and text.count("/") == 1 and not text.startswith(("/", ".", "~")):
+    if (
+        "://" not in text
+        and text.count("/") == 1
+        and not text.startswith(("/", ".", "~"))
+        and not path.parent.exists()
+    ):
         fallback = f"for a model on the Hugging Face Hub, write {HUB_PREFIX}{text}"
     else:
         fallback = f"weights are a folder, a .safetensors file, an index or {HUB_PREFIX}org/name"

@@ -166,7 +166,7 @@ class Tensor(Dense):
                     raise IndexError("a slice's step must be positive")
                 kept.append((len(chosen), stride * chosen.step))
                 offset += stride * chosen.start
-            elif -size <= item < size:
+            elif -size <= operator.index(item) < size:
                 offset += stride * (operator.index(item) % size)
             else:
                 raise IndexError(f"index {item} is outside a dimension of `{self.name}` of size {size}")

@@ -68,6 +68,10 @@ def _not_a_header(probe: bytes, length: int, size: int, where: str) -> InputErro
             f"{where} is an HTML page, not the weights",
             hint="a download saved an error page; check the address and your access, then download it again",
         )
+    if len(probe) >= LENGTH_BYTES and all(32 <= byte < 127 or byte in b"\t\r\n" for byte in probe[:64]):
+        return InputError(
+            f"{where} is text, not the weights: it begins {probe[:64].decode()!r}", hint=_DOWNLOAD_HINT
+        )
     if probe.startswith(b"GGUF"):
         return InputError(f"{where} is a GGUF file", hint=CONVERT_HINT)
     if probe.startswith((b"PK\x03\x04", b"\x80\x02\x8a\x0a")):

@@ -57,6 +57,8 @@ def verify_bundle(
     device_map = parse_device_map(devices, manifest)
     for device in manifest.devices:  # the reference is slow, so first whatever would stop the bundle
         find_seat(manifest, device.id, device_map)
+        if bundle.packed:
+            bundle.archive_of(device)
         bundle.checked(device.module)
     theta = open_weights(bundle, weights)
     fetch_for(theta, manifest.devices)
@@ -74,7 +76,7 @@ def verify_bundle(
     handed: list[dict[str, Array]] = [{} for _ in trials]
     checks = []
     for index, stage in enumerate(manifest.stages):
-        report(f"running stage {index}")
+        report(f"running stage {index}{' on its packed weights' if bundle.packed else ''}")
         with load_stage(bundle, index, None if bundle.packed else theta, device_map, pages) as loaded:
             handed = [
                 loaded.call(it.function, it.inputs | given) for it, given in zip(trials, handed, strict=True)

@@ -76,7 +76,19 @@ def expected_of_forward(
                 subject.model, inputs if is_own else {name: it.long() for name, it in inputs.items()}
             )
             expected.append(seen | {name: tensor.clone().numpy() for name, tensor in outputs.items()})
+        if is_own:
+            _check_same_outputs(bundle, outputs)
     return expected
+
+
+def _check_same_outputs(bundle: Bundle, outputs: Mapping[str, Tensor]) -> None:
+    """An output that only one side has could not be compared."""
+    compiled = sorted(spec.name for spec in bundle.manifest.model.outputs)
+    if sorted(outputs) != compiled:
+        raise InputError(
+            f"the module now returns {sorted(outputs)}, but the bundle {bundle.folder} returns {compiled}",
+            hint="its code has changed since the export; export it again",
+        )
 
 
 def _family(theta: Theta, reference: str) -> _Reference:

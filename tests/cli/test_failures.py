@@ -174,3 +174,10 @@ def test_output_that_cannot_be_written_is_a_failure_of_the_system(tmp_path, args
     script = 'ulimit -f 0; "$@" > out'
     result = subprocess.run(["sh", "-c", script, "sh", SHARDC, *args], cwd=tmp_path, capture_output=True)
     assert (result.returncode, result.stderr) == (3, b"error: file too large\n")
+
+
+@pytest.mark.parametrize("closing", [">&-", "2>&-", "<&- >&- 2>&-"])
+def test_closed_streams_change_no_exit_status(closing):
+    for command, status in (("schema", 0), ("plan absent.yaml --json", 2)):
+        done = subprocess.run(["sh", "-c", f'"$0" {command} {closing}', SHARDC], capture_output=True)
+        assert (done.returncode, b"Traceback" in done.stderr) == (status, False)

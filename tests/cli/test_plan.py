@@ -186,6 +186,7 @@ def test_an_output_replaces_only_its_own_kind(model, option):
 
 def test_one_bad_output_stops_the_other(model):
     assert plan(model, "", "--html", "plan.html", "--lock", "plan.yaml").exit_code == 2
+    assert plan(model, "", "--html", "plan.html", "--lock", "plan.yaml/lock").exit_code == 2
     assert plan(model, "", "--html", "same", "--lock", "same").exit_code == 2
     assert sorted(path.name for path in Path().iterdir()) == ["model", "plan.yaml"]
 

@@ -136,6 +136,28 @@ def test_bad_requests_are_refused_and_write_nothing(copy, monkeypatch, arguments
     assert {path: path.stat().st_mtime_ns for path in copy.parent.rglob("*")} == before
 
 
+def test_outputs_replace_only_an_empty_file_or_earlier_outputs(copy, tmp_path):
+    assert shardc("pack", copy, "-o", tmp_path / "packed").exit_code == 0
+    run = ["run", tmp_path / "packed", "--tokens", "1", "--ignore-eos", "--max-new-tokens"]
+    for kept in (copy.parent / "checkpoint/model.safetensors", copy.parent / "plan.yaml"):
+        before, result = kept.read_bytes(), shardc(*run, 1, "--outputs", kept)
+        assert (result.exit_code, "which `shardc run` did not write" in result.stderr) == (2, True)
+        assert kept.read_bytes() == before
+    (tmp_path / "out").touch()
+    for count in (1, 2):
+        assert shardc(*run, count, "--outputs", tmp_path / "out").exit_code == 0
+        assert load_file(tmp_path / "out")["tokens"].shape == (1, count)
+
+
+def test_a_tokenizer_that_cannot_encode_is_bad_input(copy):
+    path = copy.parent / "checkpoint/tokenizer.json"
+    tokenizer = json.loads(path.read_text())
+    tokenizer["model"]["unk_token"] = "<absent>"
+    path.write_text(json.dumps(tokenizer))
+    result = shardc("run", copy, "--prompt", "é")
+    assert (result.exit_code, "cannot encode the prompt" in result.stderr) == (2, True)
+
+
 def test_a_damaged_or_missing_module_is_named(copy):
     module = copy / "device2.vmfb"
     module.write_bytes(module.read_bytes()[:-1] + b"?")

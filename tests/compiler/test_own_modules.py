@@ -8,8 +8,9 @@ import numpy as np
 import pytest
 import torch
 
+from tests.support import zoo
 from tests.support.bundles import export
-from tests.support.cli import shardc
+from tests.support.cli import SHARDC, shardc
 from tests.support.manual import blocks
 from tests.support.own import X, own_inputs, own_outputs, write_own
 from tests.support.running import assert_close, run_forward
@@ -24,6 +25,8 @@ WIDTHS = {"*.up.*": {"split": 0}, "*.down.weight": {"split": 1}}
         ("Skips", {"parallel": {"pipeline": 3}}),
         ("Skips", {"parallel": {"tensor": 3}, "rules": HEADS | {"head.weight": {"split": 0}}}),
         ("Repeats", {}),
+        ("Around", {"parallel": {"pipeline": 2}}),
+        ("Beside", {"parallel": {"pipeline": 2}}),
         ("Mutating", {"parallel": {"pipeline": 2, "tensor": 2}, "rules": WIDTHS}),
         (
             "Library",
@@ -86,22 +89,40 @@ def test_a_gather_is_reported_with_the_weight_that_caused_it(tmp_path):
     assert_close(run_forward(bundle, inputs)["output"], own_outputs(model, inputs)["output"])
 
 
-def test_an_operator_that_iree_cannot_lower_names_the_users_line(tmp_path):
-    write_own(tmp_path, "Plain")
-    (tmp_path / "net.py").write_text(
-        "import torch\n"
-        "from tests.support.zoo import Plain\n"
+def write_net(folder, returned, before="import torch"):
+    """A config, and a net.py whose fifth line returns the given expression."""
+    write_own(folder, "Plain")
+    (folder / "net.py").write_text(
+        f"{before}\n"
+        f"import runpy; Plain = runpy.run_path({zoo.__file__!r})['Plain']\n"
         "class Net(Plain):\n"
         "    def forward(self, x):\n"
-        "        return torch.special.zeta(super().forward(x), x)\n"
+        f"        return {returned}\n"
     )
-    config = {
-        "weights": "model.safetensors",
-        "model": {"factory": "net.py:Net", "layers": "blocks", "inputs": X},
-    }
-    (tmp_path / "plan.yaml").write_text(json.dumps(config))
+    model = {"factory": "net.py:Net", "layers": "blocks", "inputs": X}
+    (folder / "plan.yaml").write_text(json.dumps({"weights": "model.safetensors", "model": model}))
+
+
+def test_an_operator_that_iree_cannot_lower_names_the_users_line(tmp_path):
+    write_net(tmp_path, "torch.special.zeta(super().forward(x), x)")
     result = shardc("export", tmp_path / "plan.yaml", "-o", tmp_path / "bundle", "--allow-code")
     assert result.exit_code == 3
     assert "in `Net.forward`, the compiler failed" in result.stderr
     assert f"--> {tmp_path / 'net.py'}:5" in result.stderr
     assert not (tmp_path / "bundle").exists()
+
+
+def test_what_a_factorys_child_prints_stays_out_of_the_document(tmp_path):
+    write_net(tmp_path, "super().forward(x)", before="import os; os.system('echo from a child')")
+    command = [SHARDC, "plan", tmp_path / "plan.yaml", "--allow-code", "--json"]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert len(json.loads(done.stdout)["devices"]) == 1
+    assert "from a child" in done.stderr
+
+
+def test_verify_refuses_a_module_whose_outputs_have_other_names(tmp_path):
+    write_net(tmp_path, "super().forward(x)")
+    assert shardc("export", tmp_path / "plan.yaml", "-o", tmp_path / "bundle", "--allow-code").exit_code == 0
+    write_net(tmp_path, "{'y': super().forward(x) * 1000}")
+    result = shardc("verify", tmp_path / "bundle", "--allow-code")
+    assert (result.exit_code, "now returns ['y'], but the bundle" in result.stderr) == (2, True)

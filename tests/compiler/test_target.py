@@ -41,6 +41,10 @@ def test_every_known_spelling_names_a_listed_target():
     ("text", "hint"),
     [
         ("cuda:sm80", "did you mean `cuda:sm_80`?"),
+        (
+            "gpu",
+            "name the architecture, as in `cuda:sm_80` or `mi300x`; `shardc run --device` picks the card",
+        ),
         ("hip:gfx942", "did you mean `rocm:gfx942`?"),
         ("sm_90", "did you mean `cuda:sm_90`?"),
         ("cpu:x86_64_v3", "did you mean `cpu:x86-64-v3`?"),

@@ -29,6 +29,7 @@ BAD_FILES = {
     "is an empty file": b"",
     "is a git-lfs pointer": b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 12\n",
     "is an HTML page": b"\n<!DOCTYPE html><html><body>404</body></html>",
+    "is text, not the weights: it begins 'Entry not found'": b"Entry not found",
     "is a GGUF file": b"GGUF\x03\0\0\0" + bytes(40),
     "pickled PyTorch checkpoint": b"PK\x03\x04\0\0\x08\x08" + bytes(40),
     "is truncated: 1,500 bytes are missing": file_bytes({"a": entry(0, 2000)}, bytes(500)),
