@@ -42,6 +42,10 @@ def lower_with_torch(function: Function, node: Node, name: str) -> tuple[list[Te
     """
     if node.op.namespace != "aten":
         raise UnsupportedError(f"`{node.op}` is not supported on these dtypes, or is a custom operator")
+    if node.op is aten.select_scatter.default:  # IREE does not count a negative index from the end
+        size = node.arguments["self"].shape[node.arguments["dim"]]
+        if sympy.sympify(node.arguments["index"]).is_negative:
+            node = node.with_arguments(index=node.arguments["index"] + size)
     return _Operation(function, node).write(name)
 
 
@@ -68,6 +72,9 @@ class _Operation:
         function.code.line(
             f"{names(taken)} = func.call @{name}({names(given)}) : ({types(given)}) -> ({types(taken)})"
         )
+        if taken[1:]:  # a result that nothing reads, as of a sort, would be put on the stack
+            for tensor in taken:
+                function.code.value(f"util.optimization_barrier {tensor.name} : {tensor.type}", tensor.type)
         converted = [
             function.convert(it, element_of(value.dtype))
             for it, value in zip(taken, node.results, strict=True)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, replace
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -27,6 +28,7 @@ class _Traced:
     structure: pytree.TreeSpec
     passed_on: dict[int, int]  # a leaf that is one of the inputs itself, to that input
     changed: list[int]  # the inputs that it changes in place
+    twins: list[int]  # among the inputs and then the new results, those that share memory
 
 
 class LayerCalls:
@@ -48,11 +50,15 @@ class LayerCalls:
             state = [*layer.parameters(), *layer.buffers()]
             given = list({id(t): t for t in [*arguments, *state] if isinstance(t, FakeTensor)}.values())
             numbers = {id(tensor): number for number, tensor in enumerate(given)}
-            with _disable_current_modes():
-                key = (str(structure), _describe(arguments, numbers), *_describe_module(layer, numbers))
-            traced = self._traced.get(key) or self._trace(lambda: run(*args, **kwargs), given)
-            if not traced.captured:
-                self._traced[key] = traced
+
+            def situation() -> Hashable:
+                with _disable_current_modes():
+                    return str(structure), _describe(arguments, numbers), *_describe_module(layer, numbers)
+
+            if (traced := self._traced.get(key := situation())) is None:
+                traced = self._trace(lambda: run(*args, **kwargs), given)
+                if not traced.captured and situation() == key:  # else running it has effects
+                    self._traced[key] = traced
             return self._call(traced, next(turns, indices[-1]), [*given, *traced.captured])
 
         return call
@@ -77,16 +83,21 @@ class LayerCalls:
         passed_on = {
             at: source for at, leaf in enumerate(returned) for source, t in enumerate(tensors) if leaf is t
         }
-        return _Traced(body, tensors[len(given) :], returned, structure, passed_on, changed)
+        new = [leaf for at, leaf in enumerate(returned) if isinstance(leaf, Tensor) and at not in passed_on]
+        twins = scope.sharing_memory([*tensors, *new])
+        return _Traced(body, tensors[len(given) :], returned, structure, passed_on, changed, twins)
 
     def _call(self, traced: _Traced, layer: int, inputs: list[Tensor]) -> Any:
         scope = self._recorder.scope
         results = tuple(replace(value) for value in traced.body.outputs)
         call = Call(traced.body, layer, returned=len(results) - len(traced.changed))
         scope.nodes.append(Node(call, {"inputs": list(map(scope.read, inputs))}, results, current_site()))
+        for at in set(traced.changed).intersection(scope.sharing_memory(inputs) if traced.changed else ()):
+            scope.forbid_writes(inputs[at])
+        scope.site = current_site()
         for at, value in zip(traced.changed, results[call.returned :], strict=True):
             scope.write(inputs[at], value)
-        leaves, values = list(traced.returned), iter(results)
+        leaves, values, tensors = list(traced.returned), iter(results), list(inputs)
         for at, leaf in enumerate(leaves):
             if at in traced.passed_on:
                 leaves[at], _ = inputs[traced.passed_on[at]], next(values)
@@ -94,6 +105,9 @@ class LayerCalls:
                 with _pop_mode_temporarily():
                     leaves[at] = torch.empty(leaf.shape, dtype=leaf.dtype)
                 scope.bind(leaves[at], next(values))
+                tensors.append(leaves[at])
+        for at in traced.twins:
+            scope.forbid_writes(tensors[at])
         return pytree.tree_unflatten(leaves, traced.structure)
 
 
@@ -105,18 +119,23 @@ def _describe_module(layer: nn.Module, numbers: dict[int, int]) -> Iterator[obje
         yield name, type(module), _describe([attributes, module._parameters, module._buffers], numbers)
 
 
-def _describe(item: Any, numbers: dict[int, int]) -> Hashable:
-    """Equal only for things that a layer cannot tell apart; what is not understood goes by identity."""
+def _describe(item: Any, numbers: dict[int, int], depth: int = 2) -> Hashable:
+    """Equal only for things that a layer cannot tell apart.
+
+    What is not understood goes by its identity and, `depth` objects deep, its attributes.
+    """
     if isinstance(item, _PLAIN):
         return repr(item)
     if isinstance(item, dict):
-        return tuple((key, _describe(value, numbers)) for key, value in item.items())
+        return tuple((key, _describe(value, numbers, depth)) for key, value in item.items())
     if isinstance(item, list | tuple | set):
-        return type(item), tuple(_describe(part, numbers) for part in item)
+        return type(item), tuple(_describe(part, numbers, depth) for part in item)
     if id(item) in numbers:
         return numbers[id(item)], str(item.shape), item.dtype
     if type(item) is Tensor and not item.is_meta:
         return item.shape, item.dtype, Constant(item).bytes
+    if depth and not isinstance(item, Tensor | ModuleType) and not callable(item):
+        return _Identity(item), _describe(getattr(item, "__dict__", None), numbers, depth - 1)
     return _Identity(item)
 
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch._decomp import _core_aten_decompositions_post_autograd
 
+from sharding.graph import indexing
 from sharding.graph.program import Op
 from sharding.models.ops import operation
 
@@ -153,6 +154,39 @@ def _softmax(x: Tensor, dim: int, half_to_float: bool) -> Tensor:
     return (shares / shares.sum(dim, keepdim=True)).to(torch.float32 if half_to_float else x.dtype)
 
 
+def _power_by_number(x: Tensor, power: Any) -> Any:
+    if x.dtype != (dtype := torch.result_type(x, power)):
+        return x.to(dtype) ** power
+    if not isinstance(power, int | float):
+        return x ** torch.full((), power, dtype=dtype)
+    if power % 1 != 0 or (power < 0 and not x.is_floating_point()):
+        return NotImplemented
+    if power == 2:
+        return x * x
+    if power < 2:
+        return torch.ones_like(x) if power == 0 else x.clone() if power == 1 else (x**-power).reciprocal()
+    wide = x.float() if x.is_floating_point() else x
+    half = wide ** (int(power) // 2)
+    return (half * half * wide if power % 2 else half * half).to(dtype)
+
+
+def _power(x: Tensor, power: Tensor) -> Any:
+    """IREE takes the base's logarithm whatever its sign."""
+    if not (dtype := torch.result_type(x, power)).is_floating_point:
+        return NotImplemented
+    x, power = x.float(), power.float()
+    size = torch.where((power == 0) | (x.abs() == 1), 1, (power * x.abs().log()).exp())
+    sign = torch.where(power.floor() == power, 1 - 2 * (power - 2 * (power / 2).floor()), math.nan)
+    return torch.where(x < 0, size * sign, size).to(dtype)
+
+
+def _pool_whole(x: Tensor, sizes: Sequence[int]) -> Any:
+    """torch's own way to one value for each channel goes through `as_strided`."""
+    if all(size == 1 for size in sizes):
+        return x.mean(list(range(-len(sizes), 0)), keepdim=True)
+    return (aten._adaptive_avg_pool2d if len(sizes) == 2 else aten._adaptive_avg_pool3d)(x, sizes)
+
+
 def _split(x: Tensor, sizes: Sequence[int], dim: int = 0) -> list[Tensor]:
     return [x.narrow(dim, sum(sizes[:index]), size) for index, size in enumerate(sizes)]
 
@@ -183,9 +217,16 @@ _OWN: dict[Op, Callable[..., Any]] = {
     aten.batch_norm.default: _batch_norm,
     aten.group_norm.default: _group_norm,
     aten._softmax.default: _softmax,
-    aten.pow.Tensor_Scalar: lambda x, power: (
-        x * x if x.is_floating_point() and power == 2 else NotImplemented
-    ),
+    aten.pow.Tensor_Scalar: _power_by_number,
+    aten.pow.Tensor_Tensor: _power,
+    aten.pow.Scalar: lambda base, power: torch.full((), base, dtype=torch.result_type(base, power)) ** power,
+    aten.fmod.Scalar: lambda x, divisor: x - x.div(divisor, rounding_mode="trunc") * divisor,
+    aten.adaptive_avg_pool2d.default: _pool_whole,
+    aten.adaptive_avg_pool3d.default: _pool_whole,
+    aten.index.Tensor: indexing.index,
+    aten.index_put.default: indexing.index_put,
+    aten.roll.default: indexing.roll,
+    aten.constant_pad_nd.default: indexing.crop_before_padding,
     aten.split_with_sizes.default: _split,
     aten.full_like.default: _filled_like,
     aten.empty_like.default: _filled_like,

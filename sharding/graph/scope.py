@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -21,6 +22,7 @@ class _Held:
     base: _Held | None = None
     view: Node | None = None  # how `value` came from the base's
     is_state: bool = False  # a weight or a buffer
+    has_twin: bool = False  # in torch it shares memory with a tensor that stands apart here
 
 
 class Scope(Builder):
@@ -51,7 +53,24 @@ class Scope(Builder):
             held = held.base
         if held.is_state:
             raise refusal("it changes a weight or a buffer in place", self.site, "a module keeps no state")
+        if held.has_twin:
+            cause = "it writes to a tensor that shares memory with another argument or result of a layer"
+            raise refusal(cause, self.site, "clone one of them")
         held.value = value
+
+    def sharing_memory(self, tensors: Sequence[Tensor]) -> list[int]:
+        """The positions of the tensors that are views of the same memory as another of them."""
+        roots = [id(self._root(tensor)) for tensor in tensors]
+        return [at for at, root in enumerate(roots) if roots.count(root) > 1]
+
+    def forbid_writes(self, tensor: Tensor) -> None:
+        self._root(tensor).has_twin = True
+
+    def _root(self, tensor: Tensor) -> _Held:
+        held = self._find(tensor)
+        while held.base:
+            held = held.base
+        return held
 
     def _find(self, tensor: Tensor) -> _Held:
         if id(tensor) in self._held:

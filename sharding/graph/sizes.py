@@ -3,7 +3,7 @@
 import itertools
 import sys
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 from unittest.mock import patch
@@ -82,12 +82,24 @@ class Sizes:
     @contextmanager
     def watching_branches(self) -> Iterator[None]:
         """torch takes sizes to be 2 or more, and would quietly settle `if length > 1` for all of them."""
-        decide: Callable[[torch.SymBool], bool] = torch.SymBool.__bool__
 
-        def watched(condition: torch.SymBool) -> bool:
-            return self._branch(condition) if is_model_code(sys._getframe(1)) else decide(condition)
+        def deciding(kind: type, name: str, as_condition: Callable[..., Any] | None = None) -> Any:
+            """A method that gives the model's code a plain bool, as it would get outside a trace."""
+            original = getattr(kind, name)
 
-        with patch.object(torch.SymBool, "__bool__", watched):
+            def watched(*operands: Any) -> Any:
+                if not is_model_code(sys._getframe(1)):
+                    return original(*operands)
+                condition = (as_condition or original)(*operands)
+                return self._branch(condition) if isinstance(condition, torch.SymBool) else condition
+
+            return patch.object(kind, name, watched)
+
+        with ExitStack() as patches:
+            patches.enter_context(deciding(torch.SymBool, "__bool__", lambda condition: condition))
+            patches.enter_context(deciding(torch.SymInt, "__bool__", lambda size: size != 0))
+            for name in ("eq", "ne", "lt", "le", "gt", "ge"):
+                patches.enter_context(deciding(torch.SymInt, f"__{name}__"))
             yield
 
     def _branch(self, symbolic: torch.SymBool) -> bool:

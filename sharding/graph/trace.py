@@ -22,6 +22,8 @@ from sharding.graph.sites import innermost, refusal
 from sharding.graph.sizes import DYNAMIC_HINT, Point, Sizes, describe
 from sharding.graph.state import weights_replaced
 
+_META_HINT = "parameters are on `meta` while the module is built; make other tensors without them"
+
 
 @dataclass(frozen=True)
 class Subject:
@@ -126,14 +128,27 @@ def _layers_replaced(layers: Sequence[nn.Module], calls: LayerCalls) -> Iterator
 def blaming_the_model() -> Iterator[None]:
     """Report a failure in a model's code at its line, with no traceback."""
     try:
-        with _printing_to_stderr():
+        with _printing_to_stderr(), _without_fused_kernels():
             yield
     except ShardcError:
         raise
     except (Exception, SystemExit) as error:
         site = innermost(reversed(list(traceback.walk_tb(error.__traceback__))))
         first_line = next(iter(str(error).strip().splitlines()), "")
-        raise refusal(f"{type(error).__name__}: {first_line}", site) from error
+        hint = _META_HINT if "meta" in first_line or "incompatible tensor type" in first_line else None
+        raise refusal(f"{type(error).__name__}: {first_line}", site, hint) from error
+
+
+@contextmanager
+def _without_fused_kernels() -> Iterator[None]:
+    """torch runs its Transformer layers and LSTMs as single operators, which nothing else knows."""
+    before = torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha.set_fastpath_enabled(False)
+    try:
+        with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None, fp32_precision=None):
+            yield
+    finally:
+        torch.backends.mha.set_fastpath_enabled(before)
 
 
 @contextmanager

@@ -31,12 +31,14 @@ def plan_of(folder, body, *flags, prelude=NET, **model):
     [
         ("x = x[x.sum((1, 2)).nonzero()[:, 0]]", "`nonzero` makes a size or a Python value depend on"),
         ("x = x[x.sum((1, 2)) > 0]", "`index` makes a size"),
+        ("x[x.sum(-1) > 0] = x[0]", "it assigns by a mask, and not one value"),
         ("x = x * 2 if x.sum() > 0 else x", "`item` makes a size or a Python value depend on"),
         ("x = x + torch.randn_like(x)", "gives random numbers"),
         (
             "x = x * 2 if x.shape[1] > 1 else x",
             "it tests context > 1, and does something else at context = 1",
         ),
+        ("x = x * 2 if x.shape[1] - 1 else x", "does something else at context = 1"),
         ("x = x * 2 if x.shape[1] > 100 else x", "does something else at context = 101"),
         ("x = sum(x[:, at] for at in range(x.shape[1]))", "it holds only where Eq(context"),
         ("x = x + torch.ones(50, 24)[: x.shape[1]]", "`limits` allow context = 51"),
@@ -105,3 +107,42 @@ def test_equal_layers_share_one_program_and_others_do_not(tmp_path, name, patter
     nodes = prepare(tmp_path / "plan.yaml", allow_code=True).trace.program.nodes
     bodies = [node.op.body for node in nodes if isinstance(node.op, Call)]
     assert [list(dict.fromkeys(bodies)).index(body) for body in bodies] == pattern
+
+
+LAYERED = """\
+import torch, types
+from tests.support.zoo import Plain, Residual
+SHARED = types.SimpleNamespace(count=0)
+class Layer(Residual):
+    def __init__(self):
+        super().__init__()
+        self.shared = SHARED
+    def forward(self, x, other=None):
+        {}
+class Net(Plain):
+    def __init__(self, config):
+        super().__init__(config, Layer)
+    def forward(self, x):
+"""
+
+
+@pytest.mark.parametrize(
+    ("layer", "body"),
+    [
+        ("return x[..., :12]", "x = x * 1; self.blocks[0](x).mul_(2); return x"),
+        ("return x[..., :12]", "x = x * 1; part = self.blocks[0](x); x.mul_(2); return part"),
+        ("y = x * 2; return y, y[0]", "a, b = self.blocks[0](x); a.mul_(2); return b"),
+        ("x.mul_(2); return other + 1", "x = x * 1; return self.blocks[0](x, x[0])"),
+    ],
+)
+def test_a_write_to_memory_shared_across_a_layers_edge_is_refused(tmp_path, layer, body):
+    result = plan_of(tmp_path, body, "--allow-code", prelude=LAYERED.format(layer))
+    assert (result.exit_code, "shares memory with another argument or result" in result.stderr) == (2, True)
+
+
+def test_layers_that_change_a_shared_object_are_each_traced(tmp_path):
+    prelude = LAYERED.format("self.shared.count = (self.shared.count + 1) % 2; return x * self.shared.count")
+    assert plan_of(tmp_path, "return super().forward(x)", "--allow-code", prelude=prelude).exit_code == 0
+    nodes = prepare(tmp_path / "plan.yaml", allow_code=True).trace.program.nodes
+    first, second, third, fourth = (node.op.body for node in nodes if isinstance(node.op, Call))
+    assert first is third is not second is fourth
