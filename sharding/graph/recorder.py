@@ -67,6 +67,9 @@ class Recorder(TorchDispatchMode):
             op = aten.clone.default
         arguments = map_leaves(named_arguments(op, args, kwargs), self._translate)
         node = Node(op, arguments, tuple(map(self.value_like, tensors)), self.scope.site)
+        if op is aten.slice.Tensor:
+            source, dim, *bounds = arguments.values()
+            self.sizes.check_slice(source.shape[dim], bounds, node.results[0].shape[dim])
         self.scope.nodes.append(node)
         if op.is_view:
             self.scope.bind_view(result, args[0], node)

@@ -180,6 +180,10 @@ def _power(x: Tensor, power: Tensor) -> Any:
     return torch.where(x < 0, size * sign, size).to(dtype)
 
 
+def _integer_remainder(x: Tensor, divisor: float) -> Any:
+    return NotImplemented if x.is_floating_point() else x - x.div(divisor, rounding_mode="trunc") * divisor
+
+
 def _pool_whole(x: Tensor, sizes: Sequence[int]) -> Any:
     """torch's own way to one value for each channel goes through `as_strided`."""
     if all(size == 1 for size in sizes):
@@ -220,7 +224,7 @@ _OWN: dict[Op, Callable[..., Any]] = {
     aten.pow.Tensor_Scalar: _power_by_number,
     aten.pow.Tensor_Tensor: _power,
     aten.pow.Scalar: lambda base, power: torch.full((), base, dtype=torch.result_type(base, power)) ** power,
-    aten.fmod.Scalar: lambda x, divisor: x - x.div(divisor, rounding_mode="trunc") * divisor,
+    aten.fmod.Scalar: _integer_remainder,
     aten.adaptive_avg_pool2d.default: _pool_whole,
     aten.adaptive_avg_pool3d.default: _pool_whole,
     aten.index.Tensor: indexing.index,

@@ -2,7 +2,7 @@
 
 import itertools
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -123,6 +123,16 @@ class Sizes:
                 if not claim.xreplace(point):
                     cause = f"it holds only where {assumed}, and `limits` allow {describe(point)}"
                     raise refusal(cause, site, f"lower the limit, or {DYNAMIC_HINT}")
+
+    def check_slice(self, size: Size, bounds: Sequence[Size], kept: Size) -> None:
+        """torch takes sizes to be 2 or more, so it notes no assumption for a slice such as `x[:, -2:]`."""
+        ones = dict.fromkeys(self._limits, 1)
+        small, small_kept, *small_bounds = (
+            int(it.subs(ones)) if isinstance(it, sympy.Expr) else it for it in (size, kept, *bounds)
+        )
+        if len(range(small)[slice(*small_bounds)]) != small_kept:
+            cause = f"its slice keeps {kept} of {size} indices, which is wrong where dynamic sizes are 1"
+            raise refusal(cause, current_site(), DYNAMIC_HINT)
 
     def _telling_points(self, condition: Any, smallest: int) -> Iterator[Point]:
         """Both ends of each size's range, and the neighbours of the numbers that the condition names."""
