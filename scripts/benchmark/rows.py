@@ -58,7 +58,9 @@ def sharktank(bench: Workbench) -> Iterator[Row]:
     checkpoint = checkpoints.for_sharktank(bench.smollm2, bench.new_folder())
     theirs = [peers.sharktank_export(checkpoint, bench.new_folder())]  # once: it takes minutes
     yield Row("sharktank's export of 2 stages, against shardc's", seconds(theirs), seconds(ours), at_least=10)
-    yield Row("peak memory of that export, against sharktank's", memory(ours), memory(theirs), at_most=0.6)
+    yield Row(
+        "peak memory of the 2-stage export, against sharktank's", memory(ours), memory(theirs), at_most=0.6
+    )
 
 
 def depth(bench: Workbench) -> Iterator[Row]:
@@ -74,7 +76,7 @@ def size(bench: Workbench) -> Iterator[Row]:
     yield Row("export of 405B on 2x8, against 8B on 2x2", seconds(exports), seconds(small_exports), at_most=2)
     yield Row("peak memory of the 405B export", memory(exports), at_most=1500)
     yield Row("plan of 405B on 2x8", seconds(plans), at_most=1)
-    yield Row("peak memory of that plan", memory(plans), at_most=150)
+    yield Row("peak memory of the 405B plan", memory(plans), at_most=150)
 
 
 def stages(bench: Workbench) -> Iterator[Row]:

@@ -13,6 +13,7 @@ from sharding.bundle.atomic import exchange, flush, locked
 from sharding.bundle.encoding import encode
 from sharding.bundle.manifest import MANIFEST, Manifest
 from sharding.errors import InputError, ShardcError
+from sharding.writable import unwritable_parent
 
 _GENERATED = re.compile(r"manifest\.json|device\d+\.(vmfb|irpa|mlir)")
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
@@ -40,8 +41,7 @@ def check_destination(destination: Path, protect: Iterable[Path]) -> None:
             )
     if os.path.lexists(real):
         _check_replaceable(destination, real)
-    parent = next(folder for folder in real.parents if os.path.lexists(folder))
-    if not parent.is_dir() or not os.access(parent, os.W_OK | os.X_OK):
+    if parent := unwritable_parent(real):
         raise InputError(f"cannot make {destination}: {parent} is not a writable folder", hint=_ELSEWHERE)
 
 

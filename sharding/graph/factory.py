@@ -15,9 +15,10 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from sharding.config.types import Factory
 from sharding.errors import InputError, did_you_mean
+from sharding.graph.model_code import blaming_the_model
 from sharding.graph.stages import layers_needing
 from sharding.graph.state import weights_of
-from sharding.graph.trace import Trace, blaming_the_model
+from sharding.graph.trace import Trace
 from sharding.plan.binding import bind_names
 from sharding.plan.outline import Outline, Weight
 from sharding.theta import Lazy, Theta

@@ -10,18 +10,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sharding.graph.sites import current_site, refusal
+from sharding.graph.sites import MASK_HINT, current_site, refusal
 
 Indices = Sequence[Tensor | None]
 
 _MASKS = (torch.bool, torch.uint8)
-_HINT = "keep the shape fixed, and mask with `torch.where`"
 
 
 def index(x: Tensor, indices: Indices) -> Any:
     given = _given(indices)
     if any(it.dtype in _MASKS for it in given.values()):
-        raise refusal("`index` makes a size depend on a mask's data", current_site(), _HINT)
+        raise refusal("`index` makes a size depend on a mask's data", current_site(), MASK_HINT)
     if len(given) == 1:
         return NotImplemented
     rest = [dim for dim in range(x.dim()) if dim not in given]
@@ -39,7 +38,7 @@ def index(x: Tensor, indices: Indices) -> Any:
 def index_put(x: Tensor, indices: Indices, values: Tensor, accumulate: bool = False) -> Tensor:
     given, values = _given(indices), values.to(x.dtype)
     if any(it.dtype in _MASKS for it in given.values()):
-        return _put_where(x, given, x + values if accumulate else values, values)
+        return _put_where(x, given, values, accumulate)
     size = math.prod(x.shape)
     places = torch.ops.aten.index(torch.arange(size).view(x.shape), list(indices))
     while values.dim() > places.dim():
@@ -50,13 +49,15 @@ def index_put(x: Tensor, indices: Indices, values: Tensor, accumulate: bool = Fa
     return flat.view(x.shape)
 
 
-def _put_where(x: Tensor, given: dict[int, Tensor], new: Tensor, values: Tensor) -> Tensor:
+def _put_where(x: Tensor, given: dict[int, Tensor], values: Tensor, accumulate: bool) -> Tensor:
     (first, mask), *others = given.items()
     after = x.dim() - first - mask.dim()
     along_mask = values.shape[: max(0, values.dim() - after)]
     if others or values.dim() > x.dim() or not all(map(_is_one, along_mask)):
-        raise refusal("it assigns by a mask, and not one value to all that it selects", current_site(), _HINT)
-    return torch.where(mask.bool().view((*mask.shape, *[1] * after)), new, x)
+        raise refusal(
+            "it assigns by a mask, and not one value to all that it selects", current_site(), MASK_HINT
+        )
+    return torch.where(mask.bool().view((*mask.shape, *[1] * after)), x + values if accumulate else values, x)
 
 
 def _is_one(size: Any) -> bool:

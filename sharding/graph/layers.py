@@ -92,10 +92,10 @@ class LayerCalls:
         results = tuple(replace(value) for value in traced.body.outputs)
         call = Call(traced.body, layer, returned=len(results) - len(traced.changed))
         scope.nodes.append(Node(call, {"inputs": list(map(scope.read, inputs))}, results, current_site()))
-        for at in set(traced.changed).intersection(scope.sharing_memory(inputs) if traced.changed else ()):
-            scope.forbid_writes(inputs[at])
         scope.site = current_site()
         for at, value in zip(traced.changed, results[call.returned :], strict=True):
+            if at in scope.sharing_memory(inputs):
+                scope.forbid_writes(inputs[at])
             scope.write(inputs[at], value)
         leaves, values, tensors = list(traced.returned), iter(results), list(inputs)
         for at, leaf in enumerate(leaves):

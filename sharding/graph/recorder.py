@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from sharding.graph.program import Node, Op, Value, leaves, map_leaves, named_arguments
 from sharding.graph.rewrites import rewrite_of
 from sharding.graph.scope import Scope
-from sharding.graph.sites import current_site, refusal
+from sharding.graph.sites import MASK_HINT, current_site, refusal
 from sharding.graph.sizes import Sizes
 
 aten = torch.ops.aten
@@ -57,9 +57,7 @@ class Recorder(TorchDispatchMode):
             result = (aten.reshape.default if op is aten.view.default else op)(*args, **kwargs)
         except (DataDependentOutputException, DynamicOutputShapeException) as error:
             cause = f"`{_name(op)}` makes a size or a Python value depend on a tensor's data"
-            raise refusal(
-                cause, self.scope.site, "keep the shape fixed, and mask with `torch.where`"
-            ) from error
+            raise refusal(cause, self.scope.site, MASK_HINT) from error
         tensors = [leaf for leaf in leaves([result]) if isinstance(leaf, Tensor)]
         if not tensors:
             return result

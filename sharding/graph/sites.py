@@ -11,6 +11,8 @@ import torch
 
 from sharding.errors import InputError, Position
 
+MASK_HINT = "keep the shape fixed, and mask with `torch.where`"
+
 _OWN_FOLDERS = tuple(os.path.dirname(file) + os.sep for file in (torch.__file__, __file__))
 _STANDARD_LIBRARY = os.path.dirname(os.__file__)
 

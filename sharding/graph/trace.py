@@ -1,10 +1,7 @@
 """From a single-device torch module to a program, with no weights read and no data computed."""
 
-import os
-import sys
-import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, redirect_stdout
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from unittest.mock import patch
 
@@ -16,13 +13,12 @@ from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from sharding.config.types import InputSpec
 from sharding.errors import ShardcError
 from sharding.graph.layers import LayerCalls
+from sharding.graph.model_code import blaming_the_model
 from sharding.graph.program import Program, Value, needed_for
 from sharding.graph.recorder import Recorder
-from sharding.graph.sites import innermost, refusal
+from sharding.graph.sites import refusal
 from sharding.graph.sizes import DYNAMIC_HINT, Point, Sizes, describe
 from sharding.graph.state import weights_replaced
-
-_META_HINT = "parameters are on `meta` while the module is built; make other tensors without them"
 
 
 @dataclass(frozen=True)
@@ -122,45 +118,3 @@ def _layers_replaced(layers: Sequence[nn.Module], calls: LayerCalls) -> Iterator
     finally:
         for layer in indices:
             vars(layer).pop("_call_impl", None)
-
-
-@contextmanager
-def blaming_the_model() -> Iterator[None]:
-    """Report a failure in a model's code at its line, with no traceback."""
-    try:
-        with _printing_to_stderr(), _without_fused_kernels():
-            yield
-    except ShardcError:
-        raise
-    except (Exception, SystemExit) as error:
-        site = innermost(reversed(list(traceback.walk_tb(error.__traceback__))))
-        first_line = next(iter(str(error).strip().splitlines()), "")
-        hint = _META_HINT if "meta" in first_line or "incompatible tensor type" in first_line else None
-        raise refusal(f"{type(error).__name__}: {first_line}", site, hint) from error
-
-
-@contextmanager
-def _without_fused_kernels() -> Iterator[None]:
-    """torch runs its Transformer layers and LSTMs as single operators, which nothing else knows."""
-    before = torch.backends.mha.get_fastpath_enabled()
-    torch.backends.mha.set_fastpath_enabled(False)
-    try:
-        with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None, fp32_precision=None):
-            yield
-    finally:
-        torch.backends.mha.set_fastpath_enabled(before)
-
-
-@contextmanager
-def _printing_to_stderr() -> Iterator[None]:
-    """What a model prints, also from C or a child process, must not end up in a JSON document."""
-    sys.stdout.flush()
-    stdout = os.dup(1)
-    os.dup2(2, 1)
-    try:
-        with redirect_stdout(sys.stderr):
-            yield
-    finally:
-        sys.stdout.flush()
-        os.dup2(stdout, 1)
-        os.close(stdout)

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from sharding.errors import InputError
+from sharding.writable import unwritable_parent
 
 MAX_BYTES = 64 * 1024 * 1024  # of a file that is read back
 
@@ -19,8 +20,7 @@ def check_replaceable(path: Path, is_ours: Callable[[str], bool], ours: str) -> 
     """Refuse a file that has something in it, unless `is_ours` recognises that."""
     if path.is_dir():
         raise InputError(f"{path} is a folder", hint="give the name of a file to write")
-    parent = next(folder for folder in Path(os.path.realpath(path)).parents if folder.exists())
-    if not (path.exists() and not path.is_file()) and not (parent.is_dir() and os.access(parent, os.W_OK)):
+    if not _is_stream(path) and (parent := unwritable_parent(path)):
         raise InputError(f"cannot write {path}: {parent} is not a writable folder")
     if path.is_file() and (text := read_back(path)) and not is_ours(text):
         raise InputError(f"{path} exists and is not {ours}", hint="choose another name, or remove it first")
@@ -29,7 +29,7 @@ def check_replaceable(path: Path, is_ours: Callable[[str], bool], ours: str) -> 
 def save(path: Path, text: str) -> None:
     """Afterwards the file is the old one or the new one, whole."""
     data = text.encode(errors="backslashreplace")
-    if path.exists() and not path.is_file():  # a pipe, or /dev/stdout
+    if _is_stream(path):
         path.write_bytes(data)
         return
     target = Path(os.path.realpath(path))
@@ -42,3 +42,8 @@ def save(path: Path, text: str) -> None:
         raise OSError(error.errno, error.strerror, str(path)) from None
     finally:
         draft.unlink(missing_ok=True)
+
+
+def _is_stream(path: Path) -> bool:
+    """A pipe, or /dev/stdout."""
+    return path.exists() and not path.is_file()

@@ -14,9 +14,9 @@ from sharding.bundle import Bundle
 from sharding.config.types import Factory
 from sharding.errors import InputError
 from sharding.graph.factory import bind_own, build_own
+from sharding.graph.model_code import blaming_the_model
 from sharding.graph.stages import layer_result_name
 from sharding.graph.subjects import repeated_layers, run_own
-from sharding.graph.trace import blaming_the_model
 from sharding.models.build import build_model
 from sharding.models.paging import PAGE_SIZE, pages_for
 from sharding.models.settings import read_settings

@@ -126,6 +126,7 @@ class CpuKernels:
             self._unit,
             scoring,
             static(head_dim),
+            tile,
             queries=kernel.buffer(queries),
             cache=kernel.buffer(cache),
             page_table=kernel.buffer(rows.page_table),

@@ -31,6 +31,7 @@ class Attention:
     unit: VectorUnit
     scoring: Scoring
     head_dim: int
+    tile: int  # how many tokens
     queries: Buffer
     cache: Buffer
     page_table: Buffer
@@ -42,7 +43,7 @@ class Attention:
 
     def attend(self, first: Value, count: Value) -> None:
         code = self.kernel.code
-        end = (first + queries_per_tile(self.unit, self.head_dim)).min(self.result.shape[1])
+        end = (first + self.tile).min(self.result.shape[1])
         last = end.min(count).max(first)
         with code.when((last - first).compare("ule", FEW_QUERIES)), code.each(first, last) as token:
             self._one_query(token)
@@ -118,7 +119,7 @@ class Attention:
 
     def _many_queries(self, first: Value, last: Value) -> None:
         """The lanes run along the queries, so nothing is summed across them."""
-        code, tile = self.kernel.code, queries_per_tile(self.unit, self.head_dim)
+        code, tile = self.kernel.code, self.tile
         asked, mixed = (self.kernel.scratch([self.head_dim, tile], "f32") for _ in range(2))
         shares_at = self.kernel.scratch([PAGE_SIZE, tile], "f32")
         zero, depth = code.constant(0, f"vector<{tile}xf32>"), math.gcd(4, self.head_dim)
