@@ -136,7 +136,9 @@ def _differences(manifest: Manifest, theta: Theta) -> Iterator[str]:
     for name in sorted({*weights.ties, *found.ties}):
         if weights.ties.get(name) != found.ties.get(name):
             yield f"`{name}` is {_tie(found, name)}, but was {_tie(weights, name)}"
-    yield from _setting_differences(manifest.model.settings, json.loads(json.dumps(settings)))
+    # A later release knows more settings than the bundle recorded.
+    known = {name: it for name, it in settings.items() if name in manifest.model.settings}
+    yield from _setting_differences(manifest.model.settings, json.loads(json.dumps(known)))
     for key in sorted(found.tensors.keys() - weights.tensors.keys()):
         yield f"it needs `{key}`, which the modules do not read"
 

@@ -1,0 +1,62 @@
+"""What earlier releases wrote still opens, and gives the same numbers. scripts/freeze-release wrote it."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+from safetensors.torch import load_file
+
+from tests.support.cli import shardc
+from tests.support.running import assert_close
+
+RELEASES = sorted(path.parent for path in (Path(__file__).parent / "released").glob("*/*.lock"))
+BUNDLES = ("decoder", "packed", "own")
+PROMPTS = ("--tokens", ",".join(map(str, range(5, 24))), "--tokens", "9,8,7")
+
+
+@pytest.fixture(params=RELEASES, ids=lambda path: path.name)
+def release(request, tmp_path):
+    return shutil.copytree(request.param, tmp_path / "release")
+
+
+def run(release, name, bundle):
+    request = (*PROMPTS, "--max-new-tokens", 4, "--ignore-eos")
+    if name == "own":
+        request = ("--inputs", release / "own-inputs.safetensors")
+    return shardc("run", release / bundle, *request, "--outputs", release / "now.safetensors")
+
+
+def assert_same_numbers(release, name, bundle):
+    result = run(release, name, bundle)
+    assert result.exit_code == 0, result.output
+    now, then = (load_file(release / f"{it}.safetensors") for it in ("now", name))
+    assert now.keys() == then.keys()
+    for key in then:
+        assert_close(now[key], then[key], 1e-5)
+
+
+@pytest.mark.parametrize("name", BUNDLES)
+def test_a_released_bundle_gives_the_same_numbers(release, name):
+    assert_same_numbers(release, name, name)
+
+
+@pytest.mark.parametrize("name", ["decoder", "own"])
+def test_a_released_bundle_verifies_and_packs(release, name):
+    result = shardc("verify", release / name, "--allow-code")
+    assert result.exit_code == 0, result.output
+    assert shardc("pack", release / name, "-o", release / "repacked").exit_code == 0
+    assert_same_numbers(release, name, "repacked")
+
+
+def test_a_released_config_plans_as_its_lock_says(release):
+    result = shardc("plan", release / "every-key.yaml", "--check", release / "every-key.lock")
+    assert result.exit_code == 0, result.output
+
+
+def test_a_setting_that_a_bundle_did_not_record_is_not_compared(release):
+    path = release / "decoder/manifest.json"
+    manifest = json.loads(path.read_text())
+    del manifest["model"]["settings"]["mlp_bias"]
+    path.write_text(json.dumps(manifest))
+    assert_same_numbers(release, "decoder", "decoder")
