@@ -11,6 +11,7 @@ import torch
 from sharding.errors import ShardcError
 from sharding.graph.sites import innermost, refusal
 
+_BUGS = (AttributeError, NameError)  # raised by shardc's own lines, these are no fault of a model
 _META_HINT = "parameters are on `meta` while the module is built; make other tensors without them"
 
 
@@ -23,7 +24,10 @@ def blaming_the_model() -> Iterator[None]:
     except ShardcError:
         raise
     except (Exception, SystemExit) as error:
-        site = innermost(reversed(list(traceback.walk_tb(error.__traceback__))))
+        frames = list(traceback.walk_tb(error.__traceback__))[::-1]
+        if isinstance(error, _BUGS) and frames[0][0].f_globals.get("__name__", "").startswith("sharding."):
+            raise
+        site = innermost(frames)
         first_line = next(iter(str(error).strip().splitlines()), "")
         hint = _META_HINT if "meta" in first_line or "incompatible tensor type" in first_line else None
         raise refusal(f"{type(error).__name__}: {first_line}", site, hint) from error

@@ -12,6 +12,8 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from sharding.bundle.side_files import SideFiles
 from sharding.errors import InputError
 
+# A template is a program, and fails as one.
+_TEMPLATE_FAILURES = (TemplateError, ArithmeticError, LookupError, RecursionError, TypeError, ValueError)
 _WITHOUT = "leave out --chat, and give the prompt in the form that the model expects"
 
 
@@ -46,7 +48,7 @@ def as_chat(files: SideFiles, prompts: list[str]) -> list[str]:
     try:
         template = environment.from_string(source)
         return [template.render(variables, messages=[{"role": "user", "content": it}]) for it in prompts]
-    except Exception as error:  # a template is a program, and can fail in any way
+    except _TEMPLATE_FAILURES as error:
         raise InputError(f"the chat template of {files.location} failed: {error}", hint=_WITHOUT) from None
 
 

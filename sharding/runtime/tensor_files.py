@@ -6,10 +6,12 @@ from pathlib import Path
 
 import numpy as np
 from safetensors import SafetensorError, safe_open
-from safetensors.numpy import load_file, save
+from safetensors.numpy import save
 
 from sharding.errors import InputError, ShardcError
 from sharding.runtime.rank import Values
+from sharding.theta import Tensor
+from sharding.theta.source import Folder
 
 _MARK = {"shardc": "outputs"}
 
@@ -18,12 +20,13 @@ def read_inputs(path: Path) -> Values:
     if not path.is_file():
         raise InputError(f"--inputs {path} is not a file")
     try:
-        return load_file(path)
-    except (SafetensorError, OSError, TypeError, AttributeError) as error:  # the last two: exotic dtypes
+        ((_, storages),) = Folder(path.parent).headers([path.name])
+    except InputError as error:
         raise InputError(
-            f"cannot read {path} as a safetensors file: {error}",
+            f"cannot read {path} as a safetensors file: {error.message}",
             hint="write the inputs with `safetensors.numpy.save_file`",
         ) from None
+    return {storage.key: Tensor.whole(storage).read() for storage in storages}
 
 
 def check_outputs(path: Path, inputs: Path | None = None) -> None:

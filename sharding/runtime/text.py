@@ -30,7 +30,7 @@ class Codec:
             )
         try:
             self._tokenizer = Tokenizer.from_buffer(path.read_bytes())
-        except Exception as error:  # the library raises nothing narrower
+        except ValueError as error:
             raise InputError(f"{path} is not a tokenizer: {error}", hint="download the file again") from None
         self._tokenizer.no_truncation()  # a prompt that is too long is refused, never cut
         self._tokenizer.no_padding()
@@ -53,6 +53,8 @@ class Codec:
             # A template writes its own special tokens.
             return [self._tokenizer.encode(text, add_special_tokens=not self._chat).ids for text in texts]
         except Exception as error:
+            if type(error) is not Exception:  # the library raises exactly that; anything else is a bug
+                raise
             raise InputError(
                 f"the tokenizer of {self._files.location} cannot encode the prompt: {error}",
                 hint="check its tokenizer.json, or give ids with --tokens",

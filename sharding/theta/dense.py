@@ -128,6 +128,10 @@ class Tensor(Dense):
     strides: Shape
     offset: int = 0
 
+    @staticmethod
+    def whole(storage: FileStorage) -> "Tensor":
+        return Tensor(storage.key, storage.shape, storage.dtype, storage, row_major_strides(storage.shape))
+
     def tiles(self) -> Iterator[Tile]:
         yield Tile((0,) * len(self.shape), self)
 

@@ -14,7 +14,7 @@ from sharding.errors import InputError
 from sharding.theta.checkpoint import Checkpoint
 from sharding.theta.dense import Assembled, Dense, Piece, Tensor, Tile
 from sharding.theta.grouping import group_parts
-from sharding.theta.layout import DType, Shape, row_major_strides
+from sharding.theta.layout import DType, Shape
 from sharding.theta.lazy import Lazy
 from sharding.theta.placement import Range
 
@@ -32,10 +32,7 @@ class Theta(Mapping[str, Lazy]):
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.checkpoint = checkpoint
         self.stored: Mapping[str, Tensor] = MappingProxyType(
-            {
-                key: Tensor(key, storage.shape, storage.dtype, storage, row_major_strides(storage.shape))
-                for key, storage in checkpoint.storages.items()
-            }
+            {key: Tensor.whole(storage) for key, storage in checkpoint.storages.items()}
         )
         self._entries = group_parts(self.stored, checkpoint)
 

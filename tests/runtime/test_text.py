@@ -106,3 +106,12 @@ def test_end_tokens(tmp_path, config, generation, ends):
     (tmp_path / "config.json").write_text(json.dumps(config))
     (tmp_path / "generation_config.json").write_text(json.dumps(generation))
     assert end_tokens(files_in(tmp_path)) == ends
+
+
+@pytest.mark.parametrize("lacking", ["from_buffer", "encode"])
+def test_a_library_that_lacks_a_method_is_not_blamed_on_the_file(folder, monkeypatch, lacking):
+    loaded = SimpleNamespace(no_truncation=lambda: None, no_padding=lambda: None)
+    library = SimpleNamespace() if lacking == "from_buffer" else SimpleNamespace(from_buffer=lambda _: loaded)
+    monkeypatch.setattr("sharding.runtime.text.Tokenizer", library)
+    with pytest.raises(AttributeError, match=lacking):
+        Codec(files_in(folder), chat=False).encode(["hello"])
