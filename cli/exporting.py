@@ -1,4 +1,4 @@
-"""`export` and `verify`."""
+"""`export`, `upgrade` and `verify`."""
 
 import gc
 import os
@@ -7,12 +7,24 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
 
 from .planning import plan_document, plan_table
 from .running import bundle_argument, device_option, weights_option
 from .terminal import allow_code_option, err, json_option, out, print_json, progress, warn
+
+if TYPE_CHECKING:
+    from sharding.export.exporting import Exported
+
+jobs_option = click.option(
+    "--jobs",
+    type=click.IntRange(1),
+    default=lambda: min(os.cpu_count() or 1, 8),
+    metavar="N",
+    help="Compilers at once.  [default: the cores, up to 8]",
+)
 
 
 @contextmanager
@@ -32,9 +44,7 @@ def _no_garbage_collection() -> Iterator[None]:
     "-o", "--output", required=True, type=click.Path(path_type=Path), metavar="DIR", help="The bundle."
 )
 @click.option("--no-cache", is_flag=True, help="Neither read nor write the compile cache.")
-@click.option(
-    "--jobs", type=click.IntRange(1), metavar="N", help="Compilers at once.  [default: the cores, up to 8]"
-)
+@jobs_option
 @click.option("--emit-mlir", is_flag=True, help="Also write each device's MLIR.")
 @allow_code_option
 @json_option
@@ -43,7 +53,7 @@ def export(
     config: Path,
     output: Path,
     no_cache: bool,
-    jobs: int | None,
+    jobs: int,
     emit_mlir: bool,
     allow_code: bool,
     as_json: bool,
@@ -55,9 +65,9 @@ def export(
       shardc export plan.yaml -o bundle
     """
     began = time.perf_counter()
-    from sharding import export as exporting
-    from sharding.compiler.stages import Options
-    from sharding.prepare import prepare
+    from sharding.export import exporting
+    from sharding.export.modules import Options
+    from sharding.export.prepare import prepare
 
     prepared = prepare(config, allow_code=allow_code)
     plan = prepared.plan
@@ -65,13 +75,10 @@ def export(
         warn(warning)
     if not as_json:
         out.print(plan_table(plan))
-    options = Options(jobs or min(os.cpu_count() or 1, 8), not no_cache, emit_mlir)
+    options = Options(jobs, not no_cache, emit_mlir)
     with progress() as report:
         done = exporting.export(prepared, output, options, report)
-    for warning in done.warnings:
-        warn(warning)
-    if done.for_this_cpu:
-        err.print("note: built for this machine's CPU; `target: cpu:NAME` pins one (see `shardc targets`)")
+    _print_notes(done)
     if as_json:
         summary = {"compiled": done.compiled, "collectives": done.collectives}
         print_json(plan_document(plan) | summary | {"warnings": [*plan.warnings, *done.warnings]})
@@ -83,6 +90,39 @@ def export(
     seconds = time.perf_counter() - began
     modules = f"{devices} module{'s' * (devices > 1)}"
     out.print(f"wrote {modules} to {output} in {seconds:.1f} s ({done.compiled} compiled)")
+
+
+def _print_notes(done: "Exported") -> None:
+    for warning in done.warnings:
+        warn(warning)
+    if done.for_this_cpu:
+        err.print("note: built for this machine's CPU; `target: cpu:NAME` pins one (see `shardc targets`)")
+
+
+@click.command()
+@bundle_argument
+@click.option(
+    "-o", "--output", required=True, type=click.Path(path_type=Path), metavar="DIR2", help="The new bundle."
+)
+@weights_option
+@jobs_option
+@allow_code_option
+@_no_garbage_collection()
+def upgrade(folder: Path, output: Path, weights: str | None, jobs: int, allow_code: bool) -> None:
+    """Compile a bundle again for this IREE, with the same placements. It needs no config.
+
+    \b
+    Example:
+      shardc upgrade bundle -o upgraded
+    """
+    from sharding.bundle import open_bundle
+    from sharding.export.modules import Options
+    from sharding.export.upgrade import upgrade as upgrade_bundle
+
+    with progress() as report:
+        done = upgrade_bundle(open_bundle(folder), output, weights, allow_code, Options(jobs), report)
+    _print_notes(done)
+    out.print(f"upgraded {folder} into {output} ({done.compiled} compiled)")
 
 
 @click.command()

@@ -5,7 +5,7 @@ from dataclasses import asdict
 import click
 from rich.table import Table
 
-from sharding.config.targets import NAMES, PRODUCTS, all_targets
+from sharding.targets import NAMES, PRODUCTS, all_targets
 
 from .terminal import json_option, out, print_json
 
@@ -23,7 +23,7 @@ def targets(as_json: bool) -> None:
     Example:
       shardc targets
     """
-    from sharding.runtime.discovery import find_devices
+    from sharding.runtime.device.discovery import find_devices
 
     devices = find_devices()
     if as_json:
@@ -56,7 +56,7 @@ def cache(clear: bool, as_json: bool) -> None:
     Example:
       shardc cache --clear
     """
-    from sharding.compiler.cache import CompileCache
+    from sharding.cache import CompileCache
     from sharding.config.memory import format_bytes
 
     store = CompileCache()

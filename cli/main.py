@@ -18,6 +18,7 @@ COMMANDS = {
     "verify": "exporting",
     "run": "running",
     "pack": "running",
+    "upgrade": "exporting",
     "targets": "housekeeping",
     "cache": "housekeeping",
     "schema": "planning",

@@ -8,12 +8,12 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from sharding.config.memory import format_bytes
-from sharding.config.stages import spell_range
-from sharding.plan import kinds
+from sharding.config.stage_checks import spell_range
+from sharding.frontends.inventory import Inventory
 from sharding.plan.budget import excess, fullest
-from sharding.plan.inventory import Inventory
-from sharding.plan.kinds import Kind
-from sharding.plan.lock import Change
+from sharding.plan.report import weight_groups
+from sharding.plan.report.lock import Change
+from sharding.plan.report.weight_groups import WeightGroup
 from sharding.plan.search import spell_layout
 from sharding.plan.traffic import estimate_traffic, total_bytes
 from sharding.plan.types import Device, Plan, Stage
@@ -67,26 +67,28 @@ def _unused(keys: Sequence[str]) -> list[Text]:
     return [Text(f"unused: {', '.join(keys[:UNUSED_SHOWN])}{more}", "dim")] if keys else []
 
 
-def weight_table(plan: Plan, found: Sequence[tuple[Stage, Kind]]) -> RenderableType:
+def weight_table(plan: Plan, found: Sequence[tuple[Stage, WeightGroup]]) -> RenderableType:
     blocks = [block for stage, kind in found for block in (Text(), _weight_block(plan, stage, kind))]
     return Group(*blocks[1:])
 
 
-def _weight_block(plan: Plan, stage: Stage, kind: Kind) -> RenderableType:
+def _weight_block(plan: Plan, stage: Stage, kind: WeightGroup) -> RenderableType:
     placed, sharded = kind.example, kind.example.sharded
     many = len(kind.layers) > 1
-    name = f"{kind.pattern} in layers {kinds.spell_numbers(kind.layers)}" if many else placed.weight.name
-    origin, remark = kinds.spell_origin(placed, plan.config), kinds.remark(placed)
+    name = (
+        f"{kind.pattern} in layers {weight_groups.spell_numbers(kind.layers)}" if many else placed.weight.name
+    )
+    origin, remark = weight_groups.spell_origin(placed, plan.config), weight_groups.remark(placed)
     table = _table(["device", "indices", "bytes"], ["device", "bytes"])
     for rank, device in enumerate(sharded.devices):
         ranges = sharded.placement.ranges[rank] if isinstance(sharded.placement, Split) else ()
         table.add_row(
-            str(device), kinds.spell_ranges(ranges) or "all", format_bytes(sharded.shard_nbytes(rank))
+            str(device), weight_groups.spell_ranges(ranges) or "all", format_bytes(sharded.shard_nbytes(rank))
         )
     return Group(
-        Text.assemble((name, "bold"), f": {kinds.spell_shape(placed.weight)}"),
-        Text(f"stage {stage.index}: {kinds.spell_placement(placed)}" + f" ({remark})" * bool(remark)),
-        Text(f"rule: {kinds.spell_rule(placed)}" + f" ({origin})" * bool(origin)),
+        Text.assemble((name, "bold"), f": {weight_groups.spell_shape(placed.weight)}"),
+        Text(f"stage {stage.index}: {weight_groups.spell_placement(placed)}" + f" ({remark})" * bool(remark)),
+        Text(f"rule: {weight_groups.spell_rule(placed)}" + f" ({origin})" * bool(origin)),
         table,
     )
 
@@ -117,7 +119,7 @@ def inventory_table(inventory: Inventory) -> RenderableType:
     table = _table(["key", "count", "dtype", "shape", "bytes", *[""] * bool(unused)], ["count", "bytes"])
     for key, tensors in inventory.groups():
         first, size = tensors[0], format_bytes(sum(tensor.nbytes for tensor in tensors))
-        cells = [key, str(len(tensors)), kinds.spell_type(first), str(list(first.shape)), size]
+        cells = [key, str(len(tensors)), weight_groups.spell_type(first), str(list(first.shape)), size]
         table.add_row(*cells, *["unused"] * (first.name in unused))
     theta = inventory.theta
     lines = [

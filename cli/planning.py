@@ -27,9 +27,9 @@ def plan_table(plan: Plan) -> RenderableType:
 
 
 def plan_document(plan: Plan) -> dict[str, object]:
-    from sharding.plan import document
+    from sharding.plan.report import json_document
 
-    return document.plan_document(plan)
+    return json_document.plan_document(plan)
 
 
 def _load(weights: str) -> Theta:
@@ -53,7 +53,7 @@ def inspect(weights: str, as_json: bool) -> None:
     Example:
       shardc inspect hf://HuggingFaceTB/SmolLM2-135M-Instruct
     """
-    from sharding.plan.inventory import take_inventory
+    from sharding.frontends.inventory import take_inventory
 
     from .plan_tables import inventory_table
 
@@ -84,14 +84,15 @@ def init(weights: str, devices: int, tensor: int | None, memory: str | None, out
       shardc init hf://HuggingFaceTB/SmolLM2-135M-Instruct --devices 2 --memory 1GiB,512MiB -o plan.yaml
     """
     from sharding.config.memory import parse_budgets
-    from sharding.plan.binding import outline_family
-    from sharding.plan.draft import blank_config, draft_config, write_config
+    from sharding.frontends import choose_front_end
+    from sharding.plan.report.config_text import blank_config, draft_config, write_config
     from sharding.plan.search import Search, spell_layout
 
     from .plan_tables import layouts_table
 
     budgets = [] if memory is None else parse_budgets(memory)
-    search = Search(blank_config(weights, output), outline_family(_load(weights)), devices, tensor, budgets)
+    config = blank_config(weights, output)
+    search = Search(config, choose_front_end(config, _load(weights)).outline, devices, tensor, budgets)
     err.print(layouts_table(search.candidates))
     chosen, reason = search.choose()
     err.print(f"chose {spell_layout(chosen)}: {reason}")
@@ -130,12 +131,12 @@ def plan(
       shardc plan plan.yaml --html plan.html --lock plan.lock
       shardc plan plan.yaml --explain model.layers.0.self_attn.k_proj.weight
     """
+    from sharding.export.prepare import prepare
     from sharding.plan import check_budget
-    from sharding.plan.document import weight_document
-    from sharding.plan.explain import find_weight
-    from sharding.plan.lock import check_unchanged, compare, make_lock, read_lock
-    from sharding.plan.outputs import write_outputs
-    from sharding.prepare import prepare
+    from sharding.plan.report.explain import find_weight
+    from sharding.plan.report.json_document import weight_document
+    from sharding.plan.report.lock import check_unchanged, compare, make_lock, read_lock
+    from sharding.plan.report.outputs import write_outputs
 
     from .plan_tables import changes_table, weight_table
 

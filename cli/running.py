@@ -10,8 +10,8 @@ from .failures import WANTS_JSON
 from .terminal import err, inert, json_option, print_json, progress, warn
 
 if TYPE_CHECKING:
-    from sharding.runtime.jobs import Completion
-    from sharding.runtime.rank import Values
+    from sharding.runtime.device.loaded import Values
+    from sharding.runtime.run_command import Completion
 
 weights_option = click.option(
     "--weights", metavar="PATH", help="The checkpoint, if it has moved, or a fine-tune of it."
@@ -96,15 +96,15 @@ def run(
       shardc run bundle --inputs in.safetensors --outputs out.safetensors
       torchrun --nproc-per-node 4 --no-python shardc run bundle --prompt Hello
     """
-    from sharding.runtime.world import LEADER, current_world
+    from sharding.runtime.distributed.world import LEADER, current_world
 
     if (world := current_world()) and world.process != LEADER:
         context.meta[WANTS_JSON] = False  # stdout is the leader's, also on a failure
     _check_usage(context)
 
     from sharding.bundle import open_bundle
-    from sharding.runtime.jobs import Prompts, Setup, complete, run_inputs
-    from sharding.runtime.sampling import Sampling
+    from sharding.runtime.engine.sampling import Sampling
+    from sharding.runtime.run_command import Prompts, Setup, complete, run_inputs
 
     setup = Setup(open_bundle(folder), weights, devices, outputs, progress, warn)
     if inputs:
@@ -187,9 +187,10 @@ def pack(folder: Path, output: Path, ids: list[int] | None, weights: str | None)
       shardc pack bundle -o packed
       shardc pack bundle --devices 8-15 -o second-host
     """
-    from sharding.bundle import open_bundle, packing
+    from sharding.bundle import open_bundle
     from sharding.config.memory import format_bytes
+    from sharding.export.pack import pack as pack_bundle
 
     with progress() as report:
-        size = packing.pack(open_bundle(folder), output, weights, ids, report)
+        size = pack_bundle(open_bundle(folder), output, weights, ids, report)
     err.print(f"packed {format_bytes(size)} into {output}")

@@ -1,6 +1,7 @@
-"""Imports point one way: from the checkpoint and the config towards the compiler and the runtime."""
+"""What is loaded when. The direction of imports is import-linter's to check: see pyproject.toml."""
 
 import ast
+import re
 import subprocess
 import sys
 import tomllib
@@ -13,19 +14,6 @@ from tests.support.sparse import write_sparse_llama
 
 ROOT = Path(__file__).parent.parent
 HEAVY = ("torch", "iree", "transformers")
-BACK_END = ("sharding.graph", "sharding.compiler", "sharding.runtime", "sharding.verify")
-
-# What no file of a package may import, not even inside a function.
-FORBIDDEN = {
-    "theta": (*HEAVY, *BACK_END, "sharding.plan", "sharding.models", "sharding.bundle"),
-    "config": (*HEAVY, *BACK_END, "sharding.plan", "sharding.models", "sharding.bundle"),
-    "plan": (*HEAVY, *BACK_END),
-    "bundle": ("torch", "iree.compiler", *BACK_END),
-    "models": ("iree", "transformers", "torch.distributed", *BACK_END),
-    "graph": ("iree.runtime", "sharding.compiler", "sharding.runtime", "sharding.verify"),
-    "compiler": ("sharding.runtime", "sharding.verify"),
-    "runtime": ("iree.compiler", "sharding.graph", "sharding.compiler", "sharding.verify"),
-}
 
 
 def imports_of(path):
@@ -58,23 +46,23 @@ def loaded_by(*command):
     return loaded
 
 
-@pytest.mark.parametrize("package", FORBIDDEN)
-def test_a_package_imports_nothing_from_further_down_the_flow(package):
-    unwanted = (*FORBIDDEN[package], "shardc_cli", "tests")
-    found = {path.name: names for path in files_of(package) if (names := within(imports_of(path), unwanted))}
-    assert found == {}
-
-
 def test_torch_modules_know_nothing_of_sharding():
-    modules = [path for path in files_of("models") if "(nn.Module)" in path.read_text()]
+    modules = [path for path in files_of("frontends/builtin") if "(nn.Module)" in path.read_text()]
     assert modules
     for path in modules:
         ours = within(imports_of(path), ["sharding"])
-        assert ours == within(ours, ["sharding.models", "sharding.errors"]), path.name
+        assert ours == within(ours, ["sharding.frontends", "sharding.trace.ops"]), path.name
+
+
+def test_torchs_private_api_is_used_in_one_file():
+    private = re.compile(
+        r"torch(\.\w+)*\._[a-zA-Z]|torch\S* import _|torch\.fx|(?<!self)\._(schema|call_impl|buffers)\b"
+    )
+    assert [path.name for path in files_of("") if private.search(path.read_text())] == ["torch_private.py"]
 
 
 def test_the_packages_before_tracing_load_no_torch_by_way_of_others():
-    paths = [path for package in ("theta", "config", "plan", "bundle") for path in files_of(package)]
+    paths = [path for package in ("theta", "config", "ir", "plan", "bundle") for path in files_of(package)]
     modules = [".".join(path.relative_to(ROOT).with_suffix("").parts) for path in paths]
     assert not within(loaded_by("-c", f"import {', '.join(modules)}"), ["torch", "iree.compiler"])
 

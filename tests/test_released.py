@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 from safetensors.torch import load_file
 
+from sharding.bundle import open_bundle
 from tests.support.cli import shardc
 from tests.support.running import assert_close
 
@@ -60,3 +61,40 @@ def test_a_setting_that_a_bundle_did_not_record_is_not_compared(release):
     del manifest["model"]["settings"]["mlp_bias"]
     path.write_text(json.dumps(manifest))
     assert_same_numbers(release, "decoder", "decoder")
+
+
+def placements_of(bundle):
+    return [
+        (device.id, {it.pieces for it in device.parameters}, [it.shape for it in device.caches])
+        for device in open_bundle(bundle).manifest.devices
+    ]
+
+
+def from_another_iree(bundle):
+    """Its modules go too, so that nothing can be taken over from them."""
+    manifest = json.loads((bundle / "manifest.json").read_text())
+    (bundle / "manifest.json").write_text(json.dumps(manifest | {"iree": "3.9.0"}))
+    for module in bundle.glob("*.vmfb"):
+        module.unlink()
+
+
+@pytest.mark.parametrize("name", BUNDLES)
+def test_a_bundle_from_another_iree_runs_again_after_an_upgrade(release, name):
+    for config in release.glob("*.yaml"):
+        config.unlink()
+    before = open_bundle(release / name).manifest
+    for source, target in ((name, "elsewhere/second"), ("elsewhere/second", "third")):
+        from_another_iree(release / source)
+        refused = run(release, name, source)
+        assert (refused.exit_code, "`shardc upgrade DIR -o DIR2`" in refused.stderr) == (2, True)
+        result = shardc("upgrade", release / source, "-o", release / target, "--allow-code")
+        assert result.exit_code == 0, result.output
+        assert_same_numbers(release, name, target)
+        assert placements_of(release / target) == placements_of(release / name)
+    after = open_bundle(release / "third").manifest
+    assert [it.target for it in after.stages] == [it.target for it in before.stages]
+    assert (after.limits, after.files, after.weights.fingerprint) == (
+        before.limits,
+        before.files,
+        before.weights.fingerprint,
+    )

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import click
 
-from sharding.config.targets import host_features
+from sharding.targets import host_features
 
 from .measuring import CORES, MeasurementError, execute, say
 from .rows import COMPARISONS

@@ -9,7 +9,7 @@ from huggingface_hub import snapshot_download
 from huggingface_hub.utils import disable_progress_bars
 from safetensors.numpy import load_file, save_file
 
-from tests.support.sparse import write_sparse_checkpoint, write_sparse_llama
+from tests.support.sparse import write_sparse_checkpoint, write_sparse_fp8, write_sparse_llama
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 INT4_GROUP = 64  # the usual 128 does not divide SmolLM2's 576 features
@@ -29,28 +29,28 @@ def with_depth(checkpoint: Path, layers: int, folder: Path) -> Path:
     return write_sparse_llama(folder, layers=layers, **config_of(checkpoint))
 
 
-def with_experts(experts: int, folder: Path) -> Path:
-    """A Mixtral of 8 layers."""
-    layers, hidden, inner, vocab = 8, 1024, 512, 32000
+def with_experts(experts: int, folder: Path, layers: int = 8, fp8: bool = False) -> Path:
+    """A Mixtral."""
+    hidden, inner, vocab = 2048, 2048, 32000
     config = {
         "model_type": "mixtral",
         "num_hidden_layers": layers,
         "hidden_size": hidden,
         "intermediate_size": inner,
-        "num_attention_heads": 8,
-        "num_key_value_heads": 8,
+        "num_attention_heads": 16,
+        "num_key_value_heads": 16,
         "num_local_experts": experts,
         "num_experts_per_tok": 2,
         "vocab_size": vocab,
     }
     layer = {"input_layernorm": (hidden,), "post_attention_layernorm": (hidden,)}
     layer |= {f"self_attn.{name}_proj": (hidden, hidden) for name in "qkvo"}
-    layer["block_sparse_moe.gate"] = (experts, hidden)
-    for name, shape in {"w1": (inner, hidden), "w2": (hidden, inner), "w3": (inner, hidden)}.items():
-        layer |= {f"block_sparse_moe.experts.{expert}.{name}": shape for expert in range(experts)}
+    layer["mlp.gate"] = (experts, hidden)
+    for name, shape in {"gate": (inner, hidden), "down": (hidden, inner), "up": (inner, hidden)}.items():
+        layer |= {f"mlp.experts.{expert}.{name}_proj": shape for expert in range(experts)}
     shapes = {"model.embed_tokens": (vocab, hidden), "model.norm": (hidden,), "lm_head": (vocab, hidden)}
     shapes |= {f"model.layers.{i}.{name}": shape for i in range(layers) for name, shape in layer.items()}
-    return write_sparse_checkpoint(
+    return (write_sparse_fp8 if fp8 else write_sparse_checkpoint)(
         folder, config, {f"{name}.weight": shape for name, shape in shapes.items()}
     )
 

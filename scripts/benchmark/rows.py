@@ -92,6 +92,15 @@ def experts(bench: Workbench) -> Iterator[Row]:
     yield Row("export of a Mixtral with 128 experts, against 8", seconds(many), seconds(few))
 
 
+def manifest(bench: Workbench) -> Iterator[Row]:
+    export = bench.export(
+        checkpoints.with_experts(256, bench.new_folder(), 60, fp8=True), pipeline=4, tensor=16
+    )
+    export.cold()
+    size = Figure([(export.folder / "bundle/manifest.json").stat().st_size / 1e6], "MB")
+    yield Row("manifest of 60 layers of 256 FP8 experts on 4x16", size, at_most=2)
+
+
 def llama_cpp(bench: Workbench) -> Iterator[Row]:
     engines = (bench.export(), peers.LlamaCpp.load(bench.smollm2, bench.new_folder()))
     ours, theirs = _speeds(bench, *(engine.generate for engine in engines))
@@ -177,6 +186,7 @@ COMPARISONS = {
         size,
         stages,
         experts,
+        manifest,
         llama_cpp,
         sharded,
         torchrun,

@@ -4,10 +4,15 @@ IREE's own writer needs every tensor in memory or in a file of its own, and cann
 """
 
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate
+from pathlib import Path
 
-from sharding.theta import Dense
+import numpy as np
+
+from sharding.bundle.manifest import Parameter
+from sharding.theta import Dense, Tensor
+from sharding.theta.storage import FileStorage, WeightFile
 
 ALIGNMENT = 64  # IREE uses data at such an address without copying it
 CHUNK_BYTES = 8 << 20
@@ -64,3 +69,22 @@ def _head(tensors: Sequence[Dense]) -> bytes:
     )
     header = _HEADER.pack(b"IRPA", 0, _HEADER.size, 0, 0, len(tensors), *ranges)
     return _padded(_padded(header, _TABLE_ALIGNMENT) + table + b"".join(names), ALIGNMENT)
+
+
+def archived_tensors(path: Path, parameters: Iterable[Parameter]) -> dict[str, Tensor]:
+    """These parameters by name, as views of an archive that `archive_chunks` wrote."""
+    with path.open("rb") as file:
+        *_, count, table_at, _, names_at, _, data_at, _ = _HEADER.unpack(file.read(_HEADER.size))
+        file.seek(0)
+        head = file.read(data_at)
+    starts = {}
+    for number in range(count):
+        entry = _ENTRY.unpack_from(head, table_at + number * aligned(_ENTRY.size, _TABLE_ALIGNMENT))
+        _, _, _, name_at, name_length, *_, start, _ = entry
+        starts[head[names_at + name_at :][:name_length].decode()] = data_at + start
+    archive = WeightFile(path.name, str(path), path.stat().st_size, lambda: path)
+    return {
+        it.name: Tensor.whole(FileStorage(archive, it.name, np.dtype(it.dtype), it.shape, starts[it.name]))
+        for it in parameters
+        if it.name in starts
+    }

@@ -6,12 +6,13 @@ from functools import cache
 from typing import Any
 
 from sharding.bundle.manifest import Device, Factory, Manifest, Model, Stage, Target, Weights
+from sharding.bundle.repeats import fold
 
 _SPREAD = (Manifest, Model, Weights, Stage, Device, Target, Factory)  # one member a line
 
 
 def encode(manifest: Manifest) -> bytes:
-    return (_block(manifest, "") + "\n").encode()
+    return (_block(fold(manifest), "") + "\n").encode()
 
 
 @cache
@@ -31,7 +32,11 @@ _line = json.JSONEncoder(default=_members, separators=(",", ":")).encode
 def _block(value: Any, indent: str) -> str:
     inner = indent + " "
     if isinstance(value, _SPREAD):
-        lines = [f"{_line(name)}: {_block(member, inner)}" for name, member in _members(value).items()]
+        lines = [
+            # The order of a config's rules counts, so its keys are not sorted.
+            f"{_line(name)}: {_line(member) if name == 'config' else _block(member, inner)}"
+            for name, member in _members(value).items()
+        ]
     elif value and isinstance(value, dict):
         lines = [f"{_line(key)}: {_block(value[key], inner)}" for key in sorted(value)]
     elif value and isinstance(value, tuple | list) and is_dataclass(value[0]):

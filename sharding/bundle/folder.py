@@ -9,11 +9,11 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from sharding.bundle.atomic import exchange, flush, locked
 from sharding.bundle.encoding import encode
 from sharding.bundle.manifest import MANIFEST, Manifest
+from sharding.bundle.swap import exchange, flush, locked
 from sharding.errors import InputError, ShardcError
-from sharding.writable import unwritable_parent
+from sharding.files import unwritable_parent
 
 _GENERATED = re.compile(r"manifest\.json|device\d+\.(vmfb|irpa|mlir)")
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)

@@ -3,8 +3,9 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
-VERSION = 1
+VERSION = 2
 MANIFEST = "manifest.json"
+FUNCTIONS = {"decoder": ("prefill", "decode"), "forward": ("forward",)}  # of a module, by the model's kind
 
 Dimension = int | str  # a number, a name bounded under `limits`, or an expression of such names
 
@@ -29,6 +30,7 @@ class Piece:
     key: str
     ranges: tuple[tuple[int, int], ...]
     at: tuple[int, ...]
+    experts: tuple[int, int] | None = None  # one piece for each number that `{expert}` in the key stands for
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,11 @@ class Parameter:
     shape: tuple[int, ...]
     pieces: tuple[Piece, ...] = ()
     values: tuple[int, ...] | None = None
+
+
+@dataclass(frozen=True)
+class RepeatedParameter(Parameter):
+    layers: tuple[int, ...] = ()  # what `{layer}` in its name and keys stands for
 
 
 @dataclass(frozen=True)
@@ -55,6 +62,7 @@ class Device:
     parameters: tuple[Parameter, ...]
     caches: tuple[TensorSpec, ...]  # passed after the stage's arguments, and updated in place
     archive: File | None = None  # after `pack`, the parameters
+    repeated: tuple[RepeatedParameter, ...] = ()  # only in the file: reading adds them to `parameters`
 
 
 @dataclass(frozen=True)
@@ -94,6 +102,7 @@ class Model:
     page_size: int | None = None
     refill_at: int | None = None  # a row that grows past this length is prefilled again
     factory: Factory | None = None
+    front_end: str | None = None  # version 1 does not say; reading fills it in
 
 
 @dataclass(frozen=True)
@@ -104,11 +113,21 @@ class Stored:
 
 
 @dataclass(frozen=True)
+class RepeatedTensor:
+    key: str
+    stored: Stored
+    layers: tuple[int, ...]  # what `{layer}` in the key stands for
+    experts: tuple[int, int] | None = None  # and the range of `{expert}`
+
+
+@dataclass(frozen=True)
 class Weights:
     location: str | None  # hf://name@commit, or a path from the bundle unless the config's was absolute
     tensors: dict[str, Stored]  # by key
     ties: dict[str, str]  # a weight's name, to the key of another weight whose bytes it reads
     fingerprint: str | None = None  # after `pack`, tells one fine-tune's archives from another's
+    config: str | None = None  # the text of config.json; version 1 lacks it
+    repeated: tuple[RepeatedTensor, ...] = ()  # only in the file: reading adds them to `tensors`
 
 
 @dataclass(frozen=True)
@@ -121,6 +140,7 @@ class Manifest:
     weights: Weights
     stages: tuple[Stage, ...]
     files: tuple[File, ...] = ()  # after `pack`, the tokenizer and its kin
+    config: dict[str, Any] | None = None  # the resolved config; version 1 lacks it, and reading fills it in
 
     @property
     def devices(self) -> tuple[Device, ...]:

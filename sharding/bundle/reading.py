@@ -9,8 +9,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from sharding.bundle.manifest import MANIFEST, VERSION, Device, File, Manifest
+from sharding.bundle.migrations import migrate
+from sharding.bundle.repeats import MAX_UNFOLDED, unfold, unfold_experts, unfolded_count
 from sharding.errors import InputError
+from sharding.ir.paging import PAGES, SLOTS
 
 _COPY_AGAIN = "copy the bundle again, or export it again"
 
@@ -58,7 +63,12 @@ def open_bundle(folder: str | Path) -> Bundle:
     path = folder / MANIFEST
     if not path.is_file():
         raise _not_a_bundle(folder)
-    manifest = _parse(path)
+    folded = _parse(path)
+    if unfolded_count(folded) > MAX_UNFOLDED:
+        raise InputError(
+            f"{path} describes over {MAX_UNFOLDED:,} tensors, which is the limit", hint=_COPY_AGAIN
+        )
+    manifest = migrate(unfold(folded))
     if fault := next(_faults(manifest), None):
         raise InputError(f"{path}: {fault}", hint=_COPY_AGAIN)
     return Bundle(folder, manifest)
@@ -72,17 +82,12 @@ def _not_a_bundle(folder: Path) -> InputError:
 
 
 def _parse(path: Path) -> Manifest:
-    # Libraries are imported where they are used, so that writing a bundle does not wait for them.
-    from pydantic import TypeAdapter, ValidationError
-
     try:
-        text = path.read_text(encoding="utf-8-sig")
-        _check_version(path, json.loads(text))
-        return TypeAdapter(Manifest).validate_json(text, strict=True)
-    except ValidationError as error:
-        first = error.errors()[0]
-        place = ".".join(map(str, first["loc"]))
-        raise InputError(f"{path}: `{place}`: {first['msg'].lower()}", hint=_COPY_AGAIN) from None
+        document = json.loads(path.read_bytes())
+        _check_version(path, document)
+        return msgspec.convert(document, Manifest)
+    except msgspec.ValidationError as error:
+        raise InputError(f"{path}: {error}", hint=_COPY_AGAIN) from None
     except (ValueError, RecursionError) as error:
         raise InputError(f"{path} is not valid JSON: {error}", hint=_COPY_AGAIN) from None
     except OSError as error:
@@ -140,11 +145,24 @@ def _tensor_faults(manifest: Manifest) -> Iterator[str]:
 
     dtypes = {spec.dtype for spec in manifest.model.inputs}
     dtypes.update(spec.dtype for stage in manifest.stages for spec in stage.results)
+    dtypes.update(stored.dtype for stored in manifest.weights.tensors.values())
+    checked: set[object] = set()
     for device in manifest.devices:
         dtypes.update(tensor.dtype for tensors in (device.parameters, device.caches) for tensor in tensors)
-        for key in (piece.key for parameter in device.parameters for piece in parameter.pieces):
-            if key not in manifest.weights.tensors:
-                yield f"device {device.id} reads `{key}`, which is not among `weights.tensors`"
+        for piece in (piece for parameter in device.parameters for piece in parameter.pieces):
+            if piece.experts and not piece.at:
+                yield f"the experts of `{piece.key}` have no dimension to be stacked along"
+            elif (piece.key, piece.experts) not in checked:
+                checked.add((piece.key, piece.experts))
+                for key in (
+                    it.key for it in unfold_experts([piece]) if it.key not in manifest.weights.tensors
+                ):
+                    yield f"device {device.id} reads `{key}`, which is not among `weights.tensors`"
+        for cache in device.caches:
+            if cache.shape[:1] not in ((PAGES,), (SLOTS,)) or not all(
+                type(it) is int for it in cache.shape[1:]
+            ):
+                yield f"the shape of `{cache.name}` is not `{PAGES}` or `{SLOTS}`, and then numbers"
     for dtype in sorted(dtypes):
         if dtype not in np.sctypeDict and not isinstance(getattr(ml_dtypes, dtype, None), type):
             yield f"it has the unknown dtype `{dtype}`"

@@ -1,0 +1,1 @@
+"""From each rank's graph to an IREE module."""

@@ -1,8 +1,9 @@
 """What building a stage finds out, as plain data. With it in the cache, an export needs no torch."""
 
-import json
-from dataclasses import asdict, dataclass
-from typing import Any, Self
+from dataclasses import dataclass
+from typing import Self
+
+import msgspec
 
 from sharding.bundle.manifest import InputSpec, TensorSpec
 
@@ -33,30 +34,8 @@ class StageRecord:
     ranks: tuple[RankRecord, ...]
 
     def encode(self) -> bytes:
-        return json.dumps(asdict(self)).encode()
+        return msgspec.json.encode(self)
 
     @classmethod
     def decode(cls, data: bytes) -> Self:
-        fields = json.loads(
-            data, object_hook=lambda members: {key: _frozen(it) for key, it in members.items()}
-        )
-        ranks = (
-            RankRecord(it["source"], tuple(Slot(**slot) for slot in it["slots"]), _specs(it["caches"]))
-            for it in fields["ranks"]
-        )
-        return cls(
-            tuple(InputSpec(**spec) for spec in fields["model_inputs"]),
-            _specs(fields["arguments"]),
-            _specs(fields["results"]),
-            fields["collectives"],
-            fields["gathers"],
-            tuple(ranks),
-        )
-
-
-def _specs(specs: Any) -> tuple[TensorSpec, ...]:
-    return tuple(TensorSpec(**spec) for spec in specs)
-
-
-def _frozen(item: Any) -> Any:
-    return tuple(map(_frozen, item)) if isinstance(item, list) else item
+        return msgspec.json.decode(data, type=cls)

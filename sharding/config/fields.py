@@ -6,8 +6,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Generic, Protocol, TypeVar
 
-from sharding.config.document import Entries, Items, Node, Scalar
 from sharding.config.text import typing_slip
+from sharding.config.yaml_tree import Entries, Items, Node, Scalar
 from sharding.errors import InputError, Position, did_you_mean
 
 Schema = dict[str, Any]

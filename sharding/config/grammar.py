@@ -1,10 +1,10 @@
 """Every key of a config. The reader and the JSON Schema are both made from these definitions."""
 
-from sharding.config import words
+from sharding.config import scalars
 from sharding.config.fields import Key, ListOf, MapOf, Record, Schema, Word
 from sharding.config.rules import RULES
-from sharding.config.targets import known_targets, parse_target
 from sharding.config.types import DEFAULT_LIMITS, DTYPE_BYTES
+from sharding.targets import known_targets, parse_target
 
 VERSION = 1
 MAX_DEVICES = 4096
@@ -12,7 +12,7 @@ MAX_LIMIT = 2**31 - 1  # positions are 32-bit integers
 SCHEMA_FILE = "shardc.schema.json"
 
 _INPUT_DTYPES = [*DTYPE_BYTES, "int64", "int32", "int16", "int8", "uint8", "bool"]
-_COUNT = words.integer(1, MAX_DEVICES)
+_COUNT = scalars.integer(1, MAX_DEVICES)
 _TARGET = Word(
     "a target such as cpu or cuda:sm_80",
     lambda node: parse_target(node.text, node.at),
@@ -20,11 +20,11 @@ _TARGET = Word(
     "`shardc targets` lists them",
 )
 _FLAGS = ListOf(
-    words.text("a flag of iree-compile", "--name=value", "--.+"),
+    scalars.text("a flag of iree-compile", "--name=value", "--.+"),
     '["--iree-opt-level=O3"]',
     may_be_empty=True,
 )
-_EXPERTS = Key(words.SWITCH, "Give each rank whole experts, in place of a slice of every expert.", False)
+_EXPERTS = Key(scalars.SWITCH, "Give each rank whole experts, in place of a slice of every expert.", False)
 
 _PARALLEL = Record(
     {
@@ -36,14 +36,14 @@ _PARALLEL = Record(
 )
 _STAGE = Record(
     {
-        "layers": Key(words.LAYERS, "The first and last layer, such as 0-11, or one layer.", required=True),
+        "layers": Key(scalars.LAYERS, "The first and last layer, such as 0-11, or one layer.", required=True),
         "devices": Key(
-            ListOf(words.integer(0, MAX_DEVICES - 1), "[0, 1]"),
+            ListOf(scalars.integer(0, MAX_DEVICES - 1), "[0, 1]"),
             "The stage's devices, by rank.",
             required=True,
         ),
         "target": Key(_TARGET, "In place of the top level's target."),
-        "memory": Key(words.MEMORY, "In place of the top level's budget."),
+        "memory": Key(scalars.MEMORY, "In place of the top level's budget."),
         "experts": _EXPERTS,
         "compiler_flags": Key(_FLAGS, "Added after the top level's flags.", ()),
     },
@@ -52,18 +52,18 @@ _STAGE = Record(
 _INPUT = Record(
     {
         "shape": Key(
-            ListOf(words.EXTENT, "[batch, context, 32]", may_be_empty=True),
+            ListOf(scalars.EXTENT, "[batch, context, 32]", may_be_empty=True),
             "A name is a dynamic size, bounded under `limits`.",
             required=True,
         ),
-        "dtype": Key(words.choice(_INPUT_DTYPES), "The type of the elements.", "float32"),
+        "dtype": Key(scalars.choice(_INPUT_DTYPES), "The type of the elements.", "float32"),
     },
     "{shape: [batch, context, 32], dtype: float32}",
 )
 _MODEL = Record(
     {
         "factory": Key(
-            words.text(
+            scalars.text(
                 "`FILE.py:FUNCTION` or `MODULE:FUNCTION`",
                 "net.py:build",
                 r"(?:.+\.py|\w+(?:\.\w+)*)\s*:\s*\w+",
@@ -72,7 +72,7 @@ _MODEL = Record(
             required=True,
         ),
         "layers": Key(
-            words.text("a path of attributes", "encoder.blocks", r"[^.\s]+(?:\.[^.\s]+)*"),
+            scalars.text("a path of attributes", "encoder.blocks", r"[^.\s]+(?:\.[^.\s]+)*"),
             "The path of the module's list of repeated layers.",
             required=True,
         ),
@@ -83,7 +83,7 @@ _MODEL = Record(
     "model: {factory: net.py:build, layers: blocks, inputs: {x: {shape: [batch, 32]}}}",
 )
 _LIMITS = MapOf(
-    words.integer(1, MAX_LIMIT),
+    scalars.integer(1, MAX_LIMIT),
     "{batch: 4, context: 2048}",
     known={
         "batch": f"The most rows in a batch; {DEFAULT_LIMITS['batch']} by default.",
@@ -93,9 +93,9 @@ _LIMITS = MapOf(
 
 CONFIG = Record(
     {
-        "version": Key(words.integer(1, VERSION), "The version of this format.", VERSION),
+        "version": Key(scalars.integer(1, VERSION), "The version of this format.", VERSION),
         "weights": Key(
-            words.text("a path or hf://ORG/NAME", "weights: ./model"),
+            scalars.text("a path or hf://ORG/NAME", "weights: ./model"),
             "hf://ORG/NAME[@REVISION], a folder, a .safetensors file or an index; relative to this file.",
             required=True,
         ),
@@ -105,11 +105,11 @@ CONFIG = Record(
         ),
         "target": Key(_TARGET, "What the modules are compiled for; cpu by default.", parse_target("cpu")),
         "dtype": Key(
-            words.choice(list(DTYPE_BYTES)),
+            scalars.choice(list(DTYPE_BYTES)),
             "Of activations and the cache. Weights stay as stored.",
             "float32",
         ),
-        "memory": Key(words.MEMORY, "Each device's budget for weights and cache, such as 24GiB."),
+        "memory": Key(scalars.MEMORY, "Each device's budget for weights and cache, such as 24GiB."),
         "limits": Key(_LIMITS, "The bounds of dynamic sizes. The cache holds batch x context tokens.", ()),
         "rules": Key(RULES, "Globs over checkpoint keys, laid over the family's. The last match wins.", ()),
         "compiler_flags": Key(_FLAGS, "Further flags for iree-compile.", ()),

@@ -3,19 +3,23 @@
 import os.path
 from pathlib import Path
 
-from sharding.config.document import Entries, Node, Scalar, read_document
 from sharding.config.fields import Named, Values
 from sharding.config.grammar import CONFIG, MAX_DEVICES, VERSION
 from sharding.config.rules import build_rules
-from sharding.config.stages import check_stages
+from sharding.config.scalars import parse_integer
+from sharding.config.stage_checks import check_stages
+from sharding.config.text import Text, read_text
 from sharding.config.types import DEFAULT_LIMITS, Config, Factory, InputSpec, Parallel, StageSpec
-from sharding.config.words import parse_integer
+from sharding.config.yaml_tree import Entries, Node, Scalar, parse_tree
 from sharding.errors import InputError, did_you_mean
 
 
 def load_config(path: str | Path) -> Config:
-    path = Path(path)
-    root = read_document(path)
+    return parse_config(read_text(Path(path)))
+
+
+def parse_config(text: Text) -> Config:
+    path, root = Path(text.file), parse_tree(text)
     _check_version(root)
     top = CONFIG.read(root, "config")
     if "parallel" in top and "stages" in top:

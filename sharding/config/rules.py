@@ -3,16 +3,17 @@
 from collections.abc import Iterable
 from pathlib import Path
 
-from sharding.config import words
-from sharding.config.document import Entries, Scalar, read_document
+from sharding.config import scalars
 from sharding.config.fields import Either, Key, ListOf, MapOf, Named, Record, Values, Word
+from sharding.config.text import read_text
 from sharding.config.types import EXPERTS, Dimension, Rule
+from sharding.config.yaml_tree import Entries, Scalar, parse_tree
 
 MAX_PARTS = 1024
 
 
 def _parse_dimension(node: Scalar) -> Dimension | None:
-    return EXPERTS if node.text.lower() == EXPERTS else words.parse_integer(node.text)
+    return EXPERTS if node.text.lower() == EXPERTS else scalars.parse_integer(node.text)
 
 
 _DIMENSION = Word(
@@ -29,23 +30,25 @@ _SPLIT = Record(
             "The stored dimension to cut, or `experts` to give each rank whole experts.",
             required=True,
         ),
-        "unit": Key(words.SIZE, "Never cut inside a run of this many indices.", 1),
+        "unit": Key(scalars.SIZE, "Never cut inside a run of this many indices.", 1),
         "parts": Key(
             Either[object](
-                words.integer(1, MAX_PARTS), ListOf(words.SIZE, "[heads * head_dim, kv_heads * head_dim]")
+                scalars.integer(1, MAX_PARTS), ListOf(scalars.SIZE, "[heads * head_dim, kv_heads * head_dim]")
             ),
             "The sections of a fused weight, each split by itself: how many equal ones, or each one's size.",
             1,
         ),
         "follow": Key(
-            words.text("the end of a weight's key", "down_proj.weight"),
+            scalars.text("the end of a weight's key", "down_proj.weight"),
             "Take the same share as this weight of the same layer, rounded outward to `unit`.",
         ),
     },
     "{split: 0}",
 )
 RULES = MapOf(
-    Either[str | Values](words.choice(["replicate"], "`replicate` or a split such as `{split: 0}`"), _SPLIT),
+    Either[str | Values](
+        scalars.choice(["replicate"], "`replicate` or a split such as `{split: 0}`"), _SPLIT
+    ),
     '{"*.mlp.down_proj.weight": {split: 0}}',
 )
 
@@ -62,6 +65,6 @@ def _build_rule(entry: Named[str | Values]) -> Rule:
 
 def parse_rules(path: Path, key: str = "rules") -> tuple[Rule, ...]:
     """The rules under one top-level key of a family's YAML file; none if it lacks the key."""
-    root = read_document(path)
+    root = parse_tree(read_text(path))
     entry = root.entries.get(key) if isinstance(root, Entries) else None
     return build_rules(RULES.read(entry.value, key)) if entry else ()

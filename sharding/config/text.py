@@ -1,22 +1,15 @@
 """The text of a config file, however an editor saved it."""
 
-import codecs
 import re
 import unicodedata
 from dataclasses import dataclass
 from pathlib import Path
 
 from sharding.errors import InputError, Position
+from sharding.files import decode_text
 
 MAX_BYTES = 256 * 1024
 
-# UTF-32's little-endian mark starts with UTF-16's, so it is tried first.
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
 # Controls, and the characters that YAML takes for line breaks while editors do not.
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029\ufffe\uffff]")
 
@@ -47,7 +40,11 @@ def read_text(path: Path) -> Text:
             f"{path} is over {MAX_BYTES // 1024} KiB, the limit for a config",
             hint="give the path of a YAML file; the checkpoint goes under its `weights` key",
         )
-    text = Text(str(path), tuple(re.split(r"\r*\n|\r", _decode(data, path).rstrip("\r\n"))))
+    return as_text(_decode(data, path), path)
+
+
+def as_text(content: str, path: Path) -> Text:
+    text = Text(str(path), tuple(re.split(r"\r*\n|\r", content.lstrip("\ufeff").rstrip("\r\n"))))
     for number, line in enumerate(text.lines):
         if found := _UNPRINTABLE.search(line):
             raise InputError(
@@ -72,16 +69,13 @@ def typing_slip(text: str) -> str | None:
 
 
 def _decode(data: bytes, path: Path) -> str:
-    encoding = next((name for mark, name in _MARKS.items() if data.startswith(mark)), "utf-8")
-    if encoding == "utf-8" and data[:2].count(0) == 1:  # UTF-16 without a mark, as YAML detects it
-        encoding = "utf-16-le" if data[0] else "utf-16-be"
     try:
-        return data.decode(encoding).lstrip("\ufeff")
+        return decode_text(data)
     except UnicodeDecodeError as error:
-        before = data[: error.start].decode(encoding, "replace")
-        text = Text(str(path), tuple(re.split(r"\r?\n", data.decode(encoding, "replace"))))
+        shown = decode_text(data, "replace")
+        *above, before = shown.partition("\ufffd")[0].split("\n")
         raise InputError(
-            f"the config is not valid {encoding.upper()}",
-            at=text.position(before.count("\n"), len(before.rpartition("\n")[2])),
+            f"the config is not valid {error.encoding.upper()}",
+            at=Text(str(path), tuple(re.split(r"\r?\n", shown))).position(len(above), len(before)),
             hint="save it as UTF-8",
         ) from None

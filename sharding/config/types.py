@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Final, Literal
 
-from sharding.config.targets import Target
 from sharding.errors import Position
+from sharding.targets import Target
 
 Size = int | str  # a number, or a product of numbers and the model's sizes: "kv_heads * head_dim"
 Dimension = int | Literal["experts"]  # of the stored tensor, or the one that experts are stacked along

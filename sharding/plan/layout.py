@@ -1,18 +1,16 @@
-"""How every weight and cache would lie on a stage of a given width."""
+"""How every weight and state would lie on a stage of a given width."""
 
 import math
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cache
-from itertools import accumulate
+from functools import cache, partial
+from itertools import accumulate, chain
 
-from sharding.plan.outline import Cache, Outline, Weight
+from sharding.ir.outline import Outline, State, StateSplit
 from sharding.plan.splits import Request, Splits
 from sharding.theta.placement import Placement, Range, Replicated, Split
 from sharding.theta.ranges import count_units, cut_alike, cut_evenly
-
-CACHE_HEADS = 2  # the dimension of a cache that is split
 
 Sections = tuple[tuple[Range, ...], ...]  # for each section, each rank's range within it
 
@@ -21,31 +19,36 @@ Sections = tuple[tuple[Range, ...], ...]  # for each section, each rank's range 
 class Layout:
     width: int
     weights: Mapping[str, Placement]
-    caches: Mapping[str, Placement]
+    states: Mapping[str, Placement]
     obstacles: Mapping[str, str]  # why a weight is replicated although its rule splits it
 
 
-def lay_out(outline: Outline, splits: Splits, width: int) -> Layout:
+def lay_out(outline: Outline, splits: Splits, width: int, pinned: Mapping[str, Placement]) -> Layout:
+    """`pinned` weights lie as it says, whatever the rules."""
     weights = {weight.name: weight for weight in outline.weights}
     requests = {name: request for name, weight in weights.items() if (request := splits.request(weight))}
     placements: dict[str, Placement] = dict.fromkeys(weights, Replicated())
-    caches: dict[str, Placement] = {cache.name: Replicated() for cache in outline.caches}
+    states: dict[str, Placement] = {state.name: Replicated() for state in outline.states}
     obstacles = {}
     if width > 1:
-        cutter = _Cutter(requests, width)
+        cutter = _Cutter(requests, width, pinned)
         for name, request in requests.items():
             if obstacle := cutter.obstacle(request):
                 obstacles[name] = obstacle
             else:
                 placements[name] = _placement(request.dim, request.sections, cutter.cut(request))
-        for layer_cache in outline.caches:
-            caches[layer_cache.name] = cutter.place_cache(layer_cache, splits, weights[layer_cache.follow])
-    return Layout(width, placements, caches, obstacles)
+        for state in outline.states:
+            if state.split:
+                states[state.name] = cutter.place_state(
+                    state, state.split, splits.lead(weights[state.split.follow])
+                )
+    return Layout(width, {**placements, **pinned}, states, obstacles)
 
 
 class _Cutter:
-    def __init__(self, requests: Mapping[str, Request], width: int) -> None:
+    def __init__(self, requests: Mapping[str, Request], width: int, pinned: Mapping[str, Placement]) -> None:
         self._width = width
+        self._pinned = pinned
         # Among a leader and its followers, sections of one size are the same features: a weight's rows,
         # its bias, the next weight's columns. They are cut alike, so each honours the others' groups.
         self._granules: dict[tuple[Request, int], int] = defaultdict(lambda: 1)
@@ -79,15 +82,26 @@ class _Cutter:
         leader = self.cut(request.leader)[0]
         return tuple(cut_alike(leader, size, self._step(request, size)) for size in request.sections)
 
-    def place_cache(self, layer_cache: Cache, splits: Splits, followed: Weight) -> Placement:
-        """The heads that a rank's queries read, and any more that it computes to keep a group whole."""
-        lead = splits.lead(followed)
+    def place_state(self, state: State, split: StateSplit, lead: Request | None) -> Placement:
+        """The heads that a rank reads, and any more that it computes to keep a quantization group whole."""
         if lead is None or lead.root not in self._roots or self.obstacle(lead.root):
             return Replicated()
-        granule = self._granules[lead.root, layer_cache.heads * layer_cache.head_dim]
-        step = math.lcm(layer_cache.head_dim, granule) // layer_cache.head_dim
-        heads = cut_alike(self.cut(lead)[0], layer_cache.heads, step)
-        return _placement(CACHE_HEADS, (layer_cache.heads,), (heads,))
+        leader, sizes = self._as_pinned(lead) or self.cut(lead)[0], split.parts or (state.shape[split.dim],)
+        granules = (self._granules[lead.root, size * split.features] for size in sizes)
+        steps = (math.lcm(split.unit * split.features, granule) // split.features for granule in granules)
+        return _placement(1 + split.dim, sizes, tuple(map(partial(cut_alike, leader), sizes, steps)))
+
+    def _as_pinned(self, lead: Request) -> tuple[Range, ...] | None:
+        """A pinned weight's ranges, if its rule could have given such."""
+        placement = self._pinned.get(lead.weight.name)
+        if not isinstance(placement, Split) or placement.dim != lead.dim:
+            return None
+        ranges = tuple(chain.from_iterable(placement.ranges))
+        return (
+            ranges
+            if len(ranges) == self._width and not any(start % lead.unit for start, _ in ranges)
+            else None
+        )
 
 
 @cache  # the layers of a model repeat a few placements, which then are the same objects

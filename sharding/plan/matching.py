@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 from sharding.config.types import Rule
 from sharding.errors import InputError, did_you_mean
-from sharding.plan.outline import Outline, Weight
+from sharding.ir.outline import Outline, Weight
 
 
 def matcher(pattern: str) -> Callable[[str], object]:

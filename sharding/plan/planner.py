@@ -1,22 +1,22 @@
 """From a config and a model's outline to a plan."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from sharding.config.stages import check_depth
+from sharding.config.stage_checks import check_depth
 from sharding.config.types import DEFAULT_LIMITS, Config, StageSpec
 from sharding.errors import InputError
+from sharding.ir.outline import Outline
 from sharding.plan.coverage import check_coverage
 from sharding.plan.cuts import Loads, cut_layers
 from sharding.plan.footprint import Footprint
 from sharding.plan.layout import Layout, lay_out
 from sharding.plan.matching import generalise, match_overrides
-from sharding.plan.outline import Outline
 from sharding.plan.splits import Splits
 from sharding.plan.types import Device, PlacedWeight, Plan, Stage
 from sharding.plan.widths import check_width
-from sharding.theta.placement import Split
+from sharding.theta.placement import Placement, Split
 
 
 def make_plan(config: Config, outline: Outline) -> Plan:
@@ -78,27 +78,35 @@ class Planner:
     def loads(self, width: int, experts: bool) -> Loads:
         return self._shape(width, experts).footprint.loads
 
-    def plan(self, specs: Sequence[StageSpec]) -> Plan:
+    def plan(self, specs: Sequence[StageSpec], pinned: Sequence[Mapping[str, Placement]] = ()) -> Plan:
+        """`pinned` gives, for each stage, placements that stand in for the rules'."""
         for spec in specs:
             check_width(self._outline, len(spec.devices), spec.experts, spec.devices_at, spec.experts_at)
-        stages = tuple(self._stage(index, spec) for index, spec in enumerate(specs))
+        stages = tuple(
+            self._stage(index, spec, pinned[index] if pinned else {}) for index, spec in enumerate(specs)
+        )
         plan = Plan(self._config, self._outline, self._limits, stages, tuple(_warnings(stages)))
         check_coverage(plan)
         return plan
 
     def _shape(self, width: int, experts: bool) -> _Shape:
-        if experts not in self._splits:
-            self._splits[experts] = Splits(self._outline, self._overrides, experts)
         if (width, experts) not in self._shapes:
-            layout = lay_out(self._outline, self._splits[experts], width)
-            footprint = Footprint(self._outline, layout, self._limits, self._config.dtype)
-            self._shapes[width, experts] = _Shape(self._splits[experts], layout, footprint)
+            self._shapes[width, experts] = self._new_shape(width, experts, {})
         return self._shapes[width, experts]
 
-    def _stage(self, index: int, spec: StageSpec) -> Stage:
-        shape = self._shape(len(spec.devices), spec.experts)
-        weight_bytes = shape.footprint.weight_bytes(spec.layers)
-        cache_bytes = shape.footprint.cache_bytes(spec.layers)
+    def _new_shape(self, width: int, experts: bool, pinned: Mapping[str, Placement]) -> _Shape:
+        if experts not in self._splits:
+            self._splits[experts] = Splits(self._outline, self._overrides, experts)
+        layout = lay_out(self._outline, self._splits[experts], width, pinned)
+        return _Shape(
+            self._splits[experts], layout, Footprint(self._outline, layout, self._limits, self._config.dtype)
+        )
+
+    def _stage(self, index: int, spec: StageSpec, pinned: Mapping[str, Placement]) -> Stage:
+        width = len(spec.devices)
+        shape = self._new_shape(width, spec.experts, pinned) if pinned else self._shape(width, spec.experts)
+        weight_bytes = shape.footprint.weights.total(spec.layers)
+        cache_bytes = shape.footprint.states.total(spec.layers)
         return Stage(
             index=index,
             layers=spec.layers,
@@ -118,10 +126,10 @@ class Planner:
                 for weight in self._outline.weights
                 if any(layer in spec.layers for layer in weight.needed_at)
             },
-            caches={
-                cache.name: shape.layout.caches[cache.name]
-                for cache in self._outline.caches
-                if cache.layer in spec.layers
+            states={
+                state.name: shape.layout.states[state.name]
+                for state in self._outline.states
+                if any(layer in spec.layers for layer in state.layers)
             },
             experts=spec.experts,
         )

@@ -8,10 +8,10 @@ from sharding.config.grammar import MAX_DEVICES
 from sharding.config.memory import format_bytes, spell_memory
 from sharding.config.types import Config
 from sharding.errors import CheckError, InputError
-from sharding.models.paging import PAGE_SIZE
+from sharding.ir.outline import Outline
+from sharding.ir.paging import PAGE_SIZE
 from sharding.plan.budget import excess, fits, fullest
 from sharding.plan.cuts import fewest_stages
-from sharding.plan.outline import Outline
 from sharding.plan.planner import Planner
 from sharding.plan.types import Plan
 from sharding.plan.widths import check_width
@@ -112,7 +112,7 @@ class Search:
         ):
             return None
         context = self.candidates[0].limits["context"]
-        while self._outline.caches and context >= PAGE_SIZE:
+        while self._outline.states and context >= PAGE_SIZE:
             limits = {"batch": 1, "context": context}
             planner = Planner(replace(self._config, limits=limits), self._outline)
             if any(map(fits, self._plans(planner, self._devices, self._memory))):

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 
 from sharding.config.types import EXPERTS, Rule, Size
 from sharding.errors import InputError, did_you_mean
+from sharding.ir.outline import Outline, Weight
 from sharding.plan.matching import match_defaults
-from sharding.plan.outline import Outline, Weight
 
 
 @dataclass(frozen=True, eq=False)

@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 
 from sharding.config.types import DTYPE_BYTES
-from sharding.models.base_settings import HEAD
 from sharding.plan.matching import match_defaults
 from sharding.plan.types import Plan
 from sharding.theta.placement import Split
@@ -19,17 +18,17 @@ class Traffic:
 
 
 def estimate_traffic(plan: Plan) -> list[Traffic] | None:
-    """By stage. None for a user's own module, whose collectives only `export` finds."""
-    if plan.config.model:
+    """By stage. None for a model without default rules, whose collectives only `export` finds."""
+    if not plan.outline.rules:
         return None
-    hidden, vocab = plan.outline.sizes["hidden"], plan.outline.sizes["vocab"]
+    hidden, vocab, head = plan.outline.sizes["hidden"], plan.outline.sizes.get("vocab", 0), plan.outline.head
     # A weight that leads in the family's rules ends a block, whose ranks' results are then summed.
     defaults = match_defaults(plan.outline.weights, plan.outline.rules)
-    leaders = {name for name, rule in defaults.items() if not rule.follow and name != HEAD}
+    leaders = {name for name, rule in defaults.items() if not rule.follow and name != head}
     estimates = []
     for stage in plan.stages:
         split = {name for name, it in stage.weights.items() if isinstance(it.sharded.placement, Split)}
-        sums, gathers = len(split & leaders), HEAD in split
+        sums, gathers = len(split & leaders), head in split
         inner = (sums * hidden * len(stage.devices) + gathers * vocab) * DTYPE_BYTES["float32"]
         onward = 0 if stage is plan.stages[-1] else hidden * DTYPE_BYTES[plan.config.dtype]
         estimates.append(Traffic(sums + gathers, inner, onward))

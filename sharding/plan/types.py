@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from sharding.config.targets import Target
-from sharding.config.types import Config, Rule
-from sharding.plan.outline import Outline, Weight
+from sharding.config.types import Config, Rule, StageSpec
+from sharding.ir.outline import Outline, Weight
+from sharding.targets import Target
 from sharding.theta import ShardedTensor
 from sharding.theta.placement import Placement
 
@@ -40,8 +40,15 @@ class Stage:
     target: Target
     compiler_flags: tuple[str, ...]
     weights: Mapping[str, PlacedWeight]  # by `Weight.name`
-    caches: Mapping[str, Placement]  # by `Cache.name`; a split is of dimension 2, the heads
+    states: Mapping[str, Placement]  # by `State.name`; dimensions count as in `State.dimensions`
     experts: bool = False  # each rank holds whole experts
+
+    @property
+    def spec(self) -> StageSpec:
+        ids = tuple(device.id for device in self.devices)
+        return StageSpec(
+            self.layers, ids, self.target, self.devices[0].memory, self.experts, self.compiler_flags
+        )
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """How wide a stage of a model can be."""
 
 from sharding.errors import InputError, Position
-from sharding.plan.outline import Outline
+from sharding.ir.outline import Outline
 
 
 def check_width(

@@ -1,7 +1,6 @@
 """The safetensors files of `--inputs` and `--outputs`."""
 
 import os
-import tempfile
 from pathlib import Path
 
 import numpy as np
@@ -9,7 +8,8 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
 from sharding.errors import InputError, ShardcError
-from sharding.runtime.rank import Values
+from sharding.files import replace_file
+from sharding.runtime.device.loaded import Values
 from sharding.theta import Tensor
 from sharding.theta.source import Folder
 
@@ -59,12 +59,7 @@ def write_outputs(path: Path, values: Values) -> None:
     """The file is whole or untouched, whatever happens."""
     if "__metadata__" in values:
         raise InputError("no safetensors file can hold a tensor `__metadata__`", hint="rename that output")
-    real = path.resolve()
     try:
-        with tempfile.TemporaryDirectory(dir=real.parent, prefix=".shardc-") as folder:
-            staged = Path(folder, "outputs")
-            arrays = {name: np.asarray(it, order="C") for name, it in values.items()}
-            staged.write_bytes(save(arrays, _MARK))
-            staged.replace(real)
+        replace_file(path, save({name: np.asarray(it, order="C") for name, it in values.items()}, _MARK))
     except OSError as error:
         raise ShardcError(f"cannot write {path}: {error.strerror}") from None

@@ -1,13 +1,14 @@
 """A checkpoint: its config.json, its weight files' headers and its side files."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from sharding.errors import InputError, Position, did_you_mean
 from sharding.theta.discovery import discover, read_entry
 from sharding.theta.json_file import JsonFile, read_json_file
+from sharding.theta.layout import DType, Shape
 from sharding.theta.schemes import Scheme, read_schemes
 from sharding.theta.source import HUB_PREFIX, Folder, Source, stays_inside
 from sharding.theta.storage import FileStorage, WeightFile
@@ -39,6 +40,16 @@ class Checkpoint:
         self.warnings = self._source.warnings + found.warnings
         if not entry and self._source.has("adapter_config.json"):
             self.warnings += (f"the adapter in {self.location} is not applied; merge it into the weights",)
+
+    @classmethod
+    def described(cls, location: str, config: JsonFile, tensors: Mapping[str, tuple[DType, Shape]]) -> Self:
+        """One of which only the settings and headers are at hand. Its side files are in `location`."""
+        checkpoint, nowhere = cls.__new__(cls), WeightFile("", location, 0, lambda: None)
+        checkpoint._source, checkpoint.location = Folder(Path(location)), location
+        checkpoint._config, checkpoint.config, checkpoint.schemes = config, config.data, read_schemes(config)
+        checkpoint.files, checkpoint.warnings = (), ()
+        checkpoint.storages = {key: FileStorage(nowhere, key, *form, 0) for key, form in tensors.items()}
+        return checkpoint
 
     def file(self, name: str) -> Path | None:
         """A side file such as tokenizer.json, downloaded if need be; None if the checkpoint has none."""

@@ -241,3 +241,7 @@ class Assembled(Dense):
 
     def tiles(self) -> Iterator[Tile]:
         return iter(self.members)
+
+    def __hash__(self) -> int:
+        # Hashing hundreds of experts, for each rank of each layer, would take seconds.
+        return hash((self.name, self.shape, self.members[:1]))

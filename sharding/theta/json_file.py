@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from sharding.errors import InputError, Position
+from sharding.files import decode_text
 
 MAX_DEPTH = 32
 MAX_ITEMS = 5_000_000  # bounds the memory that parsing takes
@@ -36,7 +37,10 @@ class JsonFile:
 
 
 def read_json_file(path: Path, where: str, max_bytes: int) -> JsonFile:
-    text = _read_text(path, where, max_bytes)
+    return parse_json(_read_text(path, where, max_bytes), where)
+
+
+def parse_json(text: str, where: str) -> JsonFile:
     if has_too_many_items(text):
         raise InputError(f"{where} has more than {MAX_ITEMS:,} JSON items")
     too_deep = InputError(f"{where} is nested more than {MAX_DEPTH} levels deep")
@@ -67,8 +71,7 @@ def _read_text(path: Path, where: str, max_bytes: int) -> str:
     try:
         if path.stat().st_size > max_bytes:
             raise InputError(f"{where} is larger than the limit of {max_bytes:,} bytes")
-        raw = path.read_bytes()
-        text = raw.decode(json.detect_encoding(raw))
+        text = decode_text(path.read_bytes())
     except OSError as error:
         raise InputError(f"cannot read {where}: {error.strerror}") from None
     except UnicodeDecodeError:

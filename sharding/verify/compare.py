@@ -1,16 +1,19 @@
 """A bundle against the unsharded model, with one stage loaded at a time."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from sharding.bundle import Bundle
-from sharding.bundle.manifest import Manifest
-from sharding.bundle.weights import fetch_for, open_weights
+from sharding.bundle.recorded import recorded_config
+from sharding.bundle.weights import fetch_for
 from sharding.errors import CheckError
-from sharding.runtime.seating import find_seat, parse_device_map
-from sharding.runtime.stage import load_stage
+from sharding.frontends import front_end_named
+from sharding.frontends.fit import open_weights
+from sharding.ir.paging import Room
+from sharding.runtime.device.assignment import find_seat, parse_device_map
+from sharding.runtime.device.threaded_stage import load_stage
 from sharding.theta.layout import Array
 from sharding.verify.references import Expected, expected_of_decoder, expected_of_forward
 from sharding.verify.trials import Trial, decoder_trials, forward_trials
@@ -63,27 +66,30 @@ def verify_bundle(
     theta = open_weights(bundle, weights)
     fetch_for(theta, manifest.devices)
     report("running the unsharded model")
+    front_end = front_end_named(manifest.model.front_end)(recorded_config(bundle), theta, allow_code)
+    unsharded = (
+        front_end.transformers_reference() if reference == "transformers" else front_end.own_reference()
+    )
     if manifest.model.kind == "decoder":
         tokens, trials = decoder_trials(manifest)
-        expected, pages = (
-            expected_of_decoder(bundle, theta, reference, tokens, trials),
-            trials[0].inputs["page_table"].size,
-        )
+        expected = expected_of_decoder(bundle, unsharded, tokens, trials)
+        room = Room(trials[0].inputs["page_table"].size, len(tokens))
     else:
         trials = forward_trials(manifest)
-        expected, pages = expected_of_forward(bundle, theta, reference, trials, allow_code), 0
+        expected, room = expected_of_forward(bundle, unsharded, trials), Room()
+    widths = {front_end.outline.sizes.get(name) for name in ("hidden", "vocab")}
     tolerance = TOLERANCES[manifest.model.dtype]
     handed: list[dict[str, Array]] = [{} for _ in trials]
     checks = []
     for index, stage in enumerate(manifest.stages):
         report(f"running stage {index}{' on its packed weights' if bundle.packed else ''}")
-        with load_stage(bundle, index, None if bundle.packed else theta, device_map, pages) as loaded:
+        with load_stage(bundle, index, None if bundle.packed else theta, device_map, room) as loaded:
             handed = [
                 loaded.call(it.function, it.inputs | given) for it, given in zip(trials, handed, strict=True)
             ]
         errors: dict[tuple[str, str], float] = {}
         for trial, got, wanted in zip(trials, handed, expected, strict=True):
-            for name, error in _errors(manifest, trial, got, wanted):
+            for name, error in _errors(trial, got, wanted, widths):
                 errors[trial.function, name] = max(error, errors.get((trial.function, name), 0))
         checks += [
             Check(index, stage.layers, *what, error, error <= tolerance) for what, error in errors.items()
@@ -92,15 +98,16 @@ def verify_bundle(
     return Verdict(reference, tolerance, diverged, tuple(checks))
 
 
-def _errors(manifest: Manifest, trial: Trial, got: Expected, wanted: Expected) -> Iterator[tuple[str, float]]:
-    # One token's huge activations would hide every other's errors, so the families' tokens count singly.
-    axis = None if manifest.model.factory else -1
+def _errors(
+    trial: Trial, got: Expected, wanted: Expected, widths: Collection[int | None]
+) -> Iterator[tuple[str, float]]:
+    """One token's huge activations would hide every other's errors, so rows of `widths` count singly."""
     for name in (name for name in got if name in wanted):
         mine, theirs = got[name], wanted[name]
-        if manifest.model.kind == "decoder" and mine.ndim == 3:
+        if trial.function != "forward" and mine.ndim == 3:
             real = np.arange(mine.shape[1]) < trial.inputs["count"][:, None]
             mine, theirs = mine[real], theirs[real]
-        yield name, relative_error(mine, theirs, axis)
+        yield name, relative_error(mine, theirs, -1 if mine.ndim and mine.shape[-1] in widths else None)
 
 
 def relative_error(got: Array, wanted: Array, axis: int | None) -> float:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from sharding.bundle.manifest import InputSpec, Manifest
-from sharding.models.paging import PAGE_SIZE, pages_for
+from sharding.ir.paging import PAGE_SIZE, pages_for
 from sharding.theta.layout import Array
 
 LENGTH = PAGE_SIZE + 3
@@ -32,7 +32,9 @@ def decoder_trials(manifest: Manifest) -> tuple[Array, list[Trial]]:
     def trial(function: str, start: Array, count: Array) -> Trial:
         taken = np.take_along_axis(tokens, start[:, None] + np.arange(count.max()), axis=1)
         inputs = {"tokens": taken, "start": start, "count": count, "page_table": page_table}
-        return Trial(function, inputs | {"total": start + count})
+        return Trial(
+            function, inputs | {"total": start + count, "slots": np.arange(rows, dtype=np.int32)[::-1]}
+        )
 
     decodes = [trial("decode", lengths + step, np.ones_like(lengths)) for step in range(steps)]
     return tokens, [trial("prefill", np.zeros_like(lengths), lengths), *decodes]

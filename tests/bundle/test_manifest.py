@@ -1,13 +1,20 @@
 import json
+from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
+from sharding.bundle import manifest as m
 from sharding.bundle import open_bundle
 from sharding.bundle.folder import write_manifest
 from sharding.bundle.manifest import VERSION, Piece
+from sharding.bundle.repeats import fold, fold_experts, unfold, unfold_experts
 from sharding.errors import InputError
+from tests.support.bundles import export
+from tests.support.checkpoints import write_checkpoint
 
 GOLDEN = Path(__file__).parents[1] / "golden"
 
@@ -70,13 +77,26 @@ def test_a_newer_version_is_refused_with_advice_whatever_else_it_holds(tmp_path)
         ),
         ("files", [{"name": "../tokenizer.json", "sha256": ""}], "is outside the bundle's folder"),
         ("version", "1", "has no valid `version`"),
-        ("limits.batch", "4", "`limits.batch`: input should be a valid integer"),
+        ("limits.batch", "4", "Expected `int`, got `str` - at `$.limits"),
         ("limits", {}, "a decoder needs"),
         ("stages", [], "at least one stage"),
         ("stages.1.devices.0.id", 0, "device 0 is listed 2 times"),
         ("stages.0.results", [], "which neither the inputs nor the stage before give"),
         ("stages.1.results", [], "does not give the output `logits`"),
         ("stages.1.devices.0.parameters.0.dtype", "float33", "unknown dtype `float33`"),
+        ("stages.0.devices.0.caches.0.shape", ["rows", 2], "is not `pages` or `slots`"),
+        (
+            "weights.repeated",
+            [
+                {
+                    "key": "{expert}",
+                    "stored": {"dtype": "int8", "shape": []},
+                    "layers": [0],
+                    "experts": [0, 10**12],
+                }
+            ],
+            "5,000,000 tensors, which is the limit",
+        ),
         ("weights.tensors", {}, "is not among `weights.tensors`"),
     ],
 )
@@ -96,3 +116,30 @@ def test_what_is_no_bundle_is_refused(tmp_path):
     for folder, message in ((tmp_path, "it has no manifest"), (tmp_path / "none", "no such folder")):
         with pytest.raises(InputError, match=message):
             open_bundle(folder)
+
+
+KEYS = st.lists(
+    st.sampled_from(["a", "0", "1", "2", "01", "{layer}", "{expert}"]), min_size=1, max_size=4
+).map(".".join)
+
+
+@settings(derandomize=True, max_examples=150, deadline=None)
+@given(st.dictionaries(KEYS, st.integers(1, 2), max_size=25))
+def test_whatever_the_keys_folding_loses_nothing(sizes):
+    tensors = {key: m.Stored("float32", (size,)) for key, size in sizes.items()}
+    pieces = [Piece(key, ((0, size),), (at, 0)) for at, (key, size) in enumerate(sorted(sizes.items()))]
+    parameters = [m.Parameter(it.key, "float32", (1,), fold_experts([it])) for it in pieces]
+    stage = m.Stage((0, 0), None, (), (), (), (m.Device(0, None, tuple(parameters), ()),))
+    again = unfold(fold(m.Manifest(VERSION, "", "", None, {}, m.Weights(None, tensors, {}), (stage,))))
+    assert again.weights.tensors == tensors
+    assert Counter(again.devices[0].parameters) == Counter(parameters)
+    assert Counter(unfold_experts(fold_experts(pieces))) == Counter(pieces)
+
+
+def test_a_manifest_grows_with_neither_the_experts_nor_much_with_the_layers(tmp_path):
+    sizes = []
+    for layers, experts in ((2, 4), (12, 40)):
+        folder = tmp_path / str(layers)
+        write_checkpoint(folder / "model", "mixtral", num_hidden_layers=layers, num_local_experts=experts)
+        sizes.append((export(folder, "model") / "manifest.json").stat().st_size)
+    assert sizes[1] - sizes[0] < 10 * 150  # a line for each layer's cache, and its number in some lists

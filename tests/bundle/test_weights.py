@@ -10,11 +10,12 @@ from safetensors.numpy import load_file, save_file
 from sharding import load_theta
 from sharding.bundle import Bundle
 from sharding.bundle import manifest as m
-from sharding.bundle.weights import describe_weights, fingerprint, open_weights
+from sharding.bundle.weights import describe_weights, fingerprint
 from sharding.errors import InputError
-from sharding.models.settings import read_settings
-from sharding.plan.binding import outline_family
+from sharding.frontends.builtin.settings import read_settings
+from sharding.frontends.fit import open_weights
 from tests.support.checkpoints import write_checkpoint
+from tests.support.plans import outline_of
 from tests.support.quantized import write_quantized
 
 NORM = "model.norm.weight"
@@ -24,8 +25,8 @@ def bundle_of(checkpoint):
     """Checking weights needs no modules."""
     theta = load_theta(checkpoint)
     settings = json.loads(json.dumps(read_settings(theta.config).as_json()))
-    weights = describe_weights(theta, outline_family(theta), f"../{checkpoint.name}")
-    model = m.Model("llama", "decoder", "float32", settings, (), ())
+    weights = describe_weights(theta, outline_of(theta), f"../{checkpoint.name}")
+    model = m.Model("llama", "decoder", "float32", settings, (), (), front_end="builtin")
     return Bundle(checkpoint.parent / "bundle", m.Manifest(1, "", "", model, {}, weights, ()))
 
 
@@ -108,9 +109,7 @@ def test_quantization_blocks_count_even_where_the_scales_have_the_same_shapes(or
 
 def test_an_own_module_depends_on_all_of_config_json_but_its_bookkeeping(original, tmp_path):
     bundle = bundle_of(original)
-    own = replace(
-        bundle.manifest.model, settings=load_theta(original).config, factory=m.Factory("a", "b", "c")
-    )
+    own = replace(bundle.manifest.model, settings=load_theta(original).config, front_end="module")
     bundle = replace(bundle, manifest=replace(bundle.manifest, model=own))
     assert open_weights(bundle, changed(original, tmp_path / "a", {"transformers_version": "99"}))
     with pytest.raises(InputError, match="the setting `scale` is 2, but was absent"):

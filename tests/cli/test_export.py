@@ -7,8 +7,8 @@ import sys
 import pytest
 import yaml
 
-from sharding.compiler.builder import FLAGS
-from sharding.compiler.driver import Compiler
+from sharding.compiler.iree.driver import Compiler
+from sharding.compiler.iree.module_builder import FLAGS
 from tests.support.bundles import exported
 from tests.support.checkpoints import write_checkpoint
 from tests.support.cli import SHARDC, shardc

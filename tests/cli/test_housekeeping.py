@@ -1,7 +1,7 @@
 import json
 
-from sharding.compiler.cache import CompileCache, key_of
-from sharding.config.targets import parse_target
+from sharding.cache import CompileCache, key_of
+from sharding.targets import parse_target
 from tests.support.cli import shardc
 
 

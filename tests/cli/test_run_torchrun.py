@@ -15,7 +15,7 @@ import psutil
 import pytest
 
 from sharding.bundle import open_bundle
-from sharding.runtime.jobs import Prompts, Setup, complete
+from sharding.runtime.run_command import Prompts, Setup, complete
 from tests.runtime import forked_rank
 from tests.support.bundles import exported
 from tests.support.checkpoints import write_checkpoint
@@ -53,7 +53,7 @@ def torchrun(*args):
 def run_forked(scratch, folders, *args, frozen=None):
     """Each process's exit status, stdout and stderr. Forks spare every one of them importing torch."""
     forks = multiprocessing.get_context("forkserver")
-    forks.set_forkserver_preload(["sharding.runtime.cluster", "sharding.runtime.jobs"])
+    forks.set_forkserver_preload(["sharding.runtime.distributed.cluster", "sharding.runtime.run_command"])
     shared = {"WORLD_SIZE": "4", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), **LOOPBACK}
     processes = [
         forks.Process(

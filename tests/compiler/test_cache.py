@@ -5,7 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from sharding.compiler.cache import CompileCache, key_of, save_reproducer
+from sharding.cache import CompileCache, save_reproducer
+from sharding.files import key_of
 
 KEY = key_of("module")
 
@@ -105,7 +106,7 @@ def test_a_folder_that_cannot_be_made_only_misses(folder):
 def put_past_a_file_size_limit(on_overflow):
     script = f"""
 import resource, signal
-from sharding.compiler.cache import CompileCache
+from sharding.cache import CompileCache
 signal.signal(signal.SIGXFSZ, signal.{on_overflow})
 resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
 resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000))

@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from sharding.compiler.driver import Compiler, compiler_program
+from sharding.compiler.iree.driver import Compiler, compiler_program
 from sharding.errors import InputError, Position, ShardcError
 
 PARSE_ONLY = ["--compile-to=input", "--iree-hal-target-device=vulkan"]
@@ -140,7 +140,7 @@ def test_only_so_many_run_at_once_and_leaving_ends_them_all(stalling):
 def test_no_compiler_and_no_scratch_file_outlives_shardc(tmp_path, stalling, number):
     script = f"""
 import signal
-from sharding.compiler.driver import Compiler
+from sharding.compiler.iree.driver import Compiler
 signal.signal(signal.SIGINT, signal.default_int_handler)
 with Compiler(1) as compiler:
     compiler.run({GOOD}, {stalling}, "stage 0")

@@ -2,10 +2,10 @@ import platform
 
 import pytest
 
-from sharding.compiler.driver import Compiler
-from sharding.compiler.target import resolve_target
-from sharding.config.targets import Target, all_targets, host_features, known_targets, parse_target
+from sharding.compiler.iree.driver import Compiler
+from sharding.compiler.iree.flags import resolve_target
 from sharding.errors import InputError, Position
+from sharding.targets import Target, all_targets, host_features, known_targets, parse_target
 
 SQUARE = b"""
 func.func @square(%x: tensor<4xf32>) -> tensor<4xf32> {

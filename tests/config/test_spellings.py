@@ -10,8 +10,8 @@ import yaml
 
 from sharding.config import load_config, parse_rules
 from sharding.config.memory import parse_memory, spell_memory
-from sharding.config.targets import Target
 from sharding.config.types import Config, Factory, InputSpec, Parallel, Rule, StageSpec
+from sharding.targets import Target
 
 GOLDEN = Path(__file__).parent.parent / "golden"
 CLEAN = """\
@@ -175,3 +175,9 @@ def test_an_own_module_of_version_1_is_still_read():
         model=Factory(GOLDEN / "net.py", "build", "encoder.blocks", inputs),
         parallel=Parallel(2, 3),
     )
+
+
+def test_an_anchor_may_be_used_again(load):
+    assert load(
+        "weights: m\nlimits: {batch: &n 2}\nparallel: {pipeline: &n 3, tensor: *n}"
+    ).parallel == Parallel(3, 3)

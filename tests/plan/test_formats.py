@@ -90,14 +90,14 @@ def test_a_leader_bias_and_cache_are_cut_on_their_followers_blocks(llama, tmp_pa
     assert ranges(plan, "mlp.down_proj.weight") == (1, [(0, 64)], [(64, 128)], [(128, 160)])
     keys = (0, [(0, 32)], [(0, 32)], [(32, 48)])
     assert ranges(plan, "self_attn.k_proj.weight") == ranges(plan, "self_attn.k_proj.bias") == keys
-    assert plan.stages[0].caches["model.layers.0.cache"] == Split(2, (((0, 4),), ((0, 4),), ((4, 6),)))
+    assert plan.stages[0].states["model.layers.0.cache"] == Split(2, (((0, 4),), ((0, 4),), ((4, 6),)))
 
 
 def test_a_block_with_too_few_groups_is_replicated_with_a_warning(llama, tmp_path):
     quantized, _ = write_quantized(llama, tmp_path, "int4-group", group=32)
     plan = plan_of(quantized, "parallel: {tensor: 4}")
     assert ranges(plan, "self_attn.o_proj.weight") == ranges(plan, "self_attn.k_proj.bias") == Replicated()
-    assert plan.stages[0].caches["model.layers.0.cache"] == Replicated()
+    assert plan.stages[0].states["model.layers.0.cache"] == Replicated()
     assert ranges(plan, "mlp.up_proj.weight")[0] == 0
     (warning,) = plan.warnings
     assert "96 indices in runs of 32, as quantization groups require, make only 3 pieces" in warning

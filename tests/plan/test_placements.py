@@ -36,7 +36,7 @@ def test_query_heads_are_cut_unevenly_and_kv_heads_follow_with_overlap(model):
     assert placement(stage, f"{ATTENTION}.q_proj") == split(0, (0, 5), (5, 9), unit=64)
     assert placement(stage, f"{ATTENTION}.o_proj") == split(1, (0, 5), (5, 9), unit=64)
     assert placement(stage, f"{ATTENTION}.k_proj") == split(0, (0, 2), (1, 3), unit=64)
-    assert stage.caches["model.layers.0.cache"] == split(2, (0, 2), (1, 3))
+    assert stage.states["model.layers.0.cache"] == split(2, (0, 2), (1, 3))
     assert placement(stage, "lm_head") == split(0, (0, 24576), (24576, 49152))
     assert placement(stage, "model.norm") == Replicated()
 
@@ -44,7 +44,7 @@ def test_query_heads_are_cut_unevenly_and_kv_heads_follow_with_overlap(model):
 def test_one_device_holds_everything_whole(model):
     stage = stage_of(model, 1)
     assert {placed.sharded.placement for placed in stage.weights.values()} == {Replicated()}
-    assert set(stage.caches.values()) == {Replicated()}
+    assert set(stage.states.values()) == {Replicated()}
 
 
 def test_the_last_matching_rule_wins(model):
@@ -64,11 +64,11 @@ def test_followers_keep_whole_heads_under_a_users_split_of_another_kind(model, r
     stage, default = stage_of(model, 2, f'"*.o_proj.weight": {rule}'), stage_of(model, 2)
     assert placement(stage, f"{ATTENTION}.o_proj") != placement(default, f"{ATTENTION}.o_proj")
     assert placement(stage, f"{ATTENTION}.q_proj") == placement(default, f"{ATTENTION}.q_proj")
-    assert stage.caches == default.caches
+    assert stage.states == default.states
 
 
 def test_the_cache_is_replicated_with_the_whole_of_attention(model):
-    assert set(stage_of(model, 2, '"*.self_attn.*": replicate').caches.values()) == {Replicated()}
+    assert set(stage_of(model, 2, '"*.self_attn.*": replicate').states.values()) == {Replicated()}
 
 
 def test_parts_are_split_each_by_itself(model):
@@ -142,7 +142,7 @@ def test_each_rank_has_exactly_the_kv_heads_that_its_queries_read(tmp_path, seed
     assert max(map(len, queries)) - min(map(len, queries)) in (0, 4)
     for rank, held in enumerate(queries):
         needed = sorted({index // 4 // group for index in held})
-        assert indices(stage.caches["model.layers.0.cache"], rank, kv_heads) == needed
+        assert indices(stage.states["model.layers.0.cache"], rank, kv_heads) == needed
         rows = indices(placement(stage, f"{ATTENTION}.v_proj"), rank, kv_heads * 4)
         assert rows == [head * 4 + offset for head in needed for offset in range(4)]
 

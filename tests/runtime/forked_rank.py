@@ -5,8 +5,8 @@ import signal
 
 from shardc_cli.main import main
 
-from sharding.runtime import rank as rank_module
-from sharding.runtime import watch
+from sharding.runtime.device import loaded
+from sharding.runtime.distributed import watch
 
 
 def run(arguments, environment, rank, scratch, frozen):
@@ -17,5 +17,5 @@ def run(arguments, environment, rank, scratch, frozen):
     if frozen is not None:
         watch.SILENCE_SECONDS = 3
     if frozen == rank:
-        rank_module.Rank.call = lambda *_, **__: os.kill(os.getpid(), signal.SIGSTOP)
+        loaded.LoadedDevice.call = lambda *_, **__: os.kill(os.getpid(), signal.SIGSTOP)
     main(["run", *arguments])

@@ -115,9 +115,7 @@ def write_bundle(folder, *, ranks=2, driver="local-task", ids=None, modules=None
         m.VERSION,
         metadata.version("shardc"),
         metadata.version("iree-base-compiler"),
-        m.Model(
-            "custom", "forward", "float32", {}, (x, keep), (output,), factory=m.Factory("net", "build", "")
-        ),
+        m.Model("custom", "forward", "float32", {}, (x, keep), (output,), front_end="module"),
         {"batch": 4},
         m.Weights(
             "../model.safetensors", dict.fromkeys(weights(ranks), m.Stored("float32", (ranks, WIDTH))), {}

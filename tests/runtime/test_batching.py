@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from sharding.bundle import Bundle
 from sharding.bundle import manifest as m
 from sharding.errors import ShardcError
-from sharding.runtime.batching import CHUNK_TOKENS, SHORTEST_CHUNK
-from sharding.runtime.generate import Request, generate
+from sharding.runtime.engine.batching import CHUNK_TOKENS, SHORTEST_CHUNK
+from sharding.runtime.engine.generate import Request, generate
 
 VOCABULARY, PAGE = 23, 16
 
@@ -28,8 +28,8 @@ class Recorder:
     def __init__(self, depth=1, scale=1.0):
         self.depth, self.scale, self.calls, self.flying, self.busiest = depth, scale, [], 0, 0
 
-    def launch(self, pages):
-        self.cache = np.zeros((pages, PAGE), int)
+    def launch(self, room):
+        self.cache = np.zeros((room.pages, PAGE), int)
         return nullcontext(self)
 
     def submit(self, function, inputs):

@@ -11,16 +11,17 @@ import numpy as np
 import pytest
 
 from sharding.bundle import open_bundle
-from sharding.bundle.packing import pack
-from sharding.bundle.weights import open_weights
 from sharding.errors import InputError, ShardcError
-from sharding.runtime import rank as rank_module
-from sharding.runtime.forward import forward
-from sharding.runtime.hal import Hardware, Seat, count_devices
-from sharding.runtime.parameters import checkpoint_index
-from sharding.runtime.pipeline import load_pipeline
-from sharding.runtime.seating import find_seat, parse_device_map
-from sharding.runtime.stage import load_stage
+from sharding.export.pack import pack
+from sharding.frontends.fit import open_weights
+from sharding.ir.paging import Room
+from sharding.runtime.device import loaded
+from sharding.runtime.device.assignment import find_seat, parse_device_map
+from sharding.runtime.device.hal import Hardware, Seat, count_devices
+from sharding.runtime.device.parameters import checkpoint_index
+from sharding.runtime.device.threaded_stage import load_stage
+from sharding.runtime.engine.forward import forward
+from sharding.runtime.engine.pipeline import load_pipeline
 from sharding.theta import Dense
 from tests.runtime import handmade
 from tests.runtime.handmade import expected, inputs, weights, write_bundle
@@ -34,9 +35,9 @@ def has_devices(driver):
 
 
 def run_on(bundle, *choices):
-    def launch(pages):
+    def launch(room):
         theta = open_weights(bundle, None)
-        return load_pipeline(bundle, theta, parse_device_map(choices, bundle.manifest), pages)
+        return load_pipeline(bundle, theta, parse_device_map(choices, bundle.manifest), room)
 
     return forward(bundle, inputs(), launch)["output"]
 
@@ -98,7 +99,7 @@ def test_every_rank_gets_its_own_slice_whether_or_not_the_file_is_aligned(
     (tmp_path / "model.safetensors").write_bytes(head + b"".join(it.tobytes() for it in stored.values()))
     if left_in_file:  # as for a GPU
         monkeypatch.setattr(
-            rank_module, "checkpoint_index", lambda *args, on_cpu: checkpoint_index(*args, on_cpu=False)
+            loaded, "checkpoint_index", lambda *args, on_cpu: checkpoint_index(*args, on_cpu=False)
         )
     np.testing.assert_array_equal(run_on(bundle), expected(stored, inputs()))
 
@@ -110,8 +111,8 @@ def test_a_cpu_computes_on_the_one_copy_that_the_loader_made(tmp_path, monkeypat
         indexes.append(checkpoint_index(*args, **options))
         return indexes[-1]
 
-    monkeypatch.setattr(rank_module, "checkpoint_index", recorded)
-    with load_pipeline(bundle, open_weights(bundle, None), {}, 0) as pipeline:
+    monkeypatch.setattr(loaded, "checkpoint_index", recorded)
+    with load_pipeline(bundle, open_weights(bundle, None), {}, Room()) as pipeline:
         assert pipeline.submit("forward", inputs()).result()["output"].any()
         for index in indexes:
             ctypes.memset(np.asarray(index[0].file_view).ctypes.data, 0, index[0].length)
@@ -166,7 +167,7 @@ def test_a_wrong_device_map_is_refused(tmp_path, choices, message):
 
 
 def test_ranks_divide_the_cores_and_stages_share_them(tmp_path, monkeypatch):
-    monkeypatch.setattr("sharding.runtime.seating.usable_cores", lambda: 9)
+    monkeypatch.setattr("sharding.runtime.device.assignment.usable_cores", lambda: 9)
     manifest = write_bundle(tmp_path).manifest
     seats = [find_seat(manifest, id, {}) for id in range(4)]
     assert [(seat.threads, seat.pool) for seat in seats] == [(4, 0), (4, 1), (4, 0), (4, 1)]
@@ -174,7 +175,7 @@ def test_ranks_divide_the_cores_and_stages_share_them(tmp_path, monkeypatch):
 
 
 def test_gpus_are_dealt_out_in_order(tmp_path, monkeypatch):
-    monkeypatch.setattr("sharding.runtime.seating.count_devices", lambda driver: 3)
+    monkeypatch.setattr("sharding.runtime.device.assignment.count_devices", lambda driver: 3)
     manifest = with_target(write_bundle(tmp_path), driver="cuda").manifest
     assert [find_seat(manifest, id, {1: "cuda://2"}).path for id in range(4)] == ["0", "2", "2", "0"]
     assert [find_seat(manifest, id, {}, here=[2, 3]).path for id in (2, 3)] == ["0", "1"]
@@ -188,7 +189,7 @@ def test_a_stages_weights_are_freed_when_it_is_left(tmp_path, monkeypatch):
         read_into(tensor, destination)
 
     monkeypatch.setattr(Dense, "read_into", watched)
-    with load_stage(bundle, 0, open_weights(bundle, None), {}, 0) as stage:
+    with load_stage(bundle, 0, open_weights(bundle, None), {}, Room()) as stage:
         stage.call("forward", inputs())
         assert [memory() is None for memory in filled] == [False, False]
     assert [memory() is None for memory in filled] == [True, True]

@@ -8,10 +8,11 @@ import numpy as np
 import pytest
 
 from sharding.bundle import open_bundle
-from sharding.bundle.packing import pack
-from sharding.bundle.weights import open_weights
-from sharding.runtime.generate import Request, generate
-from sharding.runtime.pipeline import load_pipeline
+from sharding.export.pack import pack
+from sharding.frontends.fit import open_weights
+from sharding.ir.paging import Room
+from sharding.runtime.engine.generate import Request, generate
+from sharding.runtime.engine.pipeline import load_pipeline
 from sharding.theta.storage import FileStorage
 from tests.support.bundles import exported
 from tests.support.checkpoints import reference_logits
@@ -28,7 +29,7 @@ def bundle():
 @pytest.mark.parametrize(("device_map", "depth"), [({}, 1), (dict.fromkeys(range(4), "local-sync"), 2)])
 def test_unequal_rows_in_chunks_and_micro_batches_match_transformers(bundle, device_map, depth):
     launch = partial(load_pipeline, bundle, open_weights(bundle, None), device_map)
-    with launch(1) as pipeline:
+    with launch(Room(1)) as pipeline:
         assert pipeline.depth == depth
     generation = generate(bundle, Request(PROMPTS, 6, keep_logits=True), launch)
     for prompt, tokens, logits in zip(PROMPTS, generation.tokens, generation.logits, strict=True):

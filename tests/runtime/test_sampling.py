@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from sharding.errors import InputError
-from sharding.runtime.sampling import Sampling
+from sharding.runtime.engine.sampling import Sampling
 
 SHARES = np.array([0.05, 0.5, 0.15, 0.3])
 LOGITS = np.log(SHARES).astype(np.float32) + 7

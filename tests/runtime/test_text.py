@@ -7,7 +7,7 @@ import transformers
 
 from sharding.bundle.side_files import SideFiles
 from sharding.errors import InputError
-from sharding.runtime.text import Codec, end_tokens
+from sharding.runtime.engine.text import Codec, end_tokens
 from tests.support.checkpoints import write_tokenizer
 
 TEMPLATE = """{{ bos_token }}
@@ -112,6 +112,6 @@ def test_end_tokens(tmp_path, config, generation, ends):
 def test_a_library_that_lacks_a_method_is_not_blamed_on_the_file(folder, monkeypatch, lacking):
     loaded = SimpleNamespace(no_truncation=lambda: None, no_padding=lambda: None)
     library = SimpleNamespace() if lacking == "from_buffer" else SimpleNamespace(from_buffer=lambda _: loaded)
-    monkeypatch.setattr("sharding.runtime.text.Tokenizer", library)
+    monkeypatch.setattr("sharding.runtime.engine.text.Tokenizer", library)
     with pytest.raises(AttributeError, match=lacking):
         Codec(files_in(folder), chat=False).encode(["hello"])

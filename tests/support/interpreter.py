@@ -3,9 +3,9 @@
 import sympy
 import torch
 
-from sharding.graph.partition import partition
-from sharding.graph.program import ALL_REDUCE, Call, Collective, Constant, Table, Value, map_leaves
-from sharding.graph.stages import cut
+from sharding.ir.graph import ALL_REDUCE, Collective, Constant, LayerCall, Table, Value, map_leaves
+from sharding.partition.partitioner import partition
+from sharding.partition.stages import cut
 from sharding.verify.streaming import as_torch
 
 
@@ -13,7 +13,7 @@ def run_plan(plan, traced, inputs, sizes):
     """The model's outputs as the last stage's first rank has them, and all the gathers on the way."""
     gathers, handed = [], {}
     for stage, graph in zip(plan.stages, cut(traced, [stage.layers for stage in plan.stages]), strict=True):
-        placements = {name: it.sharded.placement for name, it in stage.weights.items()} | stage.caches
+        placements = {name: it.sharded.placement for name, it in stage.weights.items()} | stage.states
         ranks = []
         for rank in range(len(stage.devices)):
             own = partition(graph, placements, rank, len(stage.devices))
@@ -51,7 +51,7 @@ def interpret(program, inputs, sizes):
         arguments = map_leaves(
             node.arguments, lambda it: known[it] if isinstance(it, Value) else evaluate(it, sizes)
         )
-        if isinstance(node.op, Call):
+        if isinstance(node.op, LayerCall):
             results = yield from interpret(node.op.body, arguments["inputs"], sizes)
         elif isinstance(node.op, Collective):
             results = yield node.op, arguments["self"]

@@ -1,8 +1,10 @@
 """Plans of checkpoints that are only headers."""
 
-from sharding.config import load_config
+from pathlib import Path
+
+from sharding.config import Config, load_config
+from sharding.frontends import choose_front_end
 from sharding.plan import make_plan
-from sharding.plan.binding import outline_family
 from sharding.theta import load_theta
 from tests.support.sparse import write_sparse_llama
 
@@ -31,4 +33,8 @@ def write_config(weights, text="", name="plan.yaml"):
 
 
 def plan_of(weights, text=""):
-    return make_plan(load_config(write_config(weights, text)), outline_family(load_theta(weights)))
+    return make_plan(load_config(write_config(weights, text)), outline_of(load_theta(weights)))
+
+
+def outline_of(theta):
+    return choose_front_end(Config(Path(), ""), theta).outline

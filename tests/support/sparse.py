@@ -4,6 +4,7 @@ import json
 import math
 from pathlib import Path
 
+_BYTES = {"F8_E4M3": 1, "BF16": 2, "F32": 4}
 _SIZES = ("num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads")
 PRESETS = {
     "8B": dict(zip(_SIZES, (32, 4096, 14336, 32), strict=True)),
@@ -37,17 +38,22 @@ def write_sparse_llama(folder, preset="8B", *, layers=None, **settings):
     return write_sparse_checkpoint(folder, config, _llama_shapes(config))
 
 
-def write_sparse_checkpoint(folder, config, shapes, file_bytes=5 * 10**9):
-    """Write config.json, an index and files of bfloat16 tensors with the given shapes by key."""
+def write_sparse_checkpoint(folder, config, shapes, file_bytes=5 * 10**9, dtypes=None):
+    """Write config.json, an index and files of bfloat16 tensors with the given shapes by key.
+
+    `dtypes` names others for some keys.
+    """
     folder = Path(folder)
     folder.mkdir(parents=True, exist_ok=True)
-    headers, end = [{}], 0
+    headers, end, total = [{}], 0, 0
     for key, shape in shapes.items():
-        size = 2 * math.prod(shape)
+        dtype = (dtypes or {}).get(key, "BF16")
+        size = _BYTES[dtype] * math.prod(shape)
+        total += size
         if end and end + size > file_bytes:
             headers.append({})
             end = 0
-        headers[-1][key] = {"dtype": "BF16", "shape": list(shape), "data_offsets": [end, end + size]}
+        headers[-1][key] = {"dtype": dtype, "shape": list(shape), "data_offsets": [end, end + size]}
         end += size
     homes = {}
     for number, header in enumerate(headers, 1):
@@ -58,7 +64,7 @@ def write_sparse_checkpoint(folder, config, shapes, file_bytes=5 * 10**9):
         with open(folder / name, "wb") as file:
             file.write(len(text).to_bytes(8, "little") + text)
             file.truncate(file.tell() + max(entry["data_offsets"][1] for entry in header.values()))
-    index = {"metadata": {"total_size": 2 * sum(map(math.prod, shapes.values()))}, "weight_map": homes}
+    index = {"metadata": {"total_size": total}, "weight_map": homes}
     (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
     (folder / "config.json").write_text(json.dumps(config, indent=2))
     return folder
@@ -86,3 +92,14 @@ def _llama_shapes(config):
     if not config["tie_word_embeddings"]:
         shapes["lm_head.weight"] = (vocab, hidden)
     return shapes
+
+
+def write_sparse_fp8(folder, config, shapes):
+    """With the layers' projections as FP8, in blocks of 128 x 128."""
+    narrow = [key for key, shape in shapes.items() if "_proj" in key and len(shape) == 2]
+    scales = {f"{key}_scale_inv": [-(-size // 128) for size in shapes[key]] for key in narrow}
+    dtypes = dict.fromkeys(narrow, "F8_E4M3") | dict.fromkeys(scales, "F32")
+    scheme = {"quant_method": "fp8", "weight_block_size": [128, 128]}
+    return write_sparse_checkpoint(
+        folder, config | {"quantization_config": scheme}, shapes | scales, dtypes=dtypes
+    )

@@ -29,7 +29,7 @@ def test_a_wrong_shard_fails_and_its_stage_is_named(tmp_path, stage, reference):
     bundle = shutil.copytree(exported(pipeline=2, tensor=2).parent, tmp_path / "copy") / "bundle"
     manifest = json.loads((bundle / "manifest.json").read_text())
     first, second = (
-        next(it for it in device["parameters"] if "up_proj" in it["name"])
+        next(it for it in device["repeated"] if "up_proj" in it["name"])
         for device in manifest["stages"][stage]["devices"]
     )
     second["pieces"] = first["pieces"]  # both ranks get the first one's slice

@@ -1,0 +1,1 @@
+"""Hand-scheduled kernels, and what those of all targets share."""

@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from sharding.compiler.mlir import Code, Size, Value, names, shaped, static
+from sharding.compiler.mlir import Code, Register, Size, names, shaped, static
 
 ROUND_TO_NEAREST = 0x7FFF
 
@@ -33,7 +33,7 @@ class Buffer:
         # IREE packs tensors into shared buffers, and a GPU kernel finds its own only by this offset.
         inner = (self.shape[dim + 1 :] for dim in range(len(self.shape)))
         strides = (
-            "?" if any(isinstance(it, Value) for it in sizes) else str(math.prod(map(static, sizes)))
+            "?" if any(isinstance(it, Register) for it in sizes) else str(math.prod(map(static, sizes)))
             for sizes in inner
         )
         layout = f"strided<[{', '.join(strides)}], offset: ?>, #hal.descriptor_type<storage_buffer>"
@@ -42,19 +42,19 @@ class Buffer:
     def _at(self, indices: Sequence[Size]) -> str:
         return f"{self.name}[{names(map(self.code.index, indices))}]"
 
-    def __getitem__(self, indices: tuple[Size, ...]) -> Value:
+    def __getitem__(self, indices: tuple[Size, ...]) -> Register:
         return _widened(
             self.code.value(f"memref.load {self._at(indices)} : {self.type}", self.stored), self.element
         )
 
-    def __setitem__(self, indices: tuple[Size, ...], value: Value) -> None:
+    def __setitem__(self, indices: tuple[Size, ...], value: Register) -> None:
         value = _narrowed(value, self.element)
         if value.lanes:
             self.code.line(f"vector.store {value.name}, {self._at(indices)} : {self.type}, {value.type}")
         else:
             self.code.line(f"memref.store {value.name}, {self._at(indices)} : {self.type}")
 
-    def vector(self, indices: Sequence[Size], lanes: int) -> Value:
+    def vector(self, indices: Sequence[Size], lanes: int) -> Register:
         """So many elements from these indices on; with 0 lanes, a scalar."""
         if not lanes:
             return self[tuple(indices)]
@@ -67,7 +67,7 @@ class Buffer:
         self.code.line(f"memref.prefetch {self._at(indices)}, read, locality<3>, data : {self.type}")
 
 
-def _widened(stored: Value, element: str) -> Value:
+def _widened(stored: Register, element: str) -> Register:
     if element == "bf16":
         return (stored.cast("extui", "i32") << 16).cast("bitcast", "f32")
     if element == "i1":
@@ -75,7 +75,7 @@ def _widened(stored: Value, element: str) -> Value:
     return stored.to_f32() if stored.is_float else stored
 
 
-def _narrowed(value: Value, element: str) -> Value:
+def _narrowed(value: Register, element: str) -> Register:
     if element == "bf16":
         bits = value.cast("bitcast", "i32")
         return ((bits + ((bits >> 16) & 1) + ROUND_TO_NEAREST) >> 16).cast("trunci", "i16")
@@ -84,6 +84,6 @@ def _narrowed(value: Value, element: str) -> Value:
     return value.from_f32(element) if value.is_float else value
 
 
-def rounded(value: Value, element: str) -> Value:
+def rounded(value: Register, element: str) -> Register:
     """A float32 with the precision of another float type."""
     return _widened(_narrowed(value, element), element)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from sharding.compiler.kernels.buffer import Buffer
-from sharding.compiler.mlir import Code, Size, Tensor, Value, formals, names
+from sharding.compiler.mlir import Code, Register, Size, Tensor, formals, names
 
 
 class Kernel:
@@ -14,14 +14,14 @@ class Kernel:
     def __init__(self, zero: Size = 0) -> None:
         self._zero = zero  # the offset of every buffer within its tensor
         self.code = Code()
-        self.sizes: dict[Value, Value] = {}
-        self.bindings: dict[Tensor, Value] = {}
+        self.sizes: dict[Register, Register] = {}
+        self.bindings: dict[Tensor, Register] = {}
         self._buffers: dict[Tensor, Buffer] = {}
 
     def size(self, size: Size) -> Size:
-        if isinstance(size, Value) and size not in self.sizes:
+        if isinstance(size, Register) and size not in self.sizes:
             self.sizes[size] = self.code.fresh("index")
-        return self.sizes[size] if isinstance(size, Value) else size
+        return self.sizes[size] if isinstance(size, Register) else size
 
     def buffer(self, tensor: Tensor, shape: Sequence[Size] | None = None) -> Buffer:
         """The tensor's memory. With a `shape` whose sizes are values, the kernel serves any such sizes."""
@@ -29,7 +29,7 @@ class Kernel:
             code, sizes = self.code, tuple(map(self.size, shape or tensor.shape))
             self.bindings[tensor] = binding = code.fresh("!stream.binding")
             self._buffers[tensor] = buffer = Buffer(code, code.fresh("").name, sizes, tensor.element)
-            dynamic = names(size for size in sizes if isinstance(size, Value))
+            dynamic = names(size for size in sizes if isinstance(size, Register))
             offset = code.index(self.size(self._zero))
             code.at_entry(
                 f"{buffer.name} = stream.binding.subspan {binding.name}[{offset.name}]"
@@ -43,7 +43,7 @@ class Kernel:
         self.code.at_entry(f'{buffer.name} = "memref.alloca"() {properties} : () -> {buffer.type}')
         return buffer
 
-    def workgroup(self, axis: int) -> Value:
+    def workgroup(self, axis: int) -> Register:
         return self.code.value(f"stream.dispatch.workgroup.id[{axis}] : index", "index")
 
 
@@ -63,18 +63,32 @@ class Executables:
         self, label: str, kernel: Kernel, grid: Sequence[Size], result: Tensor, in_place: bool = False
     ) -> Tensor:
         """Run the kernel on a grid of workgroups. It writes `result`, which it also reads if `in_place`."""
-        operands = [tensor for tensor in kernel.bindings if in_place or tensor is not result]
+        return self.launch_many(label, kernel, grid, [result], result if in_place else None)[0]
+
+    def launch_many(
+        self,
+        label: str,
+        kernel: Kernel,
+        grid: Sequence[Size],
+        results: Sequence[Tensor],
+        updated: Tensor | None,
+    ) -> list[Tensor]:
+        """With several results, of which `updated` exists already and is changed in place."""
+        made = [tensor for tensor in results if tensor is not updated]
+        operands = [tensor for tensor in kernel.bindings if tensor not in made]
         taken = [*map(kernel.bindings.__getitem__, operands), *kernel.sizes.values()]
-        taken += [] if in_place else [kernel.bindings[result]]
+        taken += map(kernel.bindings.__getitem__, made)
         text = f"({formals(taken)}) {self._attributes} {{\n{kernel.code.text()}\n  return\n}}"
         name = self._kernels.setdefault(text, f"{label}{len(self._kernels)}")
-        caller = result.code
+        caller = results[0].code
         workload = names(map(caller.index, [*grid, 1, 1][:3]))
         signature = ", ".join([*(tensor.sized_type for tensor in operands), *["index"] * len(kernel.sizes)])
-        returns = f"{result.name} as {result.sized_type}" if in_place else result.sized_type
-        given = names([*operands, *kernel.sizes])
-        call = f"flow.dispatch @{self._together or name}::@{name}[{workload}]({given})"
-        return caller.tensor(result.shape, result.element, lambda _: f"{call} : ({signature}) -> {returns}")
+        returns = ", ".join(f"{it.name} as " * (it is updated) + it.sized_type for it in results)
+        arguments = names([*operands, *kernel.sizes])
+        call = f"flow.dispatch @{self._together or name}::@{name}[{workload}]({arguments})"
+        given = [caller.fresh_tensor(it.shape, it.element) for it in results]
+        caller.line(f"{names(given)} = {call} : ({signature}) -> ({returns})")
+        return given
 
     def text(self) -> str:
         groups: dict[str, list[tuple[str, str]]] = {}

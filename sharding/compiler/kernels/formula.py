@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
 from sharding.compiler.kernels.executable import Kernel
-from sharding.compiler.mlir import Size, Tensor, Value
+from sharding.compiler.mlir import Register, Size, Tensor
 
 COSTLY = 8  # the cost of a loop or of a transcendental function
 
@@ -26,7 +26,7 @@ class Formula:
 
     shape: tuple[Size, ...]
     element: str
-    compute: Callable[[Reader, Place], Value]  # may give a scalar where all lanes are equal
+    compute: Callable[[Reader, Place], Register]  # may give a scalar where all lanes are equal
     sections: frozenset[int] = frozenset()  # the columns at which `compute` changes its source
     cost: int = 0  # in operators
     sums_rows: bool = False
@@ -44,10 +44,10 @@ class Formula:
 class Reader:
     kernel: Kernel
     lanes: int  # 0 on a GPU
-    _known: dict[tuple[Formula, Place], Value] = field(default_factory=dict)
-    _of_row: dict[tuple[Formula, tuple[Size, ...]], Value] = field(default_factory=dict)
+    _known: dict[tuple[Formula, Place], Register] = field(default_factory=dict)
+    _of_row: dict[tuple[Formula, tuple[Size, ...]], Register] = field(default_factory=dict)
 
-    def read(self, formula: Formula, place: Place) -> Value:
+    def read(self, formula: Formula, place: Place) -> Register:
         if formula.shape[-1:] in ((), (1,)):
             place = Place((*place.indices[:-1], 0)[: len(formula.shape)])
         if (formula, place) not in self._known:
@@ -62,7 +62,9 @@ class Reader:
         starts = [0, *sorted(formula.sections)]
         return list(zip(starts, [*starts[1:], self.kernel.size(formula.shape[-1])], strict=True))
 
-    def once_per_row(self, formula: Formula, row: tuple[Size, ...], compute: Callable[[], Value]) -> Value:
+    def once_per_row(
+        self, formula: Formula, row: tuple[Size, ...], compute: Callable[[], Register]
+    ) -> Register:
         """Computed before the loop along the row in which it is asked for."""
         if (formula, row) not in self._of_row:
             with self.kernel.code.brought_forward():
@@ -73,9 +75,9 @@ class Reader:
         self,
         formula: Formula,
         row: tuple[Size, ...],
-        step: Callable[[Place, Value, Value], Value],
-        carried: Sequence[Value],
-    ) -> list[Value]:
+        step: Callable[[Place, Register, Register], Register],
+        carried: Sequence[Register],
+    ) -> list[Register]:
         """Call `step(place, values, running)` over a row. `carried` starts it for vectors and for scalars."""
         code, running = self.kernel.code, list(carried)
         for start, stop in self.sections_of(formula):
@@ -83,8 +85,8 @@ class Reader:
             for kind, (first, last, lanes) in enumerate([(start, whole, self.lanes), (whole, stop, 0)]):
 
                 def body(
-                    column: Value, so_far: list[Value], lanes: int = lanes, start: int = start
-                ) -> list[Value]:
+                    column: Register, so_far: list[Register], lanes: int = lanes, start: int = start
+                ) -> list[Register]:
                     place = Place((*row, column), lanes, start)
                     value = self.nested().read(formula, place)
                     return [step(place, spread(value, lanes), so_far[0])]
@@ -95,5 +97,5 @@ class Reader:
         return running
 
 
-def spread(value: Value, lanes: int) -> Value:
+def spread(value: Register, lanes: int) -> Register:
     return value.broadcast(lanes) if lanes and not value.lanes else value

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, replace
 
 from sharding.compiler.kernels.formula import COSTLY, Formula, Place, Reader, spread
-from sharding.compiler.mlir import Size, Value
+from sharding.compiler.mlir import Register, Size
 
 
 @dataclass(frozen=True)
@@ -14,7 +14,7 @@ class Reduction:
     start: float
 
     def along_rows(self, source: Formula) -> Formula:
-        def over_a_row(reader: Reader, row: tuple[Size, ...]) -> Value:
+        def over_a_row(reader: Reader, row: tuple[Size, ...]) -> Register:
             start = reader.kernel.code.constant(self.start, "f32")
             vector, scalar = reader.along(
                 source,
@@ -24,7 +24,7 @@ class Reduction:
             )
             return scalar.apply(self.operation, vector.reduce(self.across_lanes)) if reader.lanes else scalar
 
-        def compute(reader: Reader, place: Place) -> Value:
+        def compute(reader: Reader, place: Place) -> Register:
             return reader.once_per_row(
                 formula, place.indices[:-1], lambda: over_a_row(reader, place.indices[:-1])
             )
@@ -33,7 +33,7 @@ class Reduction:
         return formula
 
     def across_rows(self, source: Formula, dim: int, keep: bool) -> Formula:
-        def compute(reader: Reader, place: Place) -> Value:
+        def compute(reader: Reader, place: Place) -> Register:
             return self._loop(
                 reader,
                 source,
@@ -52,8 +52,8 @@ class Reduction:
             (*source.shape[:-1], count), "f32", lambda reader, at: self._loop(reader, source, at, last, count)
         )
 
-    def _loop(self, reader: Reader, source: Formula, first: Place, dim: int, stride: int) -> Value:
-        def step(index: Value, so_far: list[Value]) -> list[Value]:
+    def _loop(self, reader: Reader, source: Formula, first: Place, dim: int, stride: int) -> Register:
+        def step(index: Register, so_far: list[Register]) -> list[Register]:
             place = replace(first, indices=(*first.indices[:dim], index, *first.indices[dim + 1 :]))
             return [so_far[0].apply(self.operation, reader.nested().read(source, place))]
 

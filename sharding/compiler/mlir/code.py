@@ -11,10 +11,10 @@ from typing import Literal
 
 import numpy as np
 
-from sharding.compiler.mlir.values import Number, Origin, Size, Tensor, Value, names, types
+from sharding.compiler.mlir.values import Number, Origin, Register, Size, Tensor, names, types
 
 
-def _literal(number: Number, like: Value) -> str:
+def _literal(number: Number, like: Register) -> str:
     if not like.is_float:
         return str(int(number))
     if like.element == "f32":  # by its bits, which also spell infinities
@@ -30,7 +30,7 @@ class Code:
         self._entry: list[str] = []
         self._lines: list[str] = []
         self._waiting: list[list[str]] = []
-        self._constants: dict[str, Value] = {}
+        self._constants: dict[str, Register] = {}
         self._numbers = itertools.count()
         self._depth = 1
         self.location = ""
@@ -75,13 +75,13 @@ class Code:
         self._depth -= 1
         self.line(closing)
 
-    def fresh(self, type: str) -> Value:
-        return Value(self, f"%v{next(self._numbers)}", type)
+    def fresh(self, type: str) -> Register:
+        return Register(self, f"%v{next(self._numbers)}", type)
 
     def fresh_tensor(self, shape: Sequence[Size], element: str) -> Tensor:
         return Tensor(self, self.fresh("").name, tuple(shape), element)
 
-    def value(self, operation: str, type: str) -> Value:
+    def value(self, operation: str, type: str) -> Register:
         result = self.fresh(type)
         self.line(f"{result.name} = {operation}")
         return result
@@ -94,7 +94,7 @@ class Code:
         self.line(f"{result.name} = {operation(result)}")
         return result
 
-    def constant(self, number: Number | Sequence[int], type: str) -> Value:
+    def constant(self, number: Number | Sequence[int], type: str) -> Register:
         value = self.fresh(type)
         literal = str(list(number)) if isinstance(number, Sequence) else _literal(number, value)
         return self._constants.setdefault(
@@ -102,16 +102,16 @@ class Code:
         )
 
     @cached_property
-    def opaque_zero(self) -> Value:
+    def opaque_zero(self) -> Register:
         """An index that no pass can fold. It stands first, as work is not batched across it."""
         zero = self.fresh("index")
         self.at_entry(f"{zero.name} = util.unfoldable_constant 0 : index")
         return zero
 
-    def index(self, size: Size) -> Value:
-        return size if isinstance(size, Value) else self.constant(size, "index")
+    def index(self, size: Size) -> Register:
+        return size if isinstance(size, Register) else self.constant(size, "index")
 
-    def vector(self, elements: Sequence[Value]) -> Value:
+    def vector(self, elements: Sequence[Register]) -> Register:
         type = f"vector<{len(elements)}x{elements[0].type}>"
         return self.value(f"vector.from_elements {names(elements)} : {type}", type)
 
@@ -129,9 +129,9 @@ class Code:
         start: Size,
         stop: Size,
         step: int,
-        body: Callable[[Value, list[Value]], Sequence[Value]],
-        carried: Sequence[Value],
-    ) -> list[Value]:
+        body: Callable[[Register, list[Register]], Sequence[Register]],
+        carried: Sequence[Register],
+    ) -> list[Register]:
         """A loop that carries values from turn to turn; `body` returns the next ones."""
         results, inner = ([self.fresh(value.type) for value in carried] for _ in range(2))
         starts = ", ".join(f"{name.name} = {value.name}" for name, value in zip(inner, carried, strict=True))
@@ -140,21 +140,21 @@ class Code:
             self.line(f"scf.yield {names(body(turn, inner))} : {types(carried)}")
         return results
 
-    def sum(self, count: Size, term: Callable[[Value], Value]) -> Value:
+    def sum(self, count: Size, term: Callable[[Register], Register]) -> Register:
         return self.loop(0, count, 1, lambda at, total: [total[0] + term(at)], [self.constant(0, "f32")])[0]
 
     @contextmanager
-    def each(self, start: Size, stop: Size, step: int = 1) -> Iterator[Value]:
+    def each(self, start: Size, stop: Size, step: int = 1) -> Iterator[Register]:
         turn, header = self._loop_header(start, stop, step)
         with self.region(header):
             yield turn
 
-    def _loop_header(self, *bounds: Size) -> tuple[Value, str]:
+    def _loop_header(self, *bounds: Size) -> tuple[Register, str]:
         turn, (start, stop, step) = self.fresh("index"), map(self.index, bounds)
         return turn, f"scf.for {turn.name} = {start.name} to {stop.name} step {step.name}"
 
     @contextmanager
-    def when(self, condition: Value) -> Iterator[None]:
+    def when(self, condition: Register) -> Iterator[None]:
         with self.region(f"scf.if {condition.name}"):
             yield
 
@@ -196,7 +196,7 @@ class Code:
         operands: Sequence[Tensor],
         shape: Sequence[Size],
         element: str,
-        body: Callable[..., Value],
+        body: Callable[..., Register],
         initial: float = 0,
     ) -> Tensor:
         """A `linalg.generic` over the letters of a formula such as `mk,nk->mn`.
@@ -226,19 +226,19 @@ class Code:
         ):
             self.line(f"^bb0({', '.join(f'{value.name}: {value.type}' for value in elements)}):")
 
-            def index_of(letter: str) -> Value:
+            def index_of(letter: str) -> Register:
                 return self.value(f"linalg.index {letters.index(letter)} : index", "index")
 
             value = body(index_of, *(elements if reduces else elements[:-1]))
             self.line(f"linalg.yield {value.name} : {element}")
         return result
 
-    def generate(self, shape: Sequence[Size], element: str, body: Callable[..., Value]) -> Tensor:
+    def generate(self, shape: Sequence[Size], element: str, body: Callable[..., Register]) -> Tensor:
         """A tensor whose elements `body` computes from their indices."""
         letters = _axes(len(shape))
         return self.einsum(f"->{letters}", [], shape, element, lambda index: body(*map(index, letters)))
 
-    def map(self, operands: Sequence[Tensor], element: str, body: Callable[..., Value]) -> Tensor:
+    def map(self, operands: Sequence[Tensor], element: str, body: Callable[..., Register]) -> Tensor:
         """`body` applied to the elements of tensors of one shape."""
         letters = _axes(len(operands[0].shape))
         formula = f"{','.join([letters] * len(operands))}->{letters}"

@@ -1,0 +1,1 @@
+"""Running IREE's compiler: its flags, its errors and the cache."""

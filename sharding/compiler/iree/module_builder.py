@@ -1,0 +1,89 @@
+"""Compiles each distinct thing once: code for each distinct source, a module for each listing."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from concurrent.futures import Executor, Future
+from importlib import metadata
+from threading import Lock
+from typing import TYPE_CHECKING
+
+from sharding.cache import CompileCache
+from sharding.compiler.iree.driver import Compiler
+from sharding.compiler.lower.parameter_names import with_names
+from sharding.errors import ShardcError
+from sharding.files import key_of
+
+if TYPE_CHECKING:
+    from sharding.compiler.lower.module import ModuleText
+
+FLAGS = (
+    "--iree-input-type=torch",
+    "--iree-input-demote-f64-to-f32=true",
+    # Hoisting would keep an expanded copy of a weight beside the stored one.
+    "--iree-opt-const-expr-hoisting=false",
+    "--iree-opt-const-eval=false",
+    "--iree-stream-partitioning-favor=max-concurrency",
+    "--iree-llvmcpu-debug-symbols=false",
+    "--iree-llvmcpu-stack-allocation-limit=65536",  # half of an IREE worker's stack; attention needs it
+    "--iree-vm-bytecode-module-strip-source-map",
+)
+_PHASE = "hal"  # by now the machine code is made, and the listing is still a string
+
+
+class ModuleBuilder:
+    def __init__(self, compiler: Compiler, pool: Executor, cache: CompileCache) -> None:
+        self._compiler, self._pool, self._cache = compiler, pool, cache
+        self._version = metadata.version("iree-base-compiler")
+        self._modules: dict[str, Future[bytes]] = {}
+        self._code: dict[str, bytes] = {}
+        self._making_code: dict[str, Lock] = {}
+        self.compiled: list[str] = []  # the labels of the modules that no cache had
+
+    def cached(self, digest: str, listing: str, flags: Sequence[str]) -> Future[bytes] | None:
+        key = self._key(digest, listing, flags)
+        if key not in self._modules and (module := self._cache.get(key)) is not None:
+            self._modules[key] = Future()
+            self._modules[key].set_result(module)
+        return self._modules.get(key)
+
+    def build(self, source: ModuleText, listing: str, flags: Sequence[str], label: str) -> Future[bytes]:
+        if module := self.cached(source.digest, listing, flags):
+            return module
+        self.compiled.append(label)
+        key, code_key = self._key(source.digest, listing, flags), self._key(source.digest, None, flags)
+        making_code = self._making_code.setdefault(code_key, Lock())
+
+        def compile_module() -> bytes:
+            with making_code:
+                if code_key not in self._code:
+                    self._code[code_key] = self._cache.get(code_key) or self._make_code(
+                        source, flags, label, code_key
+                    )
+            named = with_names(self._code[code_key], listing)
+            module = self._compiler.run(named, [*FLAGS, *flags, f"--compile-from={_PHASE}"], label)
+            self._cache.put(key, module)
+            return module
+
+        self._modules[key] = self._pool.submit(compile_module)
+        return self._modules[key]
+
+    def _make_code(self, source: ModuleText, flags: Sequence[str], label: str, key: str) -> bytes:
+        try:
+            code = self._compiler.run(source.text.encode(), [*FLAGS, *flags, f"--compile-to={_PHASE}"], label)
+        except ShardcError as error:
+            raise _at_its_site(error, source) from None
+        self._cache.put(key, code)
+        return code
+
+    def _key(self, digest: str, listing: str | None, flags: Sequence[str]) -> str:
+        return key_of(self._version, digest, listing, [*FLAGS, *flags])
+
+
+def _at_its_site(error: ShardcError, source: ModuleText) -> ShardcError:
+    """The MLIR names a file without its folder; the trace knows the rest."""
+    for site in source.sites:
+        if error.at and (error.at.file, error.at.line) == (os.path.basename(site.file), site.line):
+            return ShardcError(f"in `{site.function}`, {error.message}", at=site.position, hint=error.hint)
+    return error

@@ -1,0 +1,152 @@
+"""The CPU's kernels, and the grids of workgroups that they run on."""
+
+from collections.abc import Sequence
+
+from sharding.compiler.kernels.cpu.attention import Attention, queries_per_tile
+from sharding.compiler.kernels.cpu.products import Product, block_size, panel_width
+from sharding.compiler.kernels.cpu.vectors import VectorUnit
+from sharding.compiler.kernels.executable import Executables, Kernel, blocks
+from sharding.compiler.kernels.formula import Formula, Place, Reader
+from sharding.compiler.kernels.interface import Rows, Scoring, Task, multiply_with_linalg
+from sharding.compiler.kernels.weight_parts import WeightParts
+from sharding.compiler.mlir import Register, Size, Tensor, static
+from sharding.ir.paging import PAGE_SIZE
+
+ROWS_PER_WORKGROUP = 264  # a multiple of every tile's height
+CHOICES_PER_SCAN = 1024
+ELEMENTS_PER_WORKGROUP = 16384
+TYPICAL_ROW = 256  # of a dynamic length
+
+
+class CpuKernels:
+    threads_per_row = 1
+
+    def __init__(self, unit: VectorUnit) -> None:
+        self._unit, self.lanes = unit, unit.lanes
+        self._executables = Executables(together="kernels")
+
+    def definitions(self) -> str:
+        return self._executables.text()
+
+    def evaluate(self, formula: Formula, result: Tensor) -> Tensor:
+        """A workgroup takes some rows, and goes along each in vectors."""
+        kernel, (*leading, columns) = Kernel(), formula.shape
+        code, target = kernel.code, kernel.buffer(result)
+        share = max(1, ELEMENTS_PER_WORKGROUP // (columns if isinstance(columns, int) else TYPICAL_ROW))
+        first = kernel.workgroup(0) * share
+
+        def store(place: Place, value: Register, nothing: Register) -> Register:
+            target[place.indices] = value
+            return nothing
+
+        with code.each(first, (first + share).min(code.product(target.shape[:-1]))) as row:
+            Reader(kernel, self._unit.lanes).along(
+                formula, row.unravel(target.shape[:-1]), store, [code.index(0)] * 2
+            )
+        return self._executables.launch("rows", kernel, [blocks(result.code.product(leading), share)], result)
+
+    def for_each(self, task: Task) -> list[Tensor]:
+        kernel, share = Kernel(), max(1, ELEMENTS_PER_WORKGROUP // task.cost)
+        code, sizes, first = kernel.code, list(map(kernel.size, task.shape)), kernel.workgroup(0) * share
+        with code.each(first, (first + share).min(code.product(sizes))) as number:
+            task.body(kernel, *number.unravel(sizes))
+        grid = [blocks(task.results[0].code.product(task.shape), share)]
+        return self._executables.launch_many(task.label, kernel, grid, task.results, task.updated)
+
+    def project(self, x: Tensor, weight: WeightParts) -> Tensor:
+        kernel, caller = Kernel(), x.code
+        outputs = weight.shape[1 if weight.transposed else 0]
+        result = caller.fresh_tensor((x.shape[0], outputs), "f32")
+        if (
+            weight.quantization is None
+            and not weight.transposed
+            and static(outputs) >= panel_width(self._unit)
+        ):
+            # With the number of outputs as an argument, all weights of one row length share a kernel.
+            kernel.buffer(weight.parts["values"], (caller.index(outputs), weight.shape[1]))
+            kernel.buffer(result, (x.shape[0], caller.index(outputs)))
+        product = self._product(kernel, weight, (), x, result)
+        first = kernel.workgroup(1) * ROWS_PER_WORKGROUP
+        count = (kernel.code.index(kernel.size(x.shape[0])) - first).min(ROWS_PER_WORKGROUP)
+        product.multiply(count, lambda at: (first + at,) * 2)
+        grid = (self._workgroups(outputs, weight), blocks(x.shape[0], ROWS_PER_WORKGROUP))
+        return self._executables.launch("project", kernel, grid, result)
+
+    def multiply_batches(self, left: Tensor, right: Tensor) -> Tensor:
+        return multiply_with_linalg(left, right)
+
+    def project_by_expert(self, x: Tensor, chosen: Tensor, weight: WeightParts, shared_by: int) -> Tensor:
+        """A workgroup gathers the rows that chose its expert, so an expert that none chose is never read."""
+        kernel, (experts, outputs, _) = Kernel(), weight.shape
+        code, expert, choices = kernel.code, kernel.workgroup(1), kernel.buffer(chosen)
+        result = x.code.fresh_tensor((chosen.shape[0], outputs), "f32")
+        product = self._product(kernel, weight, (expert,), x, result)
+        own = kernel.scratch([CHOICES_PER_SCAN], "i32")
+
+        def note(choice: Register, found: list[Register]) -> list[Register]:
+            own[found[0],] = choice.cast("index_cast", "i32")
+            return [(found[0] + 1).where(choices[choice,].to_index().compare("eq", expert), found[0])]
+
+        with code.each(0, choices.shape[0], CHOICES_PER_SCAN) as first:
+            last = (first + CHOICES_PER_SCAN).min(choices.shape[0])
+            (count,) = code.loop(first, last, 1, note, [code.index(0)])
+            product.multiply(count, lambda at: (own[at,].to_index() // shared_by, own[at,].to_index()))
+        return self._executables.launch(
+            "experts", kernel, (self._workgroups(outputs, weight), experts), result
+        )
+
+    def _product(
+        self, kernel: Kernel, weight: WeightParts, expert: tuple[Register, ...], x: Tensor, result: Tensor
+    ) -> Product:
+        block, target = block_size(weight, self._unit), kernel.buffer(result)
+        first, outputs = kernel.workgroup(0) * block, kernel.code.index(target.shape[1])
+        # The last workgroup takes the rest too, so that no two ever write the same output.
+        last = outputs.where((first + 2 * block).compare("ugt", outputs), first + block)
+        parts = {role: kernel.buffer(part) for role, part in weight.parts.items()}
+        return Product(kernel, self._unit, weight, parts, expert, kernel.buffer(x), target, first, last)
+
+    def _workgroups(self, outputs: Size, weight: WeightParts) -> int:
+        return max(1, static(outputs) // block_size(weight, self._unit))
+
+    def write_cache(self, cache: Tensor, keys: Tensor, values: Tensor, rows: Rows) -> Tensor:
+        kernel, (batch, length, heads, head_dim) = Kernel(), keys.shape
+        code, row, first = kernel.code, kernel.workgroup(1), kernel.workgroup(0) * PAGE_SIZE
+        start, count = _of_row(kernel, row, [rows.start, rows.count])
+        with code.each(first, (first + PAGE_SIZE).min(count)) as token, code.each(0, heads) as head:
+            page = kernel.buffer(rows.page_table)[row, (start + token) // PAGE_SIZE].to_index()
+            for half, source in enumerate((keys, values)):
+                stored = kernel.buffer(source).vector((row, token, head, 0), static(head_dim))
+                kernel.buffer(cache)[page, half, head, (start + token) % PAGE_SIZE, 0] = stored
+        return self._executables.launch(
+            "write_cache", kernel, (blocks(length, PAGE_SIZE), batch), cache, in_place=True
+        )
+
+    def attend(
+        self, queries: Tensor, cache: Tensor, kv_head_of: Tensor, rows: Rows, scoring: Scoring
+    ) -> Tensor:
+        kernel, (batch, length, heads, head_dim) = Kernel(), queries.shape
+        tile = queries_per_tile(self._unit, static(head_dim))
+        row, head = kernel.workgroup(2), kernel.workgroup(1)
+        result = queries.code.fresh_tensor(queries.shape, queries.element)
+        start, count = _of_row(kernel, row, [rows.start, rows.count])
+        attention = Attention(
+            kernel,
+            self._unit,
+            scoring,
+            static(head_dim),
+            tile,
+            queries=kernel.buffer(queries),
+            cache=kernel.buffer(cache),
+            page_table=kernel.buffer(rows.page_table),
+            result=kernel.buffer(result),
+            row=row,
+            head=head,
+            kv_head=kernel.buffer(kv_head_of)[head,].to_index(),
+            start=start,
+        )
+        attention.attend(kernel.workgroup(0) * tile, count)
+        return self._executables.launch("attend", kernel, (blocks(length, tile), heads, batch), result)
+
+
+def _of_row(kernel: Kernel, row: Size, tensors: Sequence[Tensor]) -> list[Register]:
+    return [kernel.buffer(tensor)[row,].to_index() for tensor in tensors]

@@ -1,0 +1,54 @@
+"""A CPU's vector unit, and the patterns that its kernels share."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from sharding.compiler.mlir import Register
+
+
+@dataclass(frozen=True)
+class VectorUnit:
+    lanes: int  # of float32
+    registers: int
+
+
+def add_products(
+    factors: Iterable[Register], vectors: Sequence[Register], sums: Sequence[Register]
+) -> list[Register]:
+    """`sums` plus each factor times each vector. Factors that are made on demand share one register."""
+    running = iter(sums)
+    return [vector.times_plus(factor, next(running)) for factor in factors for vector in vectors]
+
+
+def sum_each(vectors: Sequence[Register]) -> Register:
+    """A vector whose lane i is the sum of the lanes of `vectors[i]`.
+
+    Pairs are folded into one another, which takes far fewer shuffles than summing each by itself.
+    """
+    count = len(vectors)
+    vectors = [*vectors, *vectors][: 1 << (count - 1).bit_length()]
+    width = vectors[0].lanes  # how many lanes still belong to each sum
+    while len(vectors) > 1 or width > 1:
+        pairs = list(zip(vectors[::2], vectors[1::2], strict=False)) or [(vectors[0], vectors[0])]
+        lanes = range(vectors[0].lanes * min(len(vectors), 2))
+        if width == 1:
+            vectors = [first.shuffle(second, lanes) for first, second in pairs]
+            continue
+        width //= 2
+        low, high = ([lane for lane in lanes if lane // width % 2 == half] for half in (0, 1))
+        vectors = [first.shuffle(second, low) + first.shuffle(second, high) for first, second in pairs]
+    return vectors[0].shuffle(vectors[0], range(count))
+
+
+def transposed(rows: Sequence[Register]) -> list[Register]:
+    """The columns of a square of vectors. Each round swaps one bit of the row's number with the lane's."""
+    square, size = list(rows), len(rows)
+    for bit in (1 << power for power in range(size.bit_length() - 1)):
+        low = [size + lane - bit if lane & bit else lane for lane in range(size)]
+        for row in (row for row in range(size) if not row & bit):
+            first, second = square[row], square[row + bit]
+            square[row] = first.shuffle(second, low)
+            square[row + bit] = first.shuffle(second, [lane + bit for lane in low])
+    return square

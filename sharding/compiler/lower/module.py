@@ -1,0 +1,248 @@
+"""One rank's program as an MLIR module: each distinct layer once, and no weights."""
+
+import hashlib
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from sharding.compiler.kernels.interface import Kernels
+from sharding.compiler.lower.calls import (
+    VIEW,
+    Operand,
+    Reference,
+    StateForm,
+    WeightForm,
+    call_inner,
+    define_entry,
+    define_inner,
+)
+from sharding.compiler.lower.function import Function, Lowered, UnsupportedError, element_of
+from sharding.compiler.lower.fusion import fuse
+from sharding.compiler.lower.operations import LOWERINGS, constant, shortcut
+from sharding.compiler.lower.parameter_names import loader, parameter_at
+from sharding.compiler.lower.torch_dialect import lower_with_torch
+from sharding.compiler.mlir import Tensor, quoted
+from sharding.compiler.record import Slot
+from sharding.ir.graph import Collective, Constant, Graph, LayerCall, Node, Table, Value, needed_for
+from sharding.ir.site import Site, refusal
+from sharding.theta import Lazy
+
+_STORED_ELEMENTS = {"float32": "f32", "float16": "f16", "bfloat16": "bf16", "bool": "i1"}
+
+
+@dataclass(frozen=True)
+class ModuleText:
+    """A module's text. It lacks the listing, so stages that differ only in weights' names are equal."""
+
+    text: str
+    parameters: tuple[Slot, ...]
+    sites: frozenset[Site]
+
+    @property
+    def digest(self) -> str:
+        return hashlib.sha256(self.text.encode()).hexdigest()
+
+
+def write_module(
+    program: Graph,
+    weights: Mapping[Value, tuple[str, Lazy]],
+    states: Sequence[Value],
+    entries: Sequence[str],
+    kernels: Kernels,
+) -> ModuleText:
+    """Each of `entries` takes the program's inputs that are neither weights nor states, then the states."""
+    return _Module(kernels).write(program, weights, states, entries)
+
+
+class _Module:
+    def __init__(self, kernels: Kernels) -> None:
+        self._kernels = kernels
+        self._parameters: dict[object, int] = {}
+        self._slots: list[Slot] = []
+        self._sizes: list[int] = []
+        self._functions: list[str] = []
+        self._layers: dict[object, str] = {}
+        self._imports: set[str] = set()
+        self._sites: set[Site] = set()
+
+    def write(
+        self,
+        program: Graph,
+        weights: Mapping[Value, tuple[str, Lazy]],
+        states: Sequence[Value],
+        entries: Sequence[str],
+    ) -> ModuleText:
+        function = Function(self._kernels)
+        given = [value for value in program.inputs if value not in weights and value not in states]
+        arguments = _take_arguments(function, given, states)
+        for value, (name, shard) in weights.items():
+            function.references[value] = self._list_weight(function, name, shard)
+        results, body = self._lower(function, program.nodes, program.outputs), function.code
+        if entries[1:]:  # they share one copy of it
+            self._functions.append(define_inner("stage", arguments, results, body))
+            body = body.sibling()
+            call_inner(body, "stage", arguments, results)
+        parts = [
+            *(f"util.func private @comm.{name}({VIEW}) -> {VIEW}" for name in sorted(self._imports)),
+            loader(self._sizes) if self._sizes else "",
+            self._kernels.definitions(),
+            *self._functions,
+            *(define_entry(entry, arguments, results, body) for entry in entries),
+        ]
+        return ModuleText("\n".join(parts) + "\n", tuple(self._slots), frozenset(self._sites))
+
+    def _number(self, key: object, slot: Slot, size: int) -> int:
+        if key not in self._parameters:
+            self._parameters[key] = len(self._slots)
+            self._slots.append(slot)
+            self._sizes.append(size)
+        return self._parameters[key]
+
+    def _list_weight(self, function: Function, name: str, shard: Lazy) -> Reference:
+        forms, numbers, quantization = [], [], shard.quantization
+        for role, part in shard.parts().items():
+            is_grid = role == "scale" or (
+                role == "zero_point" and quantization and quantization.per_word == 1
+            )
+            shape = quantization.grid(shard.shape) if quantization and is_grid else part.shape
+            forms.append((role, shape, _STORED_ELEMENTS.get(part.dtype.name, f"i{part.dtype.itemsize * 8}")))
+            # Tied weights are equal views of one storage, and so one parameter.
+            numbers.append(function.code.index(self._number(part, Slot(name, role), part.nbytes)))
+        return Reference(WeightForm(tuple(forms), quantization), tuple(numbers))
+
+    def _lower(self, function: Function, nodes: Sequence[Node], outputs: Sequence[Value]) -> list[Tensor]:
+        code, nodes = function.code, needed_for(outputs, nodes)
+        function.calls_layers = any(isinstance(node.op, LayerCall) for node in nodes)
+        function.uses.update([*outputs, *(operand for node in nodes for operand in set(node.operands))])
+        # Work is not batched across an import, so weights, states and tables are all taken first.
+        read_here = {
+            *outputs,
+            *(it for node in nodes if not isinstance(node.op, LayerCall) for it in node.operands),
+        }
+        for value, reference in function.references.items():
+            if value in read_here:
+                function.values[value] = reference.form.open(
+                    code, reference.handles, function.shape(value), element_of(value.dtype)
+                )
+        varying = _varying_inputs(nodes)
+        for node in sorted(nodes, key=lambda node: not isinstance(node.op, Table)):
+            code.location = self._location(node.site)
+            try:
+                if isinstance(node.op, LayerCall):
+                    self._call_layer(function, node, varying)
+                else:
+                    function.values.update(zip(node.results, self._lower_node(function, node), strict=True))
+            except UnsupportedError as error:
+                raise refusal(str(error), node.site) from None
+        code.location = ""
+        written = (
+            it
+            for node in nodes
+            if node.writes_state and not isinstance(node.op, LayerCall)
+            for it in node.results
+        )
+        for state in (function.tensor(value) for value in written if value not in function.uses):
+            # Nothing reads it here, so IREE would drop the write, or return before it is done.
+            code.value(f"util.optimization_barrier {state.name} : {state.type}", state.type)
+        return list(map(function.handed_out, outputs))
+
+    def _location(self, site: Site | None) -> str:
+        """No folder is named, so that a module is the same wherever its source is checked out."""
+        if site is None:
+            return ""
+        self._sites.add(site)
+        return f" loc({quoted(os.path.basename(site.file))}:{site.line}:0)"
+
+    def _lower_node(self, function: Function, node: Node) -> Sequence[Lowered]:
+        op, code = node.op, function.code
+        if isinstance(op, Table):
+            number = self._number(node, Slot(values=op.values), 4 * len(op.values))
+            return [parameter_at(code, code.index(number), [len(op.values)], "i32")]
+        if isinstance(op, Constant):
+            return [constant(code, op)]
+        if isinstance(op, Collective):
+            self._imports.add(op.name)
+        if lowered := shortcut(function, node) or fuse(function, node):
+            return [lowered]
+        if op in LOWERINGS:
+            made = LOWERINGS[op](function, node)
+            return [made] if isinstance(made, Tensor) else made
+        results, definition = lower_with_torch(function, node, f"operator{len(self._functions)}")
+        self._functions.append(definition)
+        return results
+
+    def _call_layer(self, caller: Function, node: Node, varying: set[tuple[Graph, int]]) -> None:
+        body, code = node.op.body, caller.code
+        references = [caller.references.get(value) for value in node.operands]
+        arguments: list[Operand] = [caller.sizes[size] for size in body.symbols]
+        for at, (value, reference) in enumerate(zip(node.operands, references, strict=True)):
+            if reference:
+                arguments += reference.handles
+            else:
+                tensor = caller.tensor(value)
+                is_foreign = tensor.origin == "outside" and (body, at) in varying
+                arguments.append(code.copy(tensor, "argument") if is_foreign else tensor)
+        wanted = [at for at, result in enumerate(node.results) if result in caller.uses]
+        key = (body, *(reference and reference.form for reference in references), *wanted)
+        if key not in self._layers:
+            self._layers[key] = f"layer{len(self._layers)}"
+            self._define_layer(self._layers[key], body, references, [body.outputs[at] for at in wanted])
+        kept = [node.results[at] for at in wanted]
+        results = [code.fresh_tensor(caller.shape(value), element_of(value.dtype)) for value in kept]
+        call_inner(code, self._layers[key], arguments, results)
+        caller.values.update(zip(kept, (code.sized(it, "call") for it in results), strict=True))
+
+    def _define_layer(
+        self, name: str, body: Graph, references: Sequence[Reference | None], outputs: Sequence[Value]
+    ) -> None:
+        function = Function(self._kernels)
+        code = function.code
+        function.sizes = {size: code.fresh("index") for size in body.symbols}
+        arguments: list[Operand] = list(function.sizes.values())
+        for value, like in zip(body.inputs, references, strict=True):
+            if like:
+                function.references[value] = replace(
+                    like, handles=tuple(code.fresh(it.type) for it in like.handles)
+                )
+                arguments += function.references[value].handles
+            else:
+                arguments.append(tensor := code.fresh_tensor(function.shape(value), element_of(value.dtype)))
+                function.values[value] = code.sized(tensor, "outside")
+        results = self._lower(function, body.nodes, outputs)
+        self._functions.append(define_inner(name, arguments, results, code))
+
+
+def _take_arguments(function: Function, given: Sequence[Value], states: Sequence[Value]) -> list[Operand]:
+    """The host's arguments, from whose shapes the dynamic sizes are read."""
+    code, unknown = function.code, function.code.fresh("index")
+    arguments: list[Operand] = []
+
+    def read_sizes(value: Value, how: str) -> None:
+        for dim, size in enumerate(value.shape):
+            if not isinstance(size, int) and size not in function.sizes:
+                function.sizes[size] = code.value(how.format(dim=dim, index=code.index(dim).name), "index")
+
+    for value in given:
+        tensor = code.fresh_tensor(
+            [it if isinstance(it, int) else unknown for it in value.shape], element_of(value.dtype)
+        )
+        read_sizes(value, f"tensor.dim {tensor.name}, {{index}} : {tensor.type}")
+        function.values[value] = replace(tensor, shape=function.shape(value), origin="outside")
+        arguments.append(tensor)
+    for value in states:
+        arguments.append(view := code.fresh(VIEW))
+        read_sizes(value, f"hal.buffer_view.dim<{view.name} : {VIEW}>[{{dim}}] : index")
+        function.references[value] = Reference(StateForm(), (view,))
+    return arguments
+
+
+def _varying_inputs(nodes: Sequence[Node]) -> set[tuple[Graph, int]]:
+    """The inputs of each layer function that are not one and the same value in all its calls."""
+    first: dict[tuple[Graph, int], Value] = {}
+    return {
+        (node.op.body, at)
+        for node in nodes
+        if isinstance(node.op, LayerCall)
+        for at, value in enumerate(node.operands)
+        if first.setdefault((node.op.body, at), value) is not value
+    }

@@ -1,0 +1,38 @@
+"""A config as plain data in the config's own format, with nothing left to defaults."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from sharding.config.grammar import VERSION
+from sharding.config.stage_checks import spell_range
+from sharding.config.types import Rule, StageSpec
+
+
+def resolved_config(
+    dtype: str, limits: Mapping[str, int], stages: Iterable[StageSpec], rules: Iterable[Rule]
+) -> dict[str, Any]:
+    """It leaves out the paths, which are true only from where the config is, and the budgets."""
+    return {
+        "version": VERSION,
+        "dtype": dtype,
+        "limits": dict(sorted(limits.items())),
+        "stages": [
+            {
+                "layers": spell_range(stage.layers),
+                "devices": list(stage.devices),
+                "target": str(stage.target),
+                "experts": stage.experts,
+                "compiler_flags": list(stage.compiler_flags),
+            }
+            for stage in stages
+        ],
+        "rules": {rule.pattern: _spelled(rule) for rule in rules},
+    }
+
+
+def _spelled(rule: Rule) -> object:
+    if rule.split is None:
+        return "replicate"
+    parts = rule.parts if isinstance(rule.parts, int) else list(rule.parts)
+    follow = {"follow": rule.follow} if rule.follow else {}
+    return {"split": rule.split, "unit": rule.unit, "parts": parts, **follow}

@@ -1,0 +1,31 @@
+"""From a config file to a plan."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from sharding.config import load_config
+from sharding.errors import InputError
+from sharding.frontends import FrontEnd, choose_front_end
+from sharding.plan import Plan, make_plan
+from sharding.theta import Theta, load_theta
+
+
+@dataclass(frozen=True)
+class Prepared:
+    plan: Plan
+    front_end: FrontEnd
+
+    @property
+    def theta(self) -> Theta:
+        return self.front_end.theta
+
+
+def prepare(config_path: Path, allow_code: bool = False) -> Prepared:
+    config = load_config(config_path)
+    try:
+        theta = load_theta(config.weights_location)
+    except InputError as error:
+        error.at = error.at or config.weights_at
+        raise
+    front_end = choose_front_end(config, theta, allow_code)
+    return Prepared(make_plan(config, front_end.outline), front_end)

@@ -1,0 +1,1 @@
+"""The families that shardc implements itself."""

@@ -1,0 +1,34 @@
+"""From settings to the torch module."""
+
+from importlib import import_module
+
+from torch import Tensor, nn
+
+from sharding.config.types import InputSpec
+from sharding.frontends.builtin.settings import Settings
+from sharding.frontends.decoders import UNLIMITED, decoder_subject
+from sharding.ir.outline import State
+from sharding.trace.tracer import Subject
+
+
+def build_model(settings: Settings) -> nn.Module:
+    """The single-device model, with its parameters on `meta`."""
+    model: nn.Module = import_module(f"sharding.frontends.builtin.{settings.architecture}").Model(settings)
+    return model.eval()
+
+
+def family_subject(settings: Settings, states: tuple[State, ...]) -> Subject:
+    model = build_model(settings)
+    layers = list(model.get_submodule(settings.layers_path).children())
+    if settings.kind == "encoder":
+        names = ("input_ids", "attention_mask", "token_type_ids")
+        inputs = tuple(InputSpec(name, ("batch", "context"), "int32") for name in names)
+        limits = {"batch": UNLIMITED, "context": settings.max_context}
+        return Subject(model, layers, inputs, limits, lambda given: model(**given))
+
+    def logits_of(given: dict[str, Tensor]) -> Tensor:
+        step = (given[name] for name in ("tokens", "start", "count", "page_table"))
+        logits: Tensor = model(*step, [given[state.name] for state in states], given.get("total"))[0]
+        return logits
+
+    return decoder_subject(model, layers, states, logits_of, refills=bool(settings.refill_at))

@@ -1,0 +1,59 @@
+"""A user's own module as a front end. It has to be built and traced to be outlined."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from sharding.bundle.manifest import Manifest
+from sharding.bundle.weights import without_bookkeeping
+from sharding.config import Config
+from sharding.config.types import DEFAULT_LIMITS
+from sharding.errors import InputError
+from sharding.frontends.differences import setting_differences, untied
+from sharding.frontends.protocol import FrontEnd, Reference
+from sharding.ir.outline import Outline
+from sharding.theta import Theta
+
+if TYPE_CHECKING:
+    from sharding.trace.tracer import Subject
+
+
+class OwnModule(FrontEnd):
+    name = "module"
+
+    @staticmethod
+    def takes(config: Config, theta: Theta) -> bool:
+        return config.model is not None
+
+    @staticmethod
+    def differences(manifest: Manifest, theta: Theta) -> Iterator[str]:
+        """Its code may read any of config.json, and may notice that a key is absent."""
+        yield from setting_differences(
+            without_bookkeeping(manifest.model.settings), without_bookkeeping(theta.config)
+        )
+        yield from untied(manifest.weights, theta)
+
+    @cached_property
+    def outline(self) -> Outline:
+        from sharding.frontends.module.factory import outline_own
+
+        return outline_own(self.subject.module, self.subject.layers, self.theta, self.graph)
+
+    @cached_property
+    def subject(self) -> Subject:
+        from sharding.frontends.module.calling import own_subject
+        from sharding.frontends.module.factory import build_own
+
+        factory = self.config.model
+        assert factory
+        model = build_own(factory, self.theta.config, self.allow_code)
+        return own_subject(model, factory, DEFAULT_LIMITS | self.config.limits)
+
+    def transformers_reference(self) -> Reference:
+        hint = "leave --reference out: your own module, unsharded, is the reference"
+        raise InputError("--reference transformers is not for your own module", hint=hint)
+
+
+FRONT_END = OwnModule

@@ -1,0 +1,68 @@
+"""What every source of models answers: what is this model, and give me its torch module."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING, ClassVar
+
+from sharding.bundle.manifest import Manifest
+from sharding.config import Config
+from sharding.ir.outline import Outline
+from sharding.theta import Lazy, Theta
+
+if TYPE_CHECKING:
+    from sharding.ir.graph import ModelGraph
+    from sharding.trace.tracer import Subject
+
+
+@dataclass(frozen=True)
+class Reference:
+    """The unsharded model that `verify` runs. It is called as the front end's own subject is."""
+
+    subject: Subject
+    weights: Mapping[str, Lazy]  # those that its module does not hold itself
+
+
+class FrontEnd(ABC):
+    """One model. Importing a front end and making one load no torch; `subject` does."""
+
+    name: ClassVar[str]
+    is_proven: ClassVar[bool] = False  # tests cover every graph that it gives, so the compiler may check less
+
+    def __init__(self, config: Config, theta: Theta, allow_code: bool = False) -> None:
+        self.config, self.theta, self.allow_code = config, theta, allow_code
+
+    @staticmethod
+    @abstractmethod
+    def takes(config: Config, theta: Theta) -> bool: ...
+
+    @staticmethod
+    @abstractmethod
+    def differences(manifest: Manifest, theta: Theta) -> Iterator[str]:
+        """Why a checkpoint that has a bundle's tensors is still another model. `run` asks, so no torch."""
+
+    @cached_property
+    @abstractmethod
+    def outline(self) -> Outline: ...
+
+    @cached_property
+    @abstractmethod
+    def subject(self) -> Subject:
+        """The single-device module, with its weights on `meta`, and how to call it."""
+
+    @cached_property
+    def graph(self) -> ModelGraph:
+        from sharding.trace.tracer import trace
+
+        return trace(self.subject, self.config.dtype)
+
+    def own_reference(self) -> Reference:
+        return Reference(self.subject, {weight.name: weight.tensor for weight in self.outline.weights})
+
+    def transformers_reference(self) -> Reference:
+        from sharding.frontends.pretrained import pretrained_reference
+
+        return pretrained_reference(self.theta, self.outline)

@@ -1,0 +1,38 @@
+"""Which layer's stage runs each node of a model, wherever the stages are cut."""
+
+from sharding.ir.graph import LayerCall, ModelGraph, Node, Value
+from sharding.ir.site import refusal
+
+
+def homes(trace: ModelGraph) -> dict[Node, int]:
+    """The layer whose stage runs each node: the next one called. The nodes left out run wherever needed."""
+    at_hand = {trace.inputs[name] for name in trace.shared}
+    homes: dict[Node, int] = {}
+    waiting: list[Node] = []
+    latest = 0
+    for node in trace.program.nodes:
+        if isinstance(node.op, LayerCall):
+            if node.op.layer < latest:
+                cause = f"it calls layer {node.op.layer} after layer {latest}"
+                raise refusal(cause, node.site, "a pipeline runs the list under `model.layers` in its order")
+            latest = node.op.layer
+            homes |= dict.fromkeys([*waiting, node], latest)
+            waiting = []
+        elif at_hand.issuperset(node.operands) and not node.writes_state:
+            at_hand.update(node.results)
+        else:
+            waiting.append(node)
+    return homes | dict.fromkeys(waiting, trace.layers - 1)
+
+
+def layers_needing(trace: ModelGraph) -> dict[str, tuple[int, ...]]:
+    """For each weight, the layers whose stages read it."""
+    readers: dict[Value, set[int]] = {output: {trace.layers - 1} for output in trace.outputs.values()}
+    for node, layer in homes(trace).items():
+        for operand in node.operands:
+            readers.setdefault(operand, set()).add(layer)
+    return {name: tuple(sorted(readers[value])) for name, value in trace.weights.items()}
+
+
+def layer_result_name(layer: int, position: int) -> str:
+    return f"layer{layer}.{position}"

@@ -1,0 +1,67 @@
+"""What a front end says of a model, as plain data."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from sharding.config.types import Rule
+from sharding.ir.paging import PAGES, SLOTS
+from sharding.theta import Lazy
+
+
+@dataclass(frozen=True)
+class Weight:
+    """One entry of the module's state dict, bound to the checkpoint."""
+
+    name: str  # in the module; the family's rules match this
+    tensor: Lazy
+    keys: tuple[str, ...]  # in the checkpoint: one, or one per expert; the user's rules match these too
+    needed_at: tuple[int, ...]  # the stages of these layers hold it: 0 for an embedding, the last for a head
+    layer: int | None = None  # the layer that it is part of
+    stacked: bool = False  # `tensor` has a leading dimension, over `keys`, that the stored tensors lack
+
+
+@dataclass(frozen=True)
+class StateSplit:
+    """Each rank keeps the share of one dimension that it has of a weight: its heads, or its channels."""
+
+    dim: int  # of `State.shape`
+    follow: str  # the weight's name
+    features: int = 1  # how many of a projection's outputs fill one index, such as a head's width
+    unit: int = 1  # as in a rule
+    parts: tuple[int, ...] = ()  # the sizes of its sections, if it has several
+
+
+@dataclass(frozen=True)
+class State:
+    """What a layer keeps between calls. A device holds it as [pages, *shape] or [slots, *shape]."""
+
+    name: str
+    layers: tuple[int, ...]  # those that use it; each of their stages has its own
+    kind: Literal["paged", "per_row"]  # a page for every PAGE_SIZE tokens of a row, or one slot for a row
+    shape: tuple[int, ...]
+    dtype: str | None = None  # by default, that of the activations
+    split: StateSplit | None = None
+
+    @property
+    def dimensions(self) -> tuple[int | str, ...]:
+        return (PAGES if self.kind == "paged" else SLOTS, *self.shape)
+
+
+@dataclass(frozen=True)
+class Outline:
+    family: str  # the `model_type`, or "custom" for a user's own module
+    layers: int
+    weights: tuple[Weight, ...]
+    unused: tuple[str, ...]  # checkpoint keys that the model never reads
+    kind: Literal["decoder", "forward"] = "forward"
+    states: tuple[State, ...] = ()
+    sizes: Mapping[str, int] = field(default_factory=dict)  # heads, kv_heads, head_dim, hidden, vocab, ...
+    rules: tuple[Rule, ...] = ()  # the default placements
+    expert_rules: tuple[Rule, ...] = ()  # laid over `rules` in a stage with `experts: true`
+    head: str | None = None  # the weight that gives a decoder's logits
+    max_context: int | None = None
+    refill_at: int | None = None  # a row that grows past this length is prefilled again
+    input_defaults: Mapping[str, int] = field(default_factory=dict)  # what fills an input that is not given
+    settings: Mapping[str, Any] = field(default_factory=dict)  # what its modules have compiled in, as JSON
+    identity: str | None = None  # equal only for equal graphs; None if they may depend on anything

@@ -1,0 +1,88 @@
+"""For each family of operators: which dimension of the result each dimension of an operand becomes."""
+
+from collections.abc import Callable
+from typing import Literal
+
+import torch
+
+from sharding.ir.graph import Node, Op, Value
+from sharding.trace.ops import look_up, mix_experts, multiply_batches, project
+
+aten = torch.ops.aten
+
+SUMMED: Literal["summed"] = "summed"
+Fate = int | Literal["summed"] | None  # None: the operator needs this dimension whole
+Fates = dict[str, list[Fate]]  # by argument; one that is left out is needed whole
+
+
+def fates(node: Node) -> Fates:
+    if node.op in _RULES:
+        return _RULES[node.op](node)
+    return _broadcast(node) if torch.Tag.pointwise in getattr(node.op, "tags", ()) else {}
+
+
+def _rank(node: Node) -> int:
+    return len(node.results[0].shape)
+
+
+def _broadcast(node: Node) -> Fates:
+    return {
+        name: [None if size == 1 else dim for dim, size in enumerate(it.shape, _rank(node) - len(it.shape))]
+        for name, it in node.arguments.items()
+        if isinstance(it, Value)
+    }
+
+
+def _permute(node: Node) -> Fates:
+    order = [dim % _rank(node) for dim in node.arguments["dims"]]
+    return {"self": [order.index(dim) for dim in range(len(order))]}
+
+
+def _along(node: Node) -> Fates:
+    """Operators that work along `dim`, and keep or drop it."""
+    name, rank = next(iter(node.arguments)), len(node.operands[0].shape)
+    given = node.arguments["dim"]
+    dims = {dim % max(rank, 1) for dim in ([given] if isinstance(given, int) else given or range(rank))}
+    kept = [dim for dim in range(rank) if dim not in dims or _rank(node) == rank]
+    adds = node.op is aten.sum.dim_IntList and node.results[0].dtype.is_floating_point
+    return {name: [(SUMMED if adds else None) if dim in dims else kept.index(dim) for dim in range(rank)]}
+
+
+def _project(node: Node) -> Fates:
+    last = _rank(node) - 1
+    return {"weight": [last, SUMMED], "x": [*range(last), SUMMED]}
+
+
+def _multiply_batches(node: Node) -> Fates:
+    *batch, rows, columns = range(_rank(node))
+    inner = SUMMED if node.results[0].dtype.is_floating_point else None
+    return {"left": [*batch, rows, inner], "right": [*batch, inner, columns]}
+
+
+def _convolution(node: Node) -> Fates:
+    if node.arguments["transposed"] or node.arguments["groups"] != 1:
+        return {}
+    return {"weight": [1, *[None] * (_rank(node) - 1)], "bias": [1]}
+
+
+_ALONG = [
+    *(aten.cat.default, aten.slice.Tensor, aten.select.int, aten.index_select.default, aten.cumsum.default),
+    *(aten._log_softmax.default, aten.topk.default, aten.argmax.default),
+    *(aten.sum.dim_IntList, aten.mean.dim, aten.var.correction, aten.var_mean.correction),
+    *(aten.amax.default, aten.amin.default, aten.max.dim, aten.min.dim, aten.any.dim),
+    aten.linalg_vector_norm.default,
+]
+_RULES: dict[Op, Callable[[Node], Fates]] = {
+    **dict.fromkeys(_ALONG, _along),
+    **dict.fromkeys([aten._to_copy.default, aten.clone.default, aten.expand.default], _broadcast),
+    aten.permute.default: _permute,
+    aten.convolution.default: _convolution,
+    project: _project,
+    multiply_batches: _multiply_batches,
+    look_up: lambda node: {"weight": [None, _rank(node) - 1], "rows": [*range(_rank(node) - 1)]},
+    mix_experts: lambda _: {
+        "down": [None, None, SUMMED],
+        "gate": [None, SUMMED, None],
+        "up": [None, SUMMED, None],
+    },
+}

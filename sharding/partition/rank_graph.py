@@ -1,0 +1,156 @@
+"""One rank's program as it is built, and the only place that moves data between ranks."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from sharding.ir.graph import (
+    ALL_GATHER,
+    ALL_REDUCE,
+    Constant,
+    Node,
+    Size,
+    Table,
+    Value,
+    map_operands,
+    resized,
+)
+from sharding.ir.site import Site
+from sharding.partition.indices import held_by_rank, indices, positions_in, runs
+from sharding.theta.placement import Placement, Range, Replicated, Split
+from sharding.trace.nodes import NodeList
+
+aten = torch.ops.aten
+
+
+@dataclass(frozen=True)
+class Partial:
+    """The value is the sum of what the ranks hold."""
+
+
+@dataclass(frozen=True)
+class Shard:
+    value: Value
+    placement: Placement
+    cause: str = ""  # the weight that its split comes from
+
+
+@dataclass(frozen=True)
+class Gather:
+    weight: str
+    site: Site | None
+
+
+class RankGraph(NodeList):
+    def __init__(self, index: int, width: int) -> None:
+        super().__init__()
+        self.index = index
+        self.width = width
+        self.shards: dict[Value, Shard] = {}  # by the whole model's values
+        self.constants: dict[Value, Constant] = {}
+        self.gathers: list[Gather] = []
+        self._taken: dict[tuple[Value, Placement], Value] = {}
+
+    def placement(self, value: Value) -> Placement:
+        return self.shards[value].placement
+
+    def local_shape(self, shape: Sequence[Size], placement: Placement | Partial) -> tuple[Size, ...]:
+        if isinstance(placement, Split):
+            return resized(shape, placement.dim, placement.size(self.index))
+        return tuple(shape)
+
+    def table(self, values: Sequence[int]) -> Value:
+        return self.add(Table(tuple(map(int, values))), shape=[len(values)], dtype=torch.int32)
+
+    def take_all(self, node: Node, wanted: Mapping[str, Placement]) -> dict[str, Any]:
+        """A node's arguments on this rank: those named as `wanted` says, the others whole."""
+        return {
+            name: map_operands({name: argument}, lambda value: self.take(value, placement))[name]  # noqa: B023
+            for name, argument in node.arguments.items()
+            for placement in [wanted.get(name, Replicated())]
+        }
+
+    def emit(
+        self, node: Node, arguments: Mapping[str, Any], placement: Placement | Partial, leader: Value | None
+    ) -> None:
+        """Run `node` on local arguments, which gives results of this placement."""
+        results = tuple(
+            Value(self.local_shape(whole.shape, placement), whole.dtype) for whole in node.results
+        )
+        self.nodes.append(replace(node, arguments=arguments, results=results))
+        cause = self.shards[leader].cause if leader else ""
+        for whole, local in zip(node.results, results, strict=True):
+            if isinstance(placement, Partial):
+                self.shards[whole] = Shard(self._sum(local), Replicated())
+            else:
+                self.shards[whole] = Shard(local, placement, cause)
+
+    def take(self, value: Value, wanted: Placement) -> Value:
+        """This rank's shard of a value under any placement."""
+        shard = self.shards[value]
+        if shard.placement == wanted:
+            return shard.value
+        if (value, wanted) not in self._taken:
+            self._taken[value, wanted] = self._move(value, shard, wanted)
+        return self._taken[value, wanted]
+
+    def _move(self, value: Value, shard: Shard, wanted: Placement) -> Value:
+        held = shard.placement
+        if not isinstance(wanted, Split):
+            assert isinstance(held, Split)
+            self.gathers.append(Gather(shard.cause, self.site))
+            return self._gather(shard.value, held, value.shape[held.dim])
+        if isinstance(held, Split) and held.dim == wanted.dim:
+            found = list(map(positions_in, held_by_rank(held), held_by_rank(wanted)))
+            places = [runs(positions) for positions in found if positions is not None]
+            if len(places) == self.width:
+                return self._pick(shard.value, held.dim, places[self.index])
+        return self._pick(self.take(value, Replicated()), wanted.dim, wanted.ranges[self.index])
+
+    def _sum(self, part: Value) -> Value:
+        total = self.add(ALL_REDUCE, self._convert(part, torch.float32), shape=part.shape)
+        return self._convert(total, part.dtype)
+
+    def _convert(self, value: Value, dtype: torch.dtype) -> Value:
+        if value.dtype == dtype:
+            return value
+        return self.add(aten._to_copy.default, value, dtype, shape=value.shape, dtype=dtype)
+
+    def _pick(self, source: Value, dim: int, ranges: Sequence[Range]) -> Value:
+        picked = []
+        for start, stop in ranges:
+            count = stop - start
+            steps = self.add(
+                aten.arange.start_step, 0, count, 1, torch.int32, shape=[count], dtype=torch.int32
+            )
+            places = self.add(aten.add.Tensor, steps, self.table([start]), shape=[count])
+            shape = resized(source.shape, dim, count)
+            picked.append(self.add(aten.index_select.default, source, dim, places, shape=shape))
+        return self._join(picked, dim)
+
+    def _gather(self, part: Value, split: Split, size: int) -> Value:
+        dim, longest = split.dim, max(map(split.size, range(self.width)))
+        if missing := longest - part.shape[dim]:
+            shape = resized(part.shape, dim, missing)
+            padding = self.add(aten.full.default, list(shape), 0, part.dtype, shape=shape, dtype=part.dtype)
+            part = self._join([part, padding], dim)
+        stacked = self.add(ALL_GATHER, part, shape=(self.width, *part.shape))
+        order = [*range(1, dim + 1), 0, *range(dim + 1, len(stacked.shape))]
+        beside = self.add(aten.permute.default, stacked, order, shape=[stacked.shape[at] for at in order])
+        shape = resized(part.shape, dim, self.width * longest)
+        joined = self.add(aten.view.default, beside, list(shape), shape=shape)
+        source = np.empty(size, np.int64)
+        for rank, ranges in enumerate(split.ranges):
+            source[indices(ranges)] = rank * longest + np.arange(split.size(rank))
+        pieces = [
+            self.add(aten.slice.Tensor, joined, dim, start, stop, shape=resized(shape, dim, stop - start))
+            for start, stop in runs(source)
+        ]
+        return self._join(pieces, dim)
+
+    def _join(self, pieces: list[Value], dim: int) -> Value:
+        shape = resized(pieces[0].shape, dim, sum(piece.shape[dim] for piece in pieces))
+        return self.add(aten.cat.default, pieces, dim, shape=shape) if pieces[1:] else pieces[0]

@@ -1,0 +1,164 @@
+"""How each node runs on shards. A rule returns False where it does not apply."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from sharding.ir.graph import Node, Op, Value, leaves
+from sharding.partition.dimensions import SUMMED, fates
+from sharding.partition.indices import held_by_rank, is_disjoint, reshaped, split_of
+from sharding.partition.rank_graph import Partial, RankGraph
+from sharding.theta.placement import Placement, Replicated, Split
+from sharding.trace.ops import look_up, mix_experts, paged_attention, read_slots, write_cache, write_slots
+
+aten = torch.ops.aten
+
+HEADS = 2  # the dimension, in queries, keys, values and caches alike
+
+
+def place(node: Node, rank: RankGraph) -> None:
+    special = _SPECIAL.get(node.op)
+    if not (special and special(node, rank)) and not _follow_a_split(node, rank):
+        rank.emit(node, rank.take_all(node, {}), Replicated(), None)
+
+
+def _follow_a_split(node: Node, rank: RankGraph) -> bool:
+    """Keep one operand's split, a weight's if possible, and cut the others to match."""
+    fate_of = fates(node)
+    splits = [
+        (name, value, split)
+        for name in fate_of
+        for value in leaves([node.arguments[name]])
+        if isinstance(value, Value) and isinstance(split := rank.placement(value), Split)
+    ]
+    for name, leader, split in sorted(splits, key=lambda item: not _is_static(item[1])):
+        fate = fate_of[name][split.dim]
+        if fate is None or (fate == SUMMED and not is_disjoint(split, leader.shape[split.dim])):
+            continue
+        wanted = {
+            other: replace(split, dim=dims.index(fate)) for other, dims in fate_of.items() if fate in dims
+        }
+        arguments = rank.take_all(node, wanted)
+        placement = replace(split, dim=fate) if isinstance(fate, int) else Partial()
+        if node.op is aten.expand.default:
+            arguments["size"] = list(rank.local_shape(node.results[0].shape, placement))
+        cause = next(value for other, value, own in splits if own == wanted.get(other))
+        rank.emit(node, arguments, placement, cause)
+        return True
+    return False
+
+
+def _is_static(value: Value) -> bool:
+    return all(isinstance(size, int) for size in value.shape)
+
+
+def _view(node: Node, rank: RankGraph) -> bool:
+    source, shape = node.arguments["self"], node.results[0].shape
+    split = rank.placement(source)
+    if not isinstance(split, Split) or not (placement := reshaped(split, source.shape, shape)):
+        return False
+    arguments = {"self": rank.take(source, split), "size": list(rank.local_shape(shape, placement))}
+    rank.emit(node, arguments, placement, source)
+    return True
+
+
+def _slice_of_split(node: Node, rank: RankGraph) -> bool:
+    """A section of a fused result, of which every rank holds a part."""
+    source, dim, start, stop, step = node.arguments.values()
+    split = rank.placement(source)
+    if not isinstance(split, Split) or dim % len(source.shape) != split.dim or step != 1:
+        return False
+    if not all(isinstance(end, int | None) for end in (start, stop)):
+        return False
+    start, stop, _ = slice(start, stop).indices(source.shape[split.dim])
+    held = held_by_rank(split)
+    kept = [items[(start <= items) & (items < stop)] - start for items in held]
+    if not all(map(len, kept)):
+        return False
+    first, last = map(int, np.searchsorted(held[rank.index], [start, stop]))
+    arguments = rank.take_all(node, {"self": split}) | {"start": first, "end": last}
+    rank.emit(node, arguments, split_of(split.dim, kept, stop - start), source)
+    return True
+
+
+def _look_up_by_row(node: Node, rank: RankGraph) -> bool:
+    weight = node.arguments["weight"]
+    split = rank.placement(weight)
+    if not _owns_whole_rows(split, weight) or not weight.dtype.is_floating_point:
+        return False
+    assert isinstance(split, Split)
+    if any(len(ranges) > 1 for ranges in split.ranges):
+        return False
+    arguments = rank.take_all(node, {"weight": split})
+    rows, ((first, _),) = arguments["rows"], split.ranges[rank.index]
+    offset = rank.add(aten.view.default, rank.table([first]), [], shape=[])
+    arguments["rows"] = rank.add(aten.sub.Tensor, rows, offset, shape=rows.shape)
+    rank.emit(node, arguments, Partial(), weight)
+    return True
+
+
+def _whole_experts(node: Node, rank: RankGraph) -> bool:
+    weight = node.arguments["down"]
+    split = rank.placement(weight)
+    if not _owns_whole_rows(split, weight):
+        return False
+    assert isinstance(split, Split)
+    arguments = rank.take_all(node, dict.fromkeys(["gate", "up", "down"], split))
+    own_number = np.full(weight.shape[0], -1)
+    own_number[held_by_rank(split)[rank.index]] = range(split.size(rank.index))
+    table = rank.add(aten.view.default, rank.table(own_number.tolist()), [-1, 1], shape=[len(own_number), 1])
+    chosen = arguments["chosen"]
+    numbers = rank.add(look_up, table, chosen, shape=[*chosen.shape, 1])
+    arguments["chosen"] = rank.add(aten.view.default, numbers, list(chosen.shape), shape=chosen.shape)
+    rank.emit(node, arguments, Partial(), weight)
+    return True
+
+
+def _owns_whole_rows(placement: Placement, weight: Value) -> bool:
+    return isinstance(placement, Split) and placement.dim == 0 and is_disjoint(placement, weight.shape[0])
+
+
+def _at_the_state(node: Node, rank: RankGraph) -> bool:
+    """State never moves: what is written comes to it, and what is read stays with it."""
+    state = node.operands[0]
+    placement = rank.placement(state)
+    floats = [
+        name for name, it in node.arguments.items() if isinstance(it, Value) and it.dtype.is_floating_point
+    ]
+    rank.emit(node, rank.take_all(node, dict.fromkeys(floats, placement)), placement, state)
+    return True
+
+
+def _attention(node: Node, rank: RankGraph) -> bool:
+    """Each rank attends with query heads whose keys it holds: those that it has already, if it can."""
+    queries, cache, table = (node.arguments[name] for name in ("queries", "cache", "kv_head_of"))
+    kv_head_of = rank.constants[table].data.numpy()
+    cached, placement = rank.placement(cache), rank.placement(queries)
+    kv_heads = (
+        held_by_rank(cached) if isinstance(cached, Split) else [np.arange(cache.shape[HEADS])] * rank.width
+    )
+    heads = [np.flatnonzero(np.isin(kv_head_of, held)) for held in kv_heads]
+    leader = cache
+    if isinstance(placement, Split) and placement.dim == HEADS:
+        own = held_by_rank(placement)
+        if all(np.isin(mine, possible).all() for mine, possible in zip(own, heads, strict=True)):
+            heads, leader = own, queries
+    placement = split_of(HEADS, heads, len(kv_head_of))
+    arguments = rank.take_all(node, {"queries": placement, "cache": cached})
+    if rank.width > 1:
+        local = np.searchsorted(kv_heads[rank.index], kv_head_of[heads[rank.index]])
+        arguments["kv_head_of"] = rank.table(local.tolist())
+    rank.emit(node, arguments, placement, leader)
+    return True
+
+
+_SPECIAL: dict[Op, Callable[[Node, RankGraph], bool]] = {
+    aten.view.default: _view,
+    aten.slice.Tensor: _slice_of_split,
+    look_up: _look_up_by_row,
+    mix_experts: _whole_experts,
+    **dict.fromkeys([write_cache, read_slots, write_slots], _at_the_state),
+    paged_attention: _attention,
+}

@@ -1,0 +1,53 @@
+"""A plan as JSON. Other programs read these fields, so they are only ever added to."""
+
+from typing import Any
+
+from sharding.plan.report.weight_groups import WeightGroup, spell_origin, spell_placement, spell_rule
+from sharding.plan.types import Plan, Stage
+from sharding.theta.placement import Split
+
+
+def plan_document(plan: Plan) -> dict[str, Any]:
+    return {
+        "family": plan.outline.family,
+        "dtype": plan.config.dtype,
+        "limits": dict(plan.limits),
+        "stages": [
+            {"layers": list(stage.layers), "devices": [device.id for device in stage.devices]}
+            for stage in plan.stages
+        ],
+        "devices": [
+            {
+                "id": device.id,
+                "stage": device.stage,
+                "rank": device.rank,
+                "target": str(plan.stages[device.stage].target),
+                "weight_bytes": device.weight_bytes,
+                "cache_bytes": device.cache_bytes,
+                "memory_bytes": device.memory,
+            }
+            for device in plan.devices
+        ],
+        "unused": list(plan.outline.unused),
+        "warnings": list(plan.warnings),
+    }
+
+
+def weight_document(plan: Plan, stage: Stage, kind: WeightGroup) -> dict[str, Any]:
+    placed, sharded = kind.example, kind.example.sharded
+    return {
+        "name": kind.pattern,
+        "layers": list(kind.layers),
+        "stage": stage.index,
+        "placement": spell_placement(placed),
+        "rule": spell_rule(placed) if placed.rule else None,
+        "rule_at": spell_origin(placed, plan.config) or None,
+        "shards": [
+            {
+                "device": device,
+                "ranges": sharded.placement.ranges[rank] if isinstance(sharded.placement, Split) else None,
+                "bytes": sharded.shard_nbytes(rank),
+            }
+            for rank, device in enumerate(sharded.devices)
+        ],
+    }

@@ -1,0 +1,1 @@
+"""Modules on real devices, in this process."""

@@ -1,0 +1,95 @@
+"""Which real device each of a bundle's devices runs on."""
+
+import re
+from collections.abc import Collection, Iterable, Mapping
+
+from sharding.bundle.manifest import Manifest, Stage
+from sharding.errors import InputError, ShardcError
+from sharding.runtime.device.compatibility import check_cpu, check_iree
+from sharding.runtime.device.cores import usable_cores
+from sharding.runtime.device.hal import CPU_DRIVERS, Seat, count_devices, explained
+
+DeviceMap = Mapping[int, str]  # a device's id, to an IREE URI such as cuda://1
+
+_CHOICE = re.compile(r"\s*(?:(\d{1,9})\s*=\s*)?([a-z][a-z0-9-]*(?:://\S*)?)\s*")
+_SEE_TARGETS = "`shardc targets` lists the devices found here"
+
+
+def parse_device_map(choices: Iterable[str], manifest: Manifest) -> dict[int, str]:
+    """From `ID=URI`, and from a bare `URI`, which stands for every other device that its driver can run."""
+    stages = {device.id: stage for stage in manifest.stages for device in stage.devices}
+    named: dict[int, str] = {}
+    others: dict[int, str] = {}
+    for choice in choices:
+        match = _CHOICE.fullmatch(choice)
+        if not match:
+            raise InputError(
+                f"--device {choice} is not ID=URI", hint="write, for example, --device 0=cuda://1"
+            )
+        uri, chosen = match[2], named if match[1] else others
+        if match[1] and int(match[1]) not in stages:
+            known = ", ".join(map(str, stages))
+            raise InputError(f"--device {choice}: the bundle has no such device", hint=f"it has {known}")
+        meant = [int(match[1])] if match[1] else list(stages)
+        fitting = [id for id in meant if uri.partition("://")[0] in _drivers(stages[id])]
+        if not fitting:
+            stage = stages[meant[0]]
+            raise InputError(
+                f"--device {choice}: device {meant[0]} is compiled for `{stage.target.name}`",
+                hint=f"it runs on {' or '.join(_drivers(stage))}",
+            )
+        for id in fitting:
+            if chosen.setdefault(id, uri) != uri:
+                raise InputError(f"--device maps device {id} to both {chosen[id]} and {uri}")
+    return others | named
+
+
+def find_seat(
+    manifest: Manifest, id: int, device_map: DeviceMap, here: Collection[int] | None = None
+) -> Seat:
+    """Where a device runs, or the reason that this host cannot run it. `here` are the host's devices.
+
+    The ranks of a stage divide the cores, and every stage uses them all. GPUs are dealt out in order.
+    """
+    stages = {
+        device.id: stage
+        for stage in manifest.stages
+        for device in stage.devices
+        if here is None or device.id in here
+    }
+    stage = stages[id]
+    check_iree(manifest)
+    check_cpu(id, stage.target)
+    driver, _, path = device_map.get(id, "").partition("://")
+    if stage.target.driver not in CPU_DRIVERS:
+        alike = [other for other in stages if stages[other].target.driver == stage.target.driver]
+        return _gpu_seat(id, stage, path, alike.index(id))
+    if driver == "local-sync":
+        return Seat(driver, unit=f"the thread of device {id}")
+    ranks = [other for other in stages if stages[other] is stage]
+    threads = usable_cores() // len(ranks)
+    if threads > 1 or driver:
+        return Seat("local-task", "all cores", threads=max(1, threads), pool=ranks.index(id))
+    # With one core, a worker thread would only add a hand-over to every submission.
+    return Seat("local-sync", "all cores")
+
+
+def _gpu_seat(id: int, stage: Stage, path: str, turn: int) -> Seat:
+    driver = stage.target.driver
+    lacking = f"device {id} is compiled for `{stage.target.name}`, but this machine has no {driver} device"
+    hint = f"run it on a machine that has one, or export for another target; {_SEE_TARGETS}"
+    with explained(lacking, hint):
+        count = count_devices(driver)
+    if not count:
+        raise ShardcError(lacking, hint=hint)
+    if path.isdecimal() and int(path) >= count:
+        raise InputError(
+            f"--device maps device {id} to {driver}://{path}, but the last is {driver}://{count - 1}",
+            hint=_SEE_TARGETS,
+        )
+    path = path or str(turn % count)
+    return Seat(driver, f"{driver}://{path}", path)
+
+
+def _drivers(stage: Stage) -> tuple[str, ...]:
+    return CPU_DRIVERS if stage.target.driver in CPU_DRIVERS else (stage.target.driver,)

@@ -1,0 +1,33 @@
+"""The devices that IREE finds on this machine."""
+
+from dataclasses import dataclass
+
+import iree.runtime
+
+from sharding.targets import DRIVERS, host_features
+
+
+@dataclass(frozen=True)
+class FoundDevice:
+    kind: str  # of the targets that it runs
+    uri: str
+    description: str
+
+
+def find_devices() -> list[FoundDevice]:
+    found = [FoundDevice("cpu", DRIVERS["cpu"], " ".join(sorted(host_features())))]
+    for kind, driver in DRIVERS.items():
+        if kind != "cpu":
+            names = _device_names(driver)
+            found += [FoundDevice(kind, f"{driver}://{index}", name) for index, name in enumerate(names)]
+    return found
+
+
+def _device_names(driver: str) -> list[str]:
+    try:
+        return [device["name"] for device in iree.runtime.get_driver(driver).query_available_devices()]
+    except (
+        RuntimeError,
+        ValueError,
+    ):  # this build of IREE lacks the driver, or the vendor's library is absent
+        return []

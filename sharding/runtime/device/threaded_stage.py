@@ -1,0 +1,66 @@
+"""A stage in this process: its ranks, each on a thread."""
+
+from collections.abc import Iterator, Sequence
+from concurrent.futures import wait
+from contextlib import ExitStack, closing, contextmanager
+from functools import partial
+
+from sharding.bundle import Bundle
+from sharding.bundle.weights import fetch_for
+from sharding.ir.paging import Room
+from sharding.runtime.device.assignment import DeviceMap, find_seat
+from sharding.runtime.device.collectives import Abandoned, Meeting
+from sharding.runtime.device.loaded import LoadedDevice, Values
+from sharding.runtime.device.worker import Worker
+from sharding.theta import Theta
+from sharding.theta.layout import Array
+
+
+class LoadedStage:
+    def __init__(self, ranks: Sequence[LoadedDevice], meeting: Meeting, workers: Sequence[Worker]) -> None:
+        self._ranks, self._meeting, self._workers = ranks, meeting, workers
+
+    def call(self, function: str, values: Values) -> dict[str, Array]:
+        """The stage's results by name. `values` has its arguments, which the modules trust to be in range."""
+        others = [
+            worker.submit(partial(self._call, rank, function, values))
+            for rank, worker in enumerate(self._workers, start=1)
+        ]
+        try:
+            results = self._call(0, function, values)
+        except Abandoned:
+            wait(others)
+            causes = (future.exception() for future in others)
+            raise next((it for it in causes if it and not isinstance(it, Abandoned)), Abandoned()) from None
+        for future in others:
+            future.result()
+        return results
+
+    def _call(self, rank: int, function: str, values: Values) -> dict[str, Array]:
+        try:
+            return self._ranks[rank].call(function, values, read=rank == 0)
+        except BaseException:
+            self._meeting.abandon()
+            raise
+
+
+@contextmanager
+def load_stage(
+    bundle: Bundle, index: int, theta: Theta | None, device_map: DeviceMap, room: Room
+) -> Iterator[LoadedStage]:
+    """Load a stage from `theta`, or without one from its archives, with this much room for state."""
+    stage = bundle.manifest.stages[index]
+    seats = [find_seat(bundle.manifest, device.id, device_map) for device in stage.devices]
+    if theta is not None:
+        fetch_for(theta, stage.devices)
+    meeting = Meeting(len(stage.devices))
+    ranks: list[LoadedDevice] = []
+    with ExitStack() as stack:
+        stack.callback(ranks.clear)  # frees the weights, also while the caller's variable names the stage
+        for rank, (device, seat) in enumerate(zip(stage.devices, seats, strict=True)):
+            ranks.append(
+                LoadedDevice(bundle, stage, device, theta, seat, room, partial(meeting.exchange, rank))
+            )
+        workers = [stack.enter_context(closing(Worker(f"device {it.id}"))) for it in stage.devices[1:]]
+        stack.callback(meeting.abandon)
+        yield LoadedStage(ranks, meeting, workers)

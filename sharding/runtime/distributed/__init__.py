@@ -1,0 +1,1 @@
+"""One device in each of torchrun's processes."""

@@ -1,0 +1,116 @@
+"""Arrays and messages between processes, over torch.distributed's gloo. Nothing received is unpickled."""
+
+import json
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from datetime import timedelta
+from queue import SimpleQueue
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as distributed
+
+from sharding.errors import ShardcError
+from sharding.runtime.device.collectives import Merge
+from sharding.runtime.device.loaded import Values
+from sharding.runtime.distributed.world import World
+from sharding.theta.layout import Array
+
+JOIN_SECONDS = 120
+# The watch decides when a peer is lost, so a wait for data may be as long as any computation.
+_NO_TIMEOUT = timedelta(days=7)
+
+
+class Disconnected(ShardcError):
+    """A peer went away. Its own failure, which the watch learns, is the one to report."""
+
+
+@dataclass(frozen=True)
+class Message:
+    fields: dict[str, Any] = field(default_factory=dict)
+    values: Values = field(default_factory=dict)
+
+
+@contextmanager
+def _connected() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        raise Disconnected(f"lost the connection to another process: {_reason(error)}") from None
+
+
+def _reason(error: Exception) -> str:
+    return str(error).partition("\n")[0].rpartition("] ")[2]
+
+
+def _bytes(array: Array) -> Array:
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+
+
+@contextmanager
+def joined(world: World) -> Iterator[None]:
+    torch.set_num_threads(1)
+    try:
+        distributed.init_process_group("gloo", timeout=timedelta(seconds=JOIN_SECONDS))
+    except (RuntimeError, ValueError) as error:
+        raise ShardcError(
+            f"process {world.process} could not join the other {world.size - 1}: {_reason(error)}",
+            hint=f"all must start within {JOIN_SECONDS} s; GLOO_SOCKET_IFNAME picks the network interface",
+        ) from None
+    yield
+    distributed.destroy_process_group()  # not after a failure, when it would wait for the lost
+
+
+class Group:
+    """Connections among some processes. Every process must make every group, in the same order."""
+
+    def __init__(self, world: World, members: Sequence[int] | None = None) -> None:
+        self._own = world.process
+        self._members = list(range(world.size) if members is None else members)
+        self._to_self: SimpleQueue[Message] = SimpleQueue()
+        with _connected():
+            self._group = distributed.new_group(sorted(self._members), timeout=_NO_TIMEOUT)
+
+    def exchange(self, array: Array, merge: Merge) -> Array:
+        """What `merge` makes of every member's array, in the order of the members."""
+        own = _bytes(array)
+        gathered = np.empty((len(self._members), own.size), np.uint8)
+        with _connected():
+            distributed.all_gather(list(torch.from_numpy(gathered)), torch.from_numpy(own), self._group)
+        parts = dict(zip(sorted(self._members), gathered, strict=True))
+        return merge([parts[member].view(array.dtype).reshape(array.shape) for member in self._members])
+
+    def barrier(self) -> None:
+        with _connected():
+            distributed.barrier(self._group)
+
+    def send(self, peer: int, message: Message) -> None:
+        """Waits until the peer receives."""
+        if peer == self._own:
+            self._to_self.put(message)
+            return
+        layout = [(name, array.dtype.name, array.shape) for name, array in message.values.items()]
+        head = np.frombuffer(json.dumps([message.fields, layout]).encode(), np.uint8)
+        body = np.concatenate([head, *map(_bytes, message.values.values())])
+        with _connected():
+            distributed.send(torch.tensor([head.size, body.size]), peer, self._group)
+            distributed.send(torch.from_numpy(body), peer, self._group)
+
+    def receive(self, peer: int) -> Message:
+        if peer == self._own:
+            return self._to_self.get()
+        sizes = torch.empty(2, dtype=torch.int64)
+        with _connected():
+            distributed.recv(sizes, peer, self._group)
+            position, total = sizes.tolist()
+            body = np.empty(total, np.uint8)
+            distributed.recv(torch.from_numpy(body), peer, self._group)
+        fields, layout = json.loads(body[:position].tobytes())
+        values = {}
+        for name, dtype, shape in layout:
+            values[name] = np.frombuffer(body, dtype, math.prod(shape), position).reshape(shape)
+            position += values[name].nbytes
+        return Message(fields, values)

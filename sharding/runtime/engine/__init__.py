@@ -1,0 +1,1 @@
+"""From requests to the calls of a pipeline."""

@@ -1,0 +1,1 @@
+"""From a torch module to graphs, and shardc's own operators."""

@@ -1,0 +1,100 @@
+"""From a single-device torch module to a program, with no weights read and no data computed."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from sharding.config.types import InputSpec
+from sharding.errors import ShardcError
+from sharding.ir.graph import Graph, ModelGraph, needed_for
+from sharding.ir.outline import State
+from sharding.ir.site import refusal
+from sharding.trace.layer_calls import LayerCalls
+from sharding.trace.model_code import blaming_the_model
+from sharding.trace.recorder import Recorder
+from sharding.trace.sizes import DYNAMIC_HINT, Point, Sizes, describe
+from sharding.trace.torch_private import CALL, replaced, tracing
+from sharding.trace.weights import weights_replaced
+
+
+@dataclass(frozen=True)
+class Subject:
+    """A model, and how to call it."""
+
+    module: nn.Module
+    layers: Sequence[nn.Module]
+    inputs: tuple[InputSpec, ...]
+    limits: Mapping[str, int]  # of every name in the inputs' shapes
+    call: Callable[[dict[str, Tensor]], dict[str, Tensor]]  # from inputs to outputs, by name
+    shared: tuple[str, ...] = ()  # the inputs that the host gives to any stage that wants them
+    states: tuple[State, ...] = ()  # further inputs, by their names, which stay on a device
+
+
+def trace(subject: Subject, dtype: str) -> ModelGraph:
+    """ModelGraph with float weights and inputs in `dtype`, for every size up to the limits."""
+    result, sizes = _trace(subject, getattr(torch, dtype))
+    sizes.check_assumptions()
+    for branch in sizes.branches.values():
+        try:
+            other, _ = _trace(subject, getattr(torch, dtype), branch.otherwise_at)
+        except ShardcError:
+            other = None
+        if other is None or other.program.digest != result.program.digest:
+            cause = f"it tests {branch.condition}, and does something else at {describe(branch.otherwise_at)}"
+            raise refusal(cause, branch.site, DYNAMIC_HINT)
+    return result
+
+
+def _trace(subject: Subject, dtype: torch.dtype, branch_at: Point | None = None) -> tuple[ModelGraph, Sizes]:
+    sizes = Sizes(subject.limits, branch_at)
+    fakes, recorder = sizes.torch.fakes, Recorder(sizes)
+    scope = recorder.scope
+
+    def declare(_: list[str], weight: Tensor) -> Tensor:
+        tensor = sizes.torch.fake_tensor(weight.shape, dtype if weight.is_floating_point() else weight.dtype)
+        scope.bind(tensor, recorder.value_like(tensor), is_weight=True)
+        return tensor
+
+    def blank(shape: Sequence[int | str], element: str | None) -> Tensor:
+        return torch.empty(
+            list(map(sizes.symbolic, shape)), dtype=getattr(torch, element) if element else dtype
+        )
+
+    with tracing(), ExitStack() as changes:
+        weights = changes.enter_context(weights_replaced(subject.module, declare))
+        changes.enter_context(_layers_replaced(subject.layers, LayerCalls(recorder)))
+        changes.enter_context(sizes.watching_branches())
+        with fakes:
+            given = {it.name: blank(it.shape, it.dtype) for it in subject.inputs}
+            states = {it.name: blank(it.dimensions, it.dtype) for it in subject.states}
+        inputs = {name: recorder.value_like(tensor) for name, tensor in (given | states).items()}
+        for name, tensor in (given | states).items():
+            scope.bind(tensor, inputs[name])
+        with blaming_the_model(), fakes, recorder:
+            results = subject.call(
+                {name: _floats_as(tensor, dtype) for name, tensor in given.items()} | states
+            )
+            outputs = {name: scope.read(tensor) for name, tensor in results.items()}
+    nodes = needed_for(outputs.values(), scope.nodes)
+    read = {*outputs.values(), *(operand for node in nodes for operand in node.operands)}
+    used = {name: value for name, tensor in weights.items() if (value := scope.read(tensor)) in read}
+    program = Graph((*inputs.values(), *used.values()), nodes, tuple(outputs.values()))
+    return ModelGraph(program, inputs, used, outputs, len(subject.layers), (*subject.shared, *states)), sizes
+
+
+def _floats_as(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    return tensor.to(dtype) if tensor.is_floating_point() else tensor
+
+
+@contextmanager
+def _layers_replaced(layers: Sequence[nn.Module], calls: LayerCalls) -> Iterator[None]:
+    indices: dict[nn.Module, list[int]] = {}
+    for index, layer in enumerate(layers):
+        indices.setdefault(layer, []).append(index)
+    with ExitStack() as changes:
+        for layer, places in indices.items():
+            changes.enter_context(replaced(layer, CALL, calls.stand_in(layer, places)))
+        yield
