@@ -69,7 +69,7 @@ def export(
     from sharding.export.modules import Options
     from sharding.export.prepare import prepare
 
-    prepared = prepare(config, allow_code=allow_code)
+    prepared = prepare(config, allow_code, not no_cache)
     plan = prepared.plan
     for warning in (*prepared.theta.checkpoint.warnings, *plan.warnings):
         warn(warning)
@@ -132,7 +132,7 @@ def upgrade(folder: Path, output: Path, weights: str | None, jobs: int, allow_co
     type=click.Choice(["torch", "transformers"]),
     default="torch",
     show_default=True,
-    help="shardc's own unsharded model, or transformers' (an optional extra).",
+    help="The unsharded model on the weights as shardc reads them, or as transformers loads it.",
 )
 @weights_option
 @device_option

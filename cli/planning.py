@@ -63,7 +63,7 @@ def inspect(weights: str, as_json: bool) -> None:
     else:
         out.print(inventory_table(inventory))
     if refusal := inventory.refusal:
-        warn(f"no built-in family takes these weights: {refusal.message}")
+        warn(f"shardc has no model for these weights: {refusal.message}")
 
 
 @click.command()

@@ -127,6 +127,7 @@ class Weights:
     ties: dict[str, str]  # a weight's name, to the key of another weight whose bytes it reads
     fingerprint: str | None = None  # after `pack`, tells one fine-tune's archives from another's
     config: str | None = None  # the text of config.json; version 1 lacks it
+    side_files: dict[str, Any] | None = None  # the other JSON files that shaped the model, by name
     repeated: tuple[RepeatedTensor, ...] = ()  # only in the file: reading adds them to `tensors`
 
 

@@ -47,4 +47,4 @@ def recorded_theta(bundle: Bundle) -> Theta | None:
         return None
     config = parse_json(text or "{}", f"the config.json in {bundle.folder / MANIFEST}")
     tensors = {key: (np.dtype(it.dtype), it.shape) for key, it in weights.tensors.items()}
-    return Theta(Checkpoint.described(str(bundle.folder), config, tensors))
+    return Theta(Checkpoint.described(str(bundle.folder), config, tensors, weights.side_files or {}))

@@ -39,7 +39,8 @@ def describe_weights(theta: Theta, outline: Outline, location: str | None) -> We
         {key: stored[key] for key in sorted(used)},
         json.dumps(without_bookkeeping(theta.config)),
     )
-    return Weights(location, tensors, dict(sorted(ties.items())), config=config)
+    beside = {name: theta.checkpoint.settings_in(name) for name in outline.side_files}
+    return Weights(location, tensors, dict(sorted(ties.items())), config=config, side_files=beside or None)
 
 
 def without_bookkeeping(config: Mapping[str, Any]) -> dict[str, Any]:

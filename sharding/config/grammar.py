@@ -113,6 +113,11 @@ CONFIG = Record(
         "limits": Key(_LIMITS, "The bounds of dynamic sizes. The cache holds batch x context tokens.", ()),
         "rules": Key(RULES, "Globs over checkpoint keys, laid over the family's. The last match wins.", ()),
         "compiler_flags": Key(_FLAGS, "Further flags for iree-compile.", ()),
+        "implementation": Key(
+            scalars.choice(["auto", "builtin", "transformers"]),
+            "Whose code the model is: with auto, a built-in family's where there is one, else transformers'.",
+            "auto",
+        ),
         "model": Key(_MODEL, "Your own module, in place of a built-in family. It needs --allow-code."),
     },
     "weights: hf://HuggingFaceTB/SmolLM2-135M-Instruct",

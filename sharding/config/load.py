@@ -28,6 +28,9 @@ def parse_config(text: Text) -> Config:
             at=top.at("stages"),
             hint="keep `parallel` to have the layers cut for you, or `stages` to cut them yourself",
         )
+    if "model" in top and top["implementation"] != "auto":
+        message = f"`model` and `implementation: {top['implementation']}` name two different models"
+        raise InputError(message, at=top.at("implementation"), hint="remove one of them")
     stages = tuple(_stage(stage, top) for stage in top["stages"])
     check_stages(stages)
     model = _factory(top["model"], path.parent) if "model" in top else None
@@ -39,6 +42,7 @@ def parse_config(text: Text) -> Config:
         limits={limit.name: limit.value for limit in top["limits"]},
         rules=build_rules(top["rules"]),
         model=model,
+        implementation=top["implementation"],
         target=top["target"],
         compiler_flags=top["compiler_flags"],
         parallel=_parallel(top["parallel"]) if "parallel" in top else Parallel(),

@@ -20,7 +20,7 @@ DTYPE_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2}  # what activations an
 class Rule:
     pattern: str
     split: Dimension | None  # None replicates
-    unit: Size = 1
+    unit: Size | tuple[int, ...] = 1  # a front end may give one for each part
     parts: int | tuple[Size, ...] = 1  # so many equal sections, or each section's size
     follow: str | None = None  # how the key of another weight of the same layer ends
     at: Position | None = field(default=None, compare=False)
@@ -80,6 +80,7 @@ class Config:
     limits: dict[str, int] = field(default_factory=dict)  # only those that the file gives
     rules: tuple[Rule, ...] = ()
     model: Factory | None = None
+    implementation: str = "auto"  # or the name of a front end
     target: Target = field(default_factory=lambda: Target("cpu"))
     compiler_flags: tuple[str, ...] = ()
     parallel: Parallel = Parallel()  # applies when `stages` is empty

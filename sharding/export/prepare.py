@@ -20,12 +20,12 @@ class Prepared:
         return self.front_end.theta
 
 
-def prepare(config_path: Path, allow_code: bool = False) -> Prepared:
+def prepare(config_path: Path, allow_code: bool = False, use_cache: bool = True) -> Prepared:
     config = load_config(config_path)
     try:
         theta = load_theta(config.weights_location)
     except InputError as error:
         error.at = error.at or config.weights_at
         raise
-    front_end = choose_front_end(config, theta, allow_code)
+    front_end = choose_front_end(config, theta, allow_code, use_cache)
     return Prepared(make_plan(config, front_end.outline), front_end)

@@ -13,6 +13,7 @@ __all__ = ["FrontEnd", "choose_front_end", "front_end_named"]
 FRONT_ENDS = {
     "module": "sharding.frontends.module.front_end",
     "builtin": "sharding.frontends.builtin.front_end",
+    "transformers": "sharding.frontends.transformers.front_end",
 }
 
 
@@ -23,6 +24,9 @@ def front_end_named(name: str | None) -> type[FrontEnd]:
     return front_end
 
 
-def choose_front_end(config: Config, theta: Theta, allow_code: bool = False) -> FrontEnd:
-    *asked, last = map(front_end_named, FRONT_ENDS)
-    return next((it for it in asked if it.takes(config, theta)), last)(config, theta, allow_code)
+def choose_front_end(
+    config: Config, theta: Theta, allow_code: bool = False, use_cache: bool = True
+) -> FrontEnd:
+    names = FRONT_ENDS if config.implementation == "auto" else [config.implementation]
+    *asked, last = map(front_end_named, names)
+    return next((it for it in asked if it.takes(config, theta)), last)(config, theta, allow_code, use_cache)

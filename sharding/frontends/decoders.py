@@ -19,9 +19,10 @@ def decoder_subject(
     states: tuple[State, ...],
     logits_of: Callable[[dict[str, Tensor]], Tensor],
     refills: bool = False,
+    has_slots: bool = False,
 ) -> Subject:
     """`logits_of` takes the inputs and the states by name, and gives those of each row's last token."""
-    rows = ["start", "count", *["total"] * refills, *[SLOTS] * any(it.kind == "per_row" for it in states)]
+    rows = ["start", "count", *["total"] * refills, *[SLOTS] * has_slots]
     inputs = (
         InputSpec("tokens", ("batch", "length"), "int32"),
         *(InputSpec(name, ("batch",), "int32") for name in rows),

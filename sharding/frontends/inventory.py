@@ -21,7 +21,7 @@ from sharding.theta import Lazy, Theta
 class Inventory:
     theta: Theta
     outline: Outline | None
-    refusal: InputError | None  # why no built-in family takes it; the user's own module still may
+    refusal: InputError | None  # why there is no outline; the user's own module still may
 
     @property
     def parameters(self) -> int:

@@ -6,16 +6,21 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING, ClassVar, Protocol
 
 from sharding.bundle.manifest import Manifest
 from sharding.config import Config
 from sharding.ir.outline import Outline
-from sharding.theta import Lazy, Theta
+from sharding.theta import Theta
+from sharding.theta.layout import Array
 
 if TYPE_CHECKING:
     from sharding.ir.graph import ModelGraph
     from sharding.trace.tracer import Subject
+
+
+class Readable(Protocol):
+    def read(self) -> Array: ...
 
 
 @dataclass(frozen=True)
@@ -23,7 +28,7 @@ class Reference:
     """The unsharded model that `verify` runs. It is called as the front end's own subject is."""
 
     subject: Subject
-    weights: Mapping[str, Lazy]  # those that its module does not hold itself
+    weights: Mapping[str, Readable]  # those that its module does not hold itself
 
 
 class FrontEnd(ABC):
@@ -32,8 +37,11 @@ class FrontEnd(ABC):
     name: ClassVar[str]
     is_proven: ClassVar[bool] = False  # tests cover every graph that it gives, so the compiler may check less
 
-    def __init__(self, config: Config, theta: Theta, allow_code: bool = False) -> None:
-        self.config, self.theta, self.allow_code = config, theta, allow_code
+    def __init__(
+        self, config: Config, theta: Theta, allow_code: bool = False, use_cache: bool = True
+    ) -> None:
+        self.config, self.theta = config, theta
+        self.allow_code, self.use_cache = allow_code, use_cache
 
     @staticmethod
     @abstractmethod
@@ -63,6 +71,6 @@ class FrontEnd(ABC):
         return Reference(self.subject, {weight.name: weight.tensor for weight in self.outline.weights})
 
     def transformers_reference(self) -> Reference:
-        from sharding.frontends.pretrained import pretrained_reference
+        from sharding.frontends.transformers.reference import pretrained_reference
 
-        return pretrained_reference(self.theta, self.outline)
+        return pretrained_reference(self.theta)

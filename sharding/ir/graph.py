@@ -10,6 +10,7 @@ from typing import Any
 
 import sympy
 
+from sharding.ir.outline import State
 from sharding.ir.site import Site
 
 Size = Any  # an int, or a sympy expression of the names under `limits`
@@ -52,7 +53,7 @@ class LayerCall:
 
     body: Graph
     layer: int
-    returned: int  # how many results the layer returns; any others are inputs that it changed in place
+    returned: int  # how many results the layer returns; the others are its side effects
 
 
 Op = Any  # a torch operator, or one of the kinds above
@@ -119,6 +120,7 @@ class ModelGraph:
     outputs: Mapping[str, Value]
     layers: int
     shared: tuple[str, ...]  # the inputs that the host gives to any stage that wants them
+    states: tuple[State, ...]
 
 
 def _describe(op: Op) -> object:

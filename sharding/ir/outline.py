@@ -28,8 +28,8 @@ class StateSplit:
     dim: int  # of `State.shape`
     follow: str  # the weight's name
     features: int = 1  # how many of a projection's outputs fill one index, such as a head's width
-    unit: int = 1  # as in a rule
     parts: tuple[int, ...] = ()  # the sizes of its sections, if it has several
+    units: tuple[int, ...] = ()  # in each, the runs that are never cut
 
 
 @dataclass(frozen=True)
@@ -64,4 +64,6 @@ class Outline:
     refill_at: int | None = None  # a row that grows past this length is prefilled again
     input_defaults: Mapping[str, int] = field(default_factory=dict)  # what fills an input that is not given
     settings: Mapping[str, Any] = field(default_factory=dict)  # what its modules have compiled in, as JSON
+    side_files: tuple[str, ...] = ()  # the JSON files beside config.json that shape it
+    notes: tuple[str, ...] = ()  # what a user should know of it, such as a part that is left out
     identity: str | None = None  # equal only for equal graphs; None if they may depend on anything

@@ -49,6 +49,7 @@ def _simplest(placement: Placement, shape: tuple[Size, ...]) -> Placement:
 
 
 def _run(program: Graph, rank: RankGraph, bodies: dict[object, _Body]) -> None:
+    rank.uses.update([*program.outputs, *(operand for node in program.nodes for operand in node.operands)])
     for node in program.nodes:
         rank.site = node.site
         if isinstance(node.op, LayerCall):
@@ -60,7 +61,7 @@ def _run(program: Graph, rank: RankGraph, bodies: dict[object, _Body]) -> None:
 
 
 def _call(node: Node, rank: RankGraph, bodies: dict[object, _Body]) -> None:
-    inputs = [rank.shards[value] for value in node.operands]
+    inputs = list(map(rank.settled, node.operands))
     key = (node.op.body, *(shard.placement for shard in inputs))
     if key not in bodies:
         bodies[key] = _partition_body(node.op.body, inputs, rank)
@@ -80,7 +81,7 @@ def _partition_body(body: Graph, given: Sequence[Shard], caller: RankGraph) -> _
     rank.shards.update(zip(body.inputs, inputs, strict=True))
     _run(body, rank, {})
     caller.gathers += rank.gathers
-    results = [rank.shards[value] for value in body.outputs]
+    results = list(map(rank.settled, body.outputs))
     outputs = tuple(shard.value for shard in results)
     return _Body(
         Graph(tuple(shard.value for shard in inputs), needed_for(outputs, rank.nodes), outputs), results

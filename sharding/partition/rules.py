@@ -7,11 +7,19 @@ import numpy as np
 import torch
 
 from sharding.ir.graph import Node, Op, Value, leaves
-from sharding.partition.dimensions import SUMMED, fates
 from sharding.partition.indices import held_by_rank, is_disjoint, reshaped, split_of
+from sharding.partition.pending_sums import keep_pending, whole_experts
 from sharding.partition.rank_graph import Partial, RankGraph
 from sharding.theta.placement import Placement, Replicated, Split
-from sharding.trace.ops import look_up, mix_experts, paged_attention, read_slots, write_cache, write_slots
+from sharding.trace.dimensions import SUMMED, fates
+from sharding.trace.ops import (
+    look_up,
+    paged_attention,
+    project_by_expert,
+    read_slots,
+    write_cache,
+    write_slots,
+)
 
 aten = torch.ops.aten
 
@@ -20,7 +28,7 @@ HEADS = 2  # the dimension, in queries, keys, values and caches alike
 
 def place(node: Node, rank: RankGraph) -> None:
     special = _SPECIAL.get(node.op)
-    if not (special and special(node, rank)) and not _follow_a_split(node, rank):
+    if not (keep_pending(node, rank) or (special and special(node, rank)) or _follow_a_split(node, rank)):
         rank.emit(node, rank.take_all(node, {}), Replicated(), None)
 
 
@@ -68,18 +76,55 @@ def _slice_of_split(node: Node, rank: RankGraph) -> bool:
     """A section of a fused result, of which every rank holds a part."""
     source, dim, start, stop, step = node.arguments.values()
     split = rank.placement(source)
-    if not isinstance(split, Split) or dim % len(source.shape) != split.dim or step != 1:
+    if not isinstance(split, Split) or dim % len(source.shape) != split.dim:
         return False
-    if not all(isinstance(end, int | None) for end in (start, stop)):
+    if not all(isinstance(it, int | None) for it in (start, stop, step, source.shape[split.dim])):
         return False
-    start, stop, _ = slice(start, stop).indices(source.shape[split.dim])
-    held = held_by_rank(split)
-    kept = [items[(start <= items) & (items < stop)] - start for items in held]
-    if not all(map(len, kept)):
+    taken, held = np.arange(source.shape[split.dim])[start:stop:step], held_by_rank(split)
+    places = [np.flatnonzero(np.isin(items, taken)) for items in held]
+    if not all(len(own) and (np.diff(own) == step).all() for own in places):
         return False
-    first, last = map(int, np.searchsorted(held[rank.index], [start, stop]))
-    arguments = rank.take_all(node, {"self": split}) | {"start": first, "end": last}
-    rank.emit(node, arguments, split_of(split.dim, kept, stop - start), source)
+    kept = [np.searchsorted(taken, items[own]) for items, own in zip(held, places, strict=True)]
+    own = places[rank.index]
+    arguments = rank.take_all(node, {"self": split}) | {"start": int(own[0]), "end": int(own[-1]) + 1}
+    rank.emit(node, arguments, split_of(split.dim, kept, len(taken)), source)
+    return True
+
+
+def _join_splits(node: Node, rank: RankGraph) -> bool:
+    """Sections that are each split by themselves, or whole, put side by side."""
+    shape, placements = node.results[0].shape, list(map(rank.placement, node.operands))
+    dim, splits = node.arguments["dim"] % len(shape), [it for it in placements if isinstance(it, Split)]
+    if not splits or any(it.dim != dim for it in splits) or not isinstance(shape[dim], int):
+        return False
+    sections, offset = [], 0
+    for value, placement in zip(node.operands, placements, strict=True):
+        held = (
+            held_by_rank(placement)
+            if isinstance(placement, Split)
+            else [np.arange(value.shape[dim])] * rank.width
+        )
+        sections.append([items + offset for items in held])
+        offset += value.shape[dim]
+    joined = split_of(dim, [np.concatenate(own) for own in zip(*sections, strict=True)], offset)
+    arguments = {"tensors": list(map(rank.take, node.operands, placements)), "dim": dim}
+    rank.emit(node, arguments, joined, node.operands[placements.index(splits[0])])
+    return True
+
+
+def _mean_of_split(node: Node, rank: RankGraph) -> bool:
+    """As in a norm over all heads. An index that several ranks hold counts for a share on each."""
+    source, dims = node.arguments["self"], node.arguments["dim"] or ()
+    split, last = rank.placement(source), len(source.shape) - 1
+    if not isinstance(split, Split) or [dim % (last + 1) for dim in dims] != [last] or split.dim != last:
+        return False
+    if not isinstance(size := source.shape[last], int):
+        return False
+    held, local = held_by_rank(split), rank.take(source, split)
+    counts = rank.table((np.bincount(np.concatenate(held))[held[rank.index]] * size).tolist())
+    shares = rank.add(aten.div.Tensor, rank.convert(local, torch.float32), counts, shape=local.shape)
+    summing = replace(node, op=aten.sum.dim_IntList)
+    rank.emit(summing, {**node.arguments, "self": shares, "dtype": node.results[0].dtype}, Partial(), source)
     return True
 
 
@@ -95,23 +140,6 @@ def _look_up_by_row(node: Node, rank: RankGraph) -> bool:
     rows, ((first, _),) = arguments["rows"], split.ranges[rank.index]
     offset = rank.add(aten.view.default, rank.table([first]), [], shape=[])
     arguments["rows"] = rank.add(aten.sub.Tensor, rows, offset, shape=rows.shape)
-    rank.emit(node, arguments, Partial(), weight)
-    return True
-
-
-def _whole_experts(node: Node, rank: RankGraph) -> bool:
-    weight = node.arguments["down"]
-    split = rank.placement(weight)
-    if not _owns_whole_rows(split, weight):
-        return False
-    assert isinstance(split, Split)
-    arguments = rank.take_all(node, dict.fromkeys(["gate", "up", "down"], split))
-    own_number = np.full(weight.shape[0], -1)
-    own_number[held_by_rank(split)[rank.index]] = range(split.size(rank.index))
-    table = rank.add(aten.view.default, rank.table(own_number.tolist()), [-1, 1], shape=[len(own_number), 1])
-    chosen = arguments["chosen"]
-    numbers = rank.add(look_up, table, chosen, shape=[*chosen.shape, 1])
-    arguments["chosen"] = rank.add(aten.view.default, numbers, list(chosen.shape), shape=chosen.shape)
     rank.emit(node, arguments, Partial(), weight)
     return True
 
@@ -146,7 +174,10 @@ def _attention(node: Node, rank: RankGraph) -> bool:
         if all(np.isin(mine, possible).all() for mine, possible in zip(own, heads, strict=True)):
             heads, leader = own, queries
     placement = split_of(HEADS, heads, len(kv_head_of))
-    arguments = rank.take_all(node, {"queries": placement, "cache": cached})
+    by_head = replace(placement, dim=0) if isinstance(placement, Split) else placement
+    arguments = rank.take_all(
+        node, {"queries": placement, "cache": cached, "sinks": by_head, "key_bias": by_head}
+    )
     if rank.width > 1:
         local = np.searchsorted(kv_heads[rank.index], kv_head_of[heads[rank.index]])
         arguments["kv_head_of"] = rank.table(local.tolist())
@@ -158,7 +189,9 @@ _SPECIAL: dict[Op, Callable[[Node, RankGraph], bool]] = {
     aten.view.default: _view,
     aten.slice.Tensor: _slice_of_split,
     look_up: _look_up_by_row,
-    mix_experts: _whole_experts,
+    project_by_expert: whole_experts,
+    aten.cat.default: _join_splits,
+    aten.mean.dim: _mean_of_split,
     **dict.fromkeys([write_cache, read_slots, write_slots], _at_the_state),
     paged_attention: _attention,
 }

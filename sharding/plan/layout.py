@@ -58,15 +58,16 @@ class _Cutter:
                 key = request.root, size
                 self._granules[key] = math.lcm(self._granules[key], request.granule)
 
-    def _step(self, request: Request, size: int) -> int:
-        return math.lcm(request.unit, self._granules[request.root, size])
+    def _steps(self, request: Request) -> list[tuple[int, int]]:
+        """Each section's size, and what its cuts fall on."""
+        sections = zip(request.sections, request.units, strict=True)
+        return [(size, math.lcm(unit, self._granules[request.root, size])) for size, unit in sections]
 
     def obstacle(self, request: Request) -> str | None:
         if any(start % request.granule for start in accumulate(request.sections[:-1])):
             return f"its parts start inside quantization groups of {request.granule}"
         root = request.root
-        for size in root.sections:
-            step = self._step(root, size)
+        for size, step in self._steps(root):
             if (pieces := count_units(size, step)) < self._width:
                 runs = f" in runs of {step}" if step > 1 else ""
                 runs += ", as quantization groups require," if step != root.unit else ""
@@ -76,11 +77,9 @@ class _Cutter:
 
     def cut(self, request: Request) -> Sections:
         if request.leader is None:
-            return tuple(
-                cut_evenly(size, self._step(request, size), self._width) for size in request.sections
-            )
+            return tuple(cut_evenly(size, step, self._width) for size, step in self._steps(request))
         leader = self.cut(request.leader)[0]
-        return tuple(cut_alike(leader, size, self._step(request, size)) for size in request.sections)
+        return tuple(cut_alike(leader, size, step) for size, step in self._steps(request))
 
     def place_state(self, state: State, split: StateSplit, lead: Request | None) -> Placement:
         """The heads that a rank reads, and any more that it computes to keep a quantization group whole."""
@@ -88,7 +87,8 @@ class _Cutter:
             return Replicated()
         leader, sizes = self._as_pinned(lead) or self.cut(lead)[0], split.parts or (state.shape[split.dim],)
         granules = (self._granules[lead.root, size * split.features] for size in sizes)
-        steps = (math.lcm(split.unit * split.features, granule) // split.features for granule in granules)
+        units = zip(split.units or (1,) * len(sizes), granules, strict=True)
+        steps = (math.lcm(unit * split.features, granule) // split.features for unit, granule in units)
         return _placement(1 + split.dim, sizes, tuple(map(partial(cut_alike, leader), sizes, steps)))
 
     def _as_pinned(self, lead: Request) -> tuple[Range, ...] | None:

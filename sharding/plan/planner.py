@@ -1,6 +1,6 @@
 """From a config and a model's outline to a plan."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -17,6 +17,8 @@ from sharding.plan.splits import Splits
 from sharding.plan.types import Device, PlacedWeight, Plan, Stage
 from sharding.plan.widths import check_width
 from sharding.theta.placement import Placement, Split
+
+_BIG_BYTES, _BIG_SHARE = 2**20, 0.05
 
 
 def make_plan(config: Config, outline: Outline) -> Plan:
@@ -85,7 +87,13 @@ class Planner:
         stages = tuple(
             self._stage(index, spec, pinned[index] if pinned else {}) for index, spec in enumerate(specs)
         )
-        plan = Plan(self._config, self._outline, self._limits, stages, tuple(_warnings(stages)))
+        plan = Plan(
+            self._config,
+            self._outline,
+            self._limits,
+            stages,
+            (*self._outline.notes, *_warnings(stages), *_big_copies(stages)),
+        )
         check_coverage(plan)
         return plan
 
@@ -163,3 +171,21 @@ def _warnings(stages: Sequence[Stage]) -> Iterator[str]:
                 f"no weight of stage {stage.index} is split, so its {len(stage.devices)} devices all hold "
                 "and do the same; `rules` say what to split"
             )
+
+
+def _big_copies(stages: Sequence[Stage]) -> Iterator[str]:
+    """The weights that no rule splits, in a model whose others are split."""
+    big: dict[str, None] = {}
+    for stage in stages:
+        sizes: Counter[str] = Counter()
+        for placed in stage.weights.values():
+            if placed.rule is None:
+                sizes[generalise(placed.weight.keys[0])] += placed.weight.tensor.nbytes
+        if any(isinstance(placed.sharded.placement, Split) for placed in stage.weights.values()):
+            least = max(_BIG_BYTES, _BIG_SHARE * stage.devices[0].weight_bytes)
+            big |= dict.fromkeys(kind for kind, size in sizes.items() if size >= least)
+    if big:
+        yield (
+            f"replicating {', '.join(f'`{kind}`' for kind in big)}: no rule splits it, "
+            f"and it is over {_BIG_SHARE:.0%} of a device's weights"
+        )

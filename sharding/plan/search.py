@@ -16,6 +16,8 @@ from sharding.plan.planner import Planner
 from sharding.plan.types import Plan
 from sharding.plan.widths import check_width
 
+_WIDEST_WITHOUT_HEADS = 64
+
 
 def spell_layout(plan: Plan) -> str:
     """Pipeline x tensor, for a plan whose stages are equally wide."""
@@ -36,6 +38,7 @@ class Search:
                 hint="give one size for all of them, or one for each",
             )
         self._config, self._outline, self._tensor = config, outline, tensor
+        self._heads = outline.sizes.get("heads", _WIDEST_WITHOUT_HEADS)
         self._planner = Planner(config, outline)
         self._memory = list(memory) * (devices if len(memory) == 1 else 1)
         self._devices = devices
@@ -56,7 +59,7 @@ class Search:
         return plan, "of the layouts that fit, its stages are the narrowest, so it moves least per token"
 
     def _widths(self, devices: int) -> list[int]:
-        widest = min(devices, self._outline.sizes["heads"])
+        widest = min(devices, self._heads)
         widths = [self._tensor] if self._tensor else range(1, widest + 1)
         return [width for width in widths if not devices % width and devices // width <= self._outline.layers]
 
@@ -78,7 +81,7 @@ class Search:
             stages = f"stages of {self._tensor}" if self._tensor else "equal stages"
             raise InputError(
                 f"{self._devices} devices make no {stages} for a model of {self._outline.layers} layers "
-                f"and {self._outline.sizes['heads']} attention heads",
+                f"and {self._heads} attention heads",
                 hint=f"a stage needs a layer, and a device a head; the most that works below that is {fewer}",
             )
 
@@ -98,7 +101,7 @@ class Search:
         return f"--memory {spell_memory(-(-needed // step) * step)}"
 
     def _more_devices(self) -> str | None:
-        budget, heads = max(self._memory), self._outline.sizes["heads"]
+        budget, heads = max(self._memory), self._heads
         even = [width for width in range(1, heads + 1) if heads % width == 0]
         for width in [self._tensor] if self._tensor else even:
             stages = fewest_stages(self._planner.loads(width, experts=False), budget)

@@ -20,9 +20,13 @@ class Request:
     weight: Weight
     rule: Rule
     dim: int  # of `weight.tensor`
-    unit: int
+    units: tuple[int, ...]  # of each section
     sections: tuple[int, ...]
     leader: Request | None
+
+    @property
+    def unit(self) -> int:
+        return self.units[0]
 
     @property
     def root(self) -> Request:
@@ -89,14 +93,16 @@ class Splits:
         if rule.split is None:
             return None
         dim = _dimension(weight, rule)
-        unit, sections = self._evaluate(rule.unit, rule), self._sections(weight, rule, dim)
-        followed = self._followed(weight, rule)
+        sections, followed = self._sections(weight, rule, dim), self._followed(weight, rule, by_user)
+        units = (
+            rule.unit if isinstance(rule.unit, tuple) else (self._evaluate(rule.unit, rule),) * len(sections)
+        )
         if followed is weight:
-            return Request(weight, rule, dim, unit, sections, None)
+            return Request(weight, rule, dim, units, sections, None)
         leader = self.request(followed) if by_user else self.lead(followed)
-        return leader and Request(weight, rule, dim, unit, sections, leader)
+        return leader and Request(weight, rule, dim, units, sections, leader)
 
-    def _followed(self, weight: Weight, rule: Rule) -> Weight:
+    def _followed(self, weight: Weight, rule: Rule, by_user: bool) -> Weight:
         """The weight itself if it leads, which it may also do under one rule with its followers."""
         if rule.follow is None:
             return weight
@@ -105,8 +111,8 @@ class Splits:
         found = [peer for peer in peers if f".{peer.name}".endswith(ending)] or [
             peer for peer in peers if f".{peer.keys[0]}".endswith(ending)
         ]
-        if len(found) == 1:
-            return found[0]
+        if len(found) == 1 or (found and not by_user):  # a front end gives the whole name within the layer
+            return min(found, key=lambda peer: len(peer.name))
         if found:
             raise InputError(
                 f"`follow: {rule.follow}` fits both `{found[0].name}` and `{found[1].name}`",

@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from sharding.errors import InputError, Position, did_you_mean
 from sharding.theta.discovery import discover, read_entry
-from sharding.theta.json_file import JsonFile, read_json_file
+from sharding.theta.json_file import JsonFile, read_json_file, read_json_value
 from sharding.theta.layout import DType, Shape
 from sharding.theta.schemes import Scheme, read_schemes
 from sharding.theta.source import HUB_PREFIX, Folder, Source, stays_inside
@@ -31,6 +31,7 @@ class Checkpoint:
     def __init__(self, location: str | Path) -> None:
         self._source, entry = _open_source(location)
         self.location = os.path.join(self._source.location, entry) if entry else self._source.location
+        self._settings: dict[str, Any] = {}
         self._config = self._read_config()
         self.config = self._config.data
         self.schemes = read_schemes(self._config)  # first, so that a refusal names the scheme, not a dtype
@@ -42,12 +43,18 @@ class Checkpoint:
             self.warnings += (f"the adapter in {self.location} is not applied; merge it into the weights",)
 
     @classmethod
-    def described(cls, location: str, config: JsonFile, tensors: Mapping[str, tuple[DType, Shape]]) -> Self:
+    def described(
+        cls,
+        location: str,
+        config: JsonFile,
+        tensors: Mapping[str, tuple[DType, Shape]],
+        settings: Mapping[str, Any],
+    ) -> Self:
         """One of which only the settings and headers are at hand. Its side files are in `location`."""
         checkpoint, nowhere = cls.__new__(cls), WeightFile("", location, 0, lambda: None)
         checkpoint._source, checkpoint.location = Folder(Path(location)), location
         checkpoint._config, checkpoint.config, checkpoint.schemes = config, config.data, read_schemes(config)
-        checkpoint.files, checkpoint.warnings = (), ()
+        checkpoint.files, checkpoint.warnings, checkpoint._settings = (), (), dict(settings)
         checkpoint.storages = {key: FileStorage(nowhere, key, *form, 0) for key, form in tensors.items()}
         return checkpoint
 
@@ -56,6 +63,15 @@ class Checkpoint:
         if not stays_inside(name):
             raise InputError(f"{name!r} is outside the checkpoint {self.location}")
         return self._source.file(name)
+
+    def settings_in(self, name: str) -> Any:
+        """What a JSON file beside config.json holds; None if there is no such file."""
+        if name not in self._settings:
+            path = self.file(name)
+            self._settings[name] = path and read_json_value(
+                path, f"{self._source.location}/{name}", MAX_CONFIG_BYTES
+            )
+        return self._settings[name]
 
     def config_position(self, key: str) -> Position | None:
         """Where config.json has `key`, which may be a dotted path such as `rope_scaling.type`."""

@@ -40,7 +40,18 @@ def read_json_file(path: Path, where: str, max_bytes: int) -> JsonFile:
     return parse_json(_read_text(path, where, max_bytes), where)
 
 
+def read_json_value(path: Path, where: str, max_bytes: int) -> Any:
+    return _parse_value(_read_text(path, where, max_bytes), where)
+
+
 def parse_json(text: str, where: str) -> JsonFile:
+    data = _parse_value(text, where)
+    if not isinstance(data, dict):
+        raise InputError(f"{where} must hold a JSON object", at=_position(where, text, 0, 1))
+    return JsonFile(where, text, data)
+
+
+def _parse_value(text: str, where: str) -> Any:
     if has_too_many_items(text):
         raise InputError(f"{where} has more than {MAX_ITEMS:,} JSON items")
     too_deep = InputError(f"{where} is nested more than {MAX_DEPTH} levels deep")
@@ -56,11 +67,9 @@ def parse_json(text: str, where: str) -> JsonFile:
         raise InputError(f"{where} has a number with too many digits") from None
     except RecursionError:
         raise too_deep from None
-    if not isinstance(data, dict):
-        raise InputError(f"{where} must hold a JSON object", at=_position(where, text, 0, 1))
-    if _depth(data) > MAX_DEPTH:
+    if isinstance(data, dict | list) and _depth(data) > MAX_DEPTH:
         raise too_deep
-    return JsonFile(where, text, data)
+    return data
 
 
 def has_too_many_items(text: str) -> bool:
@@ -84,7 +93,7 @@ def _read_text(path: Path, where: str, max_bytes: int) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
-def _depth(data: dict[str, Any]) -> int:
+def _depth(data: object) -> int:
     depth = 0
     level: list[Any] = [data]
     while level:

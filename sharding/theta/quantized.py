@@ -98,6 +98,23 @@ def stack(tensors: Sequence[Lazy], name: str) -> Lazy:
     return Quantized(name, (len(tensors), *first.shape), first.dtype, first.quantization, members)
 
 
+def concatenate(tensors: Sequence[Lazy], dim: int, name: str) -> Lazy:
+    """Unquantized tensors side by side."""
+    first, tiles, offset = tensors[0], [], 0
+    for tensor in tensors:
+        fits = tensor.dtype == first.dtype and with_item(tensor.shape, dim, 0) == with_item(
+            first.shape, dim, 0
+        )
+        if not isinstance(tensor, Dense) or not fits:
+            raise InputError(
+                f"`{tensor.name}` cannot be joined with `{first.name}` into `{name}`",
+                hint="the parts of a fused weight must be unquantized, and of one dtype",
+            )
+        tiles += [Tile(with_item(at, dim, at[dim] + offset), view) for at, view in tensor.tiles()]
+        offset += tensor.shape[dim]
+    return Assembled(name, with_item(first.shape, dim, offset), first.dtype, tuple(tiles))
+
+
 def _stack_dense(tensors: Sequence[Dense], name: str) -> Dense:
     tiles = tuple(Tile((i, *at), view) for i, tensor in enumerate(tensors) for at, view in tensor.tiles())
     return Assembled(name, (len(tensors), *tensors[0].shape), tensors[0].dtype, tiles)

@@ -54,14 +54,14 @@ def _put_where(x: Tensor, given: dict[int, Tensor], values: Tensor, accumulate: 
     (first, mask), *others = given.items()
     after = x.dim() - first - mask.dim()
     along_mask = values.shape[: max(0, values.dim() - after)]
-    if others or values.dim() > x.dim() or not all(map(_is_one, along_mask)):
+    if others or values.dim() > x.dim() or not all(map(is_one, along_mask)):
         raise refusal(
             "it assigns by a mask, and not one value to all that it selects", current_site(), MASK_HINT
         )
     return torch.where(mask.bool().view((*mask.shape, *[1] * after)), x + values if accumulate else values, x)
 
 
-def _is_one(size: Any) -> bool:
+def is_one(size: Any) -> bool:
     return isinstance(size, int) and size == 1
 
 

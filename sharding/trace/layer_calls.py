@@ -1,6 +1,6 @@
 """Repeated layers as opaque calls: each distinct one is traced once."""
 
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Collection, Hashable, Iterator, MutableMapping
 from dataclasses import dataclass, replace
 from types import ModuleType
 from typing import Any
@@ -9,6 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from sharding.ir.graph import Graph, LayerCall, Node, needed_for
+from sharding.trace.declared_state import DeclaredStates, Need
+from sharding.trace.layer_number import LayerNumber
 from sharding.trace.nodes import constant_of
 from sharding.trace.recorder import Recorder
 from sharding.trace.scope import Scope
@@ -29,8 +31,10 @@ _PLAIN = (bool, int, float, str, bytes, type(None), torch.dtype, torch.device, t
 @dataclass(frozen=True)
 class _Traced:
     body: Graph
-    captured: list[Tensor]  # read from outside, beyond the arguments and the layer's own weights
+    taken: list[int]  # which of its arguments, weights and extras are the body's inputs
+    extras: list[Tensor | Need]  # what it reads beyond its arguments and its own weights
     returned: list[Any]  # the leaves of the result, as first traced
+    named: int  # how many of those tensors the layer itself returns; the others it left in a mapping
     structure: pytree.TreeSpec
     passed_on: dict[int, int]  # a leaf that is one of the inputs itself, to that input
     changed: list[int]  # the inputs that it changes in place
@@ -38,11 +42,25 @@ class _Traced:
 
 
 class LayerCalls:
-    def __init__(self, recorder: Recorder) -> None:
-        self._recorder = recorder
+    def __init__(
+        self, recorder: Recorder, states: DeclaredStates, ambient: Collection[Tensor], drops_unread: bool
+    ) -> None:
+        """Any layer may read the `ambient` tensors without being passed them."""
+        self._recorder, self._states, self._drops_unread = recorder, states, drops_unread
+        self._ambient = set(map(id, ambient))
+        self._needs: dict[int, Need] = {}
         self._traced: dict[Hashable, _Traced] = {}
         self._bodies: dict[str, Graph] = {}
         self._inside = False
+
+    def provide(self, need: Need) -> Tensor | None:
+        if not self._inside:
+            return None
+        with without_top_mode():
+            tensor = self._states.stand_in(need)
+        self._recorder.scope.add_input(tensor, self._recorder.value_like(tensor))
+        self._needs[id(tensor)] = need
+        return tensor
 
     def stand_in(self, layer: nn.Module, indices: list[int]) -> Callable[..., Any]:
         """A replacement for the layer's call. One module may stand at several indices of the list."""
@@ -52,7 +70,10 @@ class LayerCalls:
         def call(*args: Any, **kwargs: Any) -> Any:
             if self._inside:
                 return run(*args, **kwargs)
-            arguments, structure = pytree.tree_flatten((args, kwargs))
+            # A mapping is how some layers leave tensors for later ones.
+            mappings = [it for it in (*args, *kwargs.values()) if isinstance(it, MutableMapping)]
+            before = list(map(dict, mappings))
+            arguments, structure = pytree.tree_flatten((args, kwargs, before))
             state = [*layer.parameters(), *layer.buffers()]
             given = list({id(t): t for t in [*arguments, *state] if isinstance(t, FakeTensor)}.values())
             numbers = {id(tensor): number for number, tensor in enumerate(given)}
@@ -61,13 +82,32 @@ class LayerCalls:
                 with without_modes():
                     return str(structure), _describe(arguments, numbers), *_describe_module(layer, numbers)
 
+            def with_changes() -> tuple[Any, list[dict[Any, Any]]]:
+                return run(*args, **kwargs), [
+                    {key: it for key, it in now.items() if it is not old.get(key)}
+                    for old, now in zip(before, mappings, strict=True)
+                ]
+
             if (traced := self._traced.get(key := situation())) is None:
-                traced = self._trace(lambda: run(*args, **kwargs), given)
-                if not traced.captured and situation() == key:  # else running it has effects
+                traced = self._trace(with_changes, given)
+                is_closed = all(isinstance(it, Need) or id(it) in self._ambient for it in traced.extras)
+                if is_closed and situation() == key:  # else running it has effects
                     self._traced[key] = traced
-            return self._call(traced, next(turns, indices[-1]), [*given, *traced.captured])
+            index = next(turns, indices[-1])
+            extras = [self._state(it, index) if isinstance(it, Need) else it for it in traced.extras]
+            result, changes = self._call(traced, index, [*given, *extras])
+            for mapping, changed in zip(mappings, changes, strict=True):
+                mapping.update(changed)
+            return result
 
         return call
+
+    def _state(self, need: Need, layer: int) -> Tensor:
+        with without_top_mode():
+            tensor = self._states.of_layer(need, layer)
+        if not self._recorder.scope.knows(tensor):
+            self._recorder.scope.bind(tensor, self._recorder.value_like(tensor))
+        return tensor
 
     def _trace(self, run: Callable[[], Any], given: list[FakeTensor]) -> _Traced:
         outer = self._recorder.scope
@@ -75,15 +115,16 @@ class LayerCalls:
         self._inside = True
         for tensor in given:
             scope.read(tensor)
-        returned, structure = pytree.tree_flatten(run())
+        returned, structure = pytree.tree_flatten(result := run())
         self._recorder.scope, self._inside = outer, False
         outputs = [scope.read(leaf) for leaf in returned if isinstance(leaf, Tensor)]
         tensors = [tensor for tensor, _ in scope.inputs]
         changed = [at for at, (tensor, value) in enumerate(scope.inputs) if scope.read(tensor) is not value]
         outputs += [scope.read(tensors[at]) for at in changed]
-        body = Graph(
-            tuple(value for _, value in scope.inputs), needed_for(outputs, scope.nodes), tuple(outputs)
-        )
+        nodes = needed_for(outputs, scope.nodes)
+        read = {*outputs, *(operand for node in nodes for operand in node.operands)}
+        taken = [at for at, (_, value) in enumerate(scope.inputs) if value in read or not self._drops_unread]
+        body = Graph(tuple(scope.inputs[at][1] for at in taken), nodes, tuple(outputs))
         with without_modes():
             body = self._bodies.setdefault(body.digest, body)
         passed_on = {
@@ -91,16 +132,18 @@ class LayerCalls:
         }
         new = [leaf for at, leaf in enumerate(returned) if isinstance(leaf, Tensor) and at not in passed_on]
         twins = scope.sharing_memory([*tensors, *new])
-        return _Traced(body, tensors[len(given) :], returned, structure, passed_on, changed, twins)
+        extras = [self._needs.pop(id(tensor), tensor) for tensor in tensors[len(given) :]]
+        named = sum(isinstance(leaf, Tensor) for leaf in pytree.tree_leaves(result[0]))
+        return _Traced(body, taken, extras, returned, named, structure, passed_on, changed, twins)
 
     def _call(self, traced: _Traced, layer: int, inputs: list[Tensor]) -> Any:
         scope = self._recorder.scope
         results = tuple(replace(value) for value in traced.body.outputs)
-        call = LayerCall(traced.body, layer, returned=len(results) - len(traced.changed))
-        arguments = {"inputs": list(map(scope.read, inputs))}
+        call = LayerCall(traced.body, layer, returned=traced.named)
+        arguments = {"inputs": [scope.read(inputs[at]) for at in traced.taken]}
         scope.nodes.append(Node(call, arguments, results, current_site(), traced.body.writes_state))
         scope.site = current_site()
-        for at, value in zip(traced.changed, results[call.returned :], strict=True):
+        for at, value in zip(traced.changed, results[len(results) - len(traced.changed) :], strict=True):
             if at in scope.sharing_memory(inputs):
                 scope.forbid_writes(inputs[at])
             scope.write(inputs[at], value)
@@ -133,6 +176,8 @@ def _describe(item: Any, numbers: dict[int, int], depth: int = 2) -> Hashable:
     """
     if isinstance(item, _PLAIN):
         return repr(item)
+    if isinstance(item, LayerNumber):
+        return LayerNumber, int(item) if item.was_read else None
     if isinstance(item, dict):
         return tuple((key, _describe(value, numbers, depth)) for key, value in item.items())
     if isinstance(item, list | tuple | set):

@@ -14,6 +14,8 @@ from sharding.trace.torch_private import check, core_decompositions, decompositi
 
 aten = torch.ops.aten
 
+_FEW = 16
+
 
 def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     product = _matmul(x, weight.t()) if weight.dim() < 2 or not x.is_floating_point() else project(x, weight)
@@ -176,6 +178,30 @@ def _split(x: Tensor, sizes: Sequence[int], dim: int = 0) -> list[Tensor]:
     return [x.narrow(dim, sum(sizes[:index]), size) for index, size in enumerate(sizes)]
 
 
+def _stack(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
+    """torch's own way joins along a dimension that may be dynamic, or split."""
+    return torch.cat([tensor.unsqueeze(dim) for tensor in tensors], dim)
+
+
+def _repeat(x: Tensor, repeats: Sequence[int]) -> Tensor:
+    x = x[(None,) * (len(repeats) - x.dim())]
+    for dim, count in enumerate(repeats):
+        if not indexing.is_one(count):
+            x = x.unsqueeze(dim).expand(*x.shape[:dim], count, *x.shape[dim:]).flatten(dim, dim + 1)
+    return x.clone()
+
+
+def _scatter_number(x: Tensor, dim: int, index: Tensor, value: Any) -> Any:
+    """A few places in each short row, as in a router: comparing is quicker to compile and to run."""
+    is_last = x.dim() > 0 and dim % x.dim() == x.dim() - 1 and str(index.shape[:-1]) == str(x.shape[:-1])
+    if not is_last or not all(isinstance(it.shape[-1], int) for it in (x, index)) or index.shape[-1] > _FEW:
+        return NotImplemented
+    columns, filler = torch.arange(x.shape[-1]), torch.full((), value, dtype=x.dtype)
+    for at in range(index.shape[-1]):
+        x = torch.where(index[..., at : at + 1] == columns, filler, x)
+    return x.clone()
+
+
 def _filled_like(x: Tensor, fill_value: Any = 0, dtype: torch.dtype | None = None, **_: Any) -> Tensor:
     return torch.full(x.shape, fill_value, dtype=dtype or x.dtype)
 
@@ -213,6 +239,9 @@ _OWN: dict[Op, Callable[..., Any]] = {
     aten.roll.default: indexing.roll,
     aten.constant_pad_nd.default: indexing.crop_before_padding,
     aten.split_with_sizes.default: _split,
+    aten.scatter.value: _scatter_number,
+    aten.stack.default: _stack,
+    aten.repeat.default: _repeat,
     aten.full_like.default: _filled_like,
     aten.empty_like.default: _filled_like,
     aten.fill.Scalar: _filled_like,

@@ -39,6 +39,13 @@ class Scope(NodeList):
     def bind(self, tensor: Tensor, value: Value, is_weight: bool = False) -> None:
         self._held[id(tensor)] = _Held(tensor, value, is_weight=is_weight)
 
+    def add_input(self, tensor: Tensor, value: Value, is_weight: bool = False) -> None:
+        self.inputs.append((tensor, value))
+        self.bind(tensor, value, is_weight)
+
+    def knows(self, tensor: Tensor) -> bool:
+        return id(tensor) in self._held
+
     def bind_view(self, tensor: Tensor, base: Tensor, view: Node) -> None:
         self._held[id(tensor)] = _Held(tensor, view.results[0], self._find(base), view)
 
@@ -84,8 +91,7 @@ class Scope(NodeList):
             self.bind(tensor, value, is_weight=True)
         elif self._outer:
             outside = self._outer._find(tensor)
-            self.inputs.append((tensor, replace(outside.value)))
-            self.bind(*self.inputs[-1], is_weight=outside.is_weight)
+            self.add_input(tensor, replace(outside.value), outside.is_weight)
         else:
             cause = "it reads a tensor that a layer made and did not return"
             raise refusal(cause, current_site(), "return it from the layer")

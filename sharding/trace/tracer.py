@@ -12,6 +12,7 @@ from sharding.errors import ShardcError
 from sharding.ir.graph import Graph, ModelGraph, needed_for
 from sharding.ir.outline import State
 from sharding.ir.site import refusal
+from sharding.trace.declared_state import DeclaredStates, provider
 from sharding.trace.layer_calls import LayerCalls
 from sharding.trace.model_code import blaming_the_model
 from sharding.trace.recorder import Recorder
@@ -31,6 +32,7 @@ class Subject:
     call: Callable[[dict[str, Tensor]], dict[str, Tensor]]  # from inputs to outputs, by name
     shared: tuple[str, ...] = ()  # the inputs that the host gives to any stage that wants them
     states: tuple[State, ...] = ()  # further inputs, by their names, which stay on a device
+    drops_unread: bool = False  # a layer's call takes only what the layer reads, not all that it is passed
 
 
 def trace(subject: Subject, dtype: str) -> ModelGraph:
@@ -65,7 +67,6 @@ def _trace(subject: Subject, dtype: torch.dtype, branch_at: Point | None = None)
 
     with tracing(), ExitStack() as changes:
         weights = changes.enter_context(weights_replaced(subject.module, declare))
-        changes.enter_context(_layers_replaced(subject.layers, LayerCalls(recorder)))
         changes.enter_context(sizes.watching_branches())
         with fakes:
             given = {it.name: blank(it.shape, it.dtype) for it in subject.inputs}
@@ -73,16 +74,25 @@ def _trace(subject: Subject, dtype: torch.dtype, branch_at: Point | None = None)
         inputs = {name: recorder.value_like(tensor) for name, tensor in (given | states).items()}
         for name, tensor in (given | states).items():
             scope.bind(tensor, inputs[name])
+        declared = DeclaredStates(blank)
+        calls = LayerCalls(recorder, declared, [given[name] for name in subject.shared], subject.drops_unread)
+        changes.enter_context(_layers_replaced(subject.layers, calls))
+        changes.callback(provider.reset, provider.set(calls.provide))
         with blaming_the_model(), fakes, recorder:
             results = subject.call(
                 {name: _floats_as(tensor, dtype) for name, tensor in given.items()} | states
             )
             outputs = {name: scope.read(tensor) for name, tensor in results.items()}
+    inputs |= {name: scope.read(tensor) for name, tensor in declared.tensors.items()}
     nodes = needed_for(outputs.values(), scope.nodes)
     read = {*outputs.values(), *(operand for node in nodes for operand in node.operands)}
     used = {name: value for name, tensor in weights.items() if (value := scope.read(tensor)) in read}
     program = Graph((*inputs.values(), *used.values()), nodes, tuple(outputs.values()))
-    return ModelGraph(program, inputs, used, outputs, len(subject.layers), (*subject.shared, *states)), sizes
+    shared, every_state = (
+        (*subject.shared, *states, *declared.states),
+        (*subject.states, *declared.states.values()),
+    )
+    return ModelGraph(program, inputs, used, outputs, len(subject.layers), shared, every_state), sizes
 
 
 def _floats_as(tensor: Tensor, dtype: torch.dtype) -> Tensor:

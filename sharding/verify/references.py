@@ -47,7 +47,11 @@ def expected_of_decoder(
     for number, trial in enumerate(trials):
         own = np.arange(len(tokens)) + number * len(tokens)
         positions = trial.inputs["start"][:, None] + np.arange(trial.inputs["tokens"].shape[1])
-        hidden = {name: values[own[:, None], positions] for name, values in seen.items()}
+        hidden = {
+            name: values[own[:, None], positions]
+            for name, values in seen.items()
+            if values.shape[:2] == rows.shape
+        }
         expected.append(hidden | {"logits": logits[own].numpy()})
     return expected
 

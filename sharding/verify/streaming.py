@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from sharding.theta import Lazy
+from sharding.frontends.protocol import Readable
 from sharding.theta.layout import Array
 from sharding.trace.torch_private import OnDemand
 from sharding.trace.weights import weights_replaced
@@ -18,7 +18,7 @@ def as_torch(array: Array) -> Tensor:
     return torch.from_numpy(array if array.dtype.kind in "iub" else array.astype(np.float32, copy=False))
 
 
-def streamed(model: nn.Module, weights: Mapping[str, Lazy]) -> AbstractContextManager[object]:
+def streamed(model: nn.Module, weights: Mapping[str, Readable]) -> AbstractContextManager[object]:
     """Stand these tensors in for the state-dict entries of their names, and for any tied to those."""
 
     def stand_in(names: list[str], entry: Tensor) -> Tensor:
@@ -27,6 +27,6 @@ def streamed(model: nn.Module, weights: Mapping[str, Lazy]) -> AbstractContextMa
             return entry
         dtype = torch.float32 if entry.is_floating_point() else entry.dtype
         with torch.inference_mode():
-            return OnDemand(stored.shape, dtype, lambda: as_torch(stored.read()))
+            return OnDemand(entry.shape, dtype, lambda: as_torch(stored.read()))
 
     return weights_replaced(model, stand_in)

@@ -89,7 +89,7 @@ class RecurrentFrontEnd(FrontEnd):
     def subject(self):
         with torch.device("meta"):
             model = Recurrent()
-        return decoder_subject(model, list(model.layers), self.outline.states, model)
+        return decoder_subject(model, list(model.layers), self.outline.states, model, has_slots=True)
 
 
 FRONT_END = RecurrentFrontEnd

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
+from sharding.compiler.kernels.executable import Kernel
 from sharding.compiler.kernels.formula import Formula
 from sharding.compiler.kernels.weight_parts import WeightParts
 from sharding.compiler.mlir import Register, Size, Tensor
@@ -24,18 +25,43 @@ class Rows:
 
 
 @dataclass(frozen=True)
-class Scoring:
+class Attending:
+    """The settings of `paged_attention`, and its optional tensors."""
+
     scale: float
     window: int
+    chunk: int
     soft_cap: float
+    value_start: int
+    value_width: int
+    sinks: Tensor | None
+    key_bias: Tensor | None
 
-    def of(self, product: Register, distance: Register) -> Register:
-        """The score of a key that is `distance` (int32) tokens before the query."""
+    def score(self, product: Register, query: Register, key: Register, bias: Register | None) -> Register:
+        """`query` and `key` are int32 positions, of which one may be a vector."""
         score = product * self.scale
         if self.soft_cap:
             score = (score / self.soft_cap).tanh() * self.soft_cap
+        distance = key.like(query) - key if key.lanes else query - key
         # A negative distance is a huge one to an unsigned comparison.
-        return score.where(distance.compare("ult", self.window or 2**31 - 1), LOWEST)
+        is_seen = distance.compare("ult", self.window or 2**31 - 1)
+        if self.chunk:
+            is_seen &= distance.compare("ule", query % self.chunk)
+        return (score if bias is None else score + bias).where(is_seen, LOWEST)
+
+    def bias(self, kernel: Kernel, head: Register, key: Register, lanes: int = 0) -> Register | None:
+        return kernel.buffer(self.key_bias).vector((head, key), lanes) if self.key_bias else None
+
+    def oldest(self, query: Register) -> Register:
+        """The first position that a query sees."""
+        first = query // self.chunk * self.chunk if self.chunk else query.like(0)
+        return (query + 1 - self.window).max(first) if self.window else first
+
+    def before_any_key(self, kernel: Kernel, head: Register) -> list[Register]:
+        """The highest score of a running softmax, and the sum of its shares."""
+        if self.sinks:
+            return [kernel.buffer(self.sinks)[head,], kernel.code.constant(1, "f32")]
+        return [kernel.code.constant(LOWEST, "f32"), kernel.code.constant(0, "f32")]
 
 
 @dataclass(frozen=True)
@@ -78,10 +104,10 @@ class Kernels(Protocol):
     def project_by_expert(self, x: Tensor, chosen: Tensor, weight: WeightParts, shared_by: int) -> Tensor:
         """Row p is x[p // shared_by] by expert chosen[p]. It is undefined where that is negative."""
 
-    def write_cache(self, cache: Tensor, keys: Tensor, values: Tensor, rows: Rows) -> Tensor: ...
+    def write_cache(self, cache: Tensor, planes: Sequence[Tensor], rows: Rows) -> Tensor: ...
 
     def attend(
-        self, queries: Tensor, cache: Tensor, kv_head_of: Tensor, rows: Rows, scoring: Scoring
+        self, queries: Tensor, cache: Tensor, kv_head_of: Tensor, rows: Rows, how: Attending
     ) -> Tensor: ...
 
 

@@ -28,6 +28,10 @@ class WeightParts:
     def of(tensor: Tensor) -> WeightParts:
         return WeightParts({"values": tensor}, tensor.shape)
 
+    @property
+    def outputs(self) -> Size:
+        return self.shape[-1 if self.transposed else -2]
+
     def transpose(self) -> WeightParts:
         return replace(self, transposed=not self.transposed)
 
@@ -78,5 +82,8 @@ class WeightParts:
         if self.quantization:
             values = code.generate(self.shape, "f32", lambda *indices: self.at(indices))
         if self.transposed:
-            values = code.einsum("ab->ba", [values], self.shape[::-1], values.element, lambda _, value: value)
+            shape, experts = (*self.shape[:-2], self.shape[-1], self.shape[-2]), "e" * (len(self.shape) - 2)
+            values = code.einsum(
+                f"{experts}ab->{experts}ba", [values], shape, values.element, lambda _, value: value
+            )
         return values

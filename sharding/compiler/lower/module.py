@@ -164,8 +164,7 @@ class _Module:
             self._imports.add(op.name)
         if lowered := shortcut(function, node) or fuse(function, node):
             return [lowered]
-        if op in LOWERINGS:
-            made = LOWERINGS[op](function, node)
+        if op in LOWERINGS and (made := LOWERINGS[op](function, node)):
             return [made] if isinstance(made, Tensor) else made
         results, definition = lower_with_torch(function, node, f"operator{len(self._functions)}")
         self._functions.append(definition)

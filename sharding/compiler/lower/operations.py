@@ -1,29 +1,32 @@
 """The operators that shardc lowers itself: those on weights and state, reshapes and collectives."""
 
 from collections.abc import Callable
+from dataclasses import fields
 
 import torch
 
-from sharding.compiler import mlir
-from sharding.compiler.kernels import slots
-from sharding.compiler.kernels.interface import Rows, Scoring
+from sharding.compiler.kernels import recurrent, selection
+from sharding.compiler.kernels.interface import Attending, Rows
 from sharding.compiler.kernels.weight_parts import WeightParts
 from sharding.compiler.lower.calls import VIEW
 from sharding.compiler.lower.function import Function, Lowered, element_of
 from sharding.compiler.mlir import ON_THE_DEVICE, Code, Tensor
 from sharding.ir.graph import ALL_GATHER, ALL_REDUCE, Constant, Node, Op, Value
 from sharding.trace.ops import (
-    mix_experts,
+    causal_convolution,
     multiply_batches,
     paged_attention,
     project,
+    project_by_expert,
     read_slots,
+    scan,
     write_cache,
     write_slots,
 )
 
 aten = torch.ops.aten
 
+_FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 _UNLESS_RESIZED = {aten.view.default, aten.clone.default, aten.slice.Tensor, aten.expand.default}
 
 
@@ -38,8 +41,10 @@ def shortcut(function: Function, node: Node) -> Lowered | None:
     if node.op is aten._to_copy.default:
         widens = is_weight and source.dtype.is_floating_point and result.dtype == torch.float32
         return lowered if widens or source.dtype == result.dtype else None
-    if node.op is aten.permute.default and isinstance(lowered, WeightParts) and len(source.shape) == 2:
-        return lowered.transpose() if node.arguments["dims"][0] % 2 else lowered
+    if node.op is aten.permute.default and isinstance(lowered, WeightParts) and len(source.shape) in (2, 3):
+        *experts, rows, columns = range(len(source.shape))
+        order = [dim % len(source.shape) for dim in node.arguments["dims"]]
+        return lowered.transpose() if order == [*experts, columns, rows] else None
     return None
 
 
@@ -82,48 +87,72 @@ def _multiply_batches(function: Function, node: Node) -> Tensor:
     return _result_like(function, node, function.kernels.multiply_batches(left, right))
 
 
-def _mix_experts(function: Function, node: Node) -> Tensor:
-    code, kernels, chosen = function.code, function.kernels, function.tensor(node.arguments["chosen"])
-    x, shares = (_as_rows(function, node.arguments[name]) for name in ("x", "shares"))
-    gate, up, down = (function.weight(node.arguments[name]) for name in ("gate", "up", "down"))
-    choices = code.reshape(chosen, (code.product(chosen.shape),))
-    halves = [kernels.project_by_expert(x, choices, it, mlir.static(chosen.shape[-1])) for it in (gate, up)]
-    inner = code.map(halves, "f32", lambda gate, up: gate * up / ((gate * -1).exp() + 1))
-    outer = code.reshape(kernels.project_by_expert(inner, choices, down, 1), (*shares.shape, x.shape[1]))
-
-    def add(
-        _: object, value: mlir.Register, expert: mlir.Register, share: mlir.Register, total: mlir.Register
-    ) -> mlir.Register:
-        return total + (value * share).where(expert.compare("sge", 0), 0)
-
-    operands = [outer, code.reshape(chosen, shares.shape), shares]
-    return _result_like(function, node, code.einsum("mcn,mc,mc->mn", operands, x.shape, "f32", add))
+def _project_by_expert(function: Function, node: Node) -> Tensor:
+    code, (x, chosen, experts) = function.code, node.operands
+    weight, choices = function.weight(experts), function.tensor(chosen)
+    if weight.transposed and weight.quantization:
+        weight = WeightParts.of(weight.as_tensor())
+    flat = code.reshape(choices, (code.product(choices.shape),))
+    product = function.kernels.project_by_expert(
+        _as_rows(function, x), flat, weight, chosen.shape[-1] // x.shape[-2]
+    )
+    return _result_like(function, node, product)
 
 
 def _tensors(function: Function, node: Node, *names: str) -> list[Tensor]:
     return [function.tensor(node.arguments[name]) for name in names]
 
 
+def _optional(function: Function, node: Node, name: str) -> Tensor | None:
+    return function.tensor(node.arguments[name]) if node.arguments[name] else None
+
+
 def _write_cache(function: Function, node: Node) -> Tensor:
-    cache, keys, values, *rows = _tensors(
-        function, node, "cache", "keys", "values", "start", "count", "page_table"
-    )
-    return function.kernels.write_cache(cache, keys, values, Rows(*rows))
+    cache, *planes, start, count, page_table = map(function.tensor, node.operands)
+    return function.kernels.write_cache(cache, planes, Rows(start, count, page_table))
 
 
 def _attend(function: Function, node: Node) -> Tensor:
     queries, cache, kv_head_of = _tensors(function, node, "queries", "cache", "kv_head_of")
     rows = Rows(*_tensors(function, node, "start", "count", "page_table"))
-    scoring = Scoring(*(node.arguments[name] for name in ("scale", "window", "soft_cap")))
-    return function.kernels.attend(queries, cache, kv_head_of, rows, scoring)
+    tensors = {name: _optional(function, node, name) for name in ("sinks", "key_bias")}
+    given = {**node.arguments, **tensors}
+    how = Attending(*(given[field.name] for field in fields(Attending)))
+    return function.kernels.attend(queries, cache, kv_head_of, rows, how)
 
 
 def _read_slots(function: Function, node: Node) -> list[Tensor]:
-    return slots.read(function.kernels, *_tensors(function, node, "state", "slots", "start"))
+    return recurrent.read_slots(function.kernels, *map(function.tensor, node.operands))
 
 
 def _write_slots(function: Function, node: Node) -> Tensor:
-    return slots.write(function.kernels, *_tensors(function, node, "state", "slots", "values"))
+    return recurrent.write_slots(function.kernels, *map(function.tensor, node.operands))
+
+
+def _convolve(function: Function, node: Node) -> list[Tensor]:
+    x, weight, tail, count = map(function.tensor, node.operands)
+    return recurrent.convolve(
+        function.kernels, x, WeightParts.of(weight).transpose().as_tensor(), tail, count
+    )
+
+
+def _scan(function: Function, node: Node) -> list[Tensor]:
+    values, queries, keys, decay, memory, count = _tensors(
+        function, node, "values", "queries", "keys", "decay", "memory", "count"
+    )
+    beta = _optional(function, node, "beta")
+    return recurrent.scan(function.kernels, values, queries, keys, decay, beta, memory, count)
+
+
+def _largest(function: Function, node: Node) -> list[Tensor] | None:
+    source, count, dim, is_largest, _ = node.arguments.values()
+    is_usual = is_largest and len(source.shape) > 1 and dim % len(source.shape) == len(source.shape) - 1
+    if not (is_usual and source.dtype in _FLOATS and isinstance(source.shape[-1], int)):
+        return None
+    if not isinstance(count, int) or not 0 < count <= selection.MOST_PICKS:
+        return None
+    values, columns = selection.largest(function.kernels, function.tensor(source), count)
+    return [values, function.code.map([columns], "i64", lambda column: column.cast("extsi", "i64"))]
 
 
 def _collective(function: Function, node: Node) -> Tensor:
@@ -139,10 +168,14 @@ def _view(function: Function, node: Node) -> Tensor:
     return function.code.reshape(function.tensor(node.operands[0]), function.shape(node.results[0]))
 
 
-LOWERINGS: dict[Op, Callable[[Function, Node], Tensor | list[Tensor]]] = {
+# One that gives None leaves the node to IREE.
+LOWERINGS: dict[Op, Callable[[Function, Node], Tensor | list[Tensor] | None]] = {
+    aten.topk.default: _largest,
     project: _project,
     multiply_batches: _multiply_batches,
-    mix_experts: _mix_experts,
+    project_by_expert: _project_by_expert,
+    causal_convolution: _convolve,
+    scan: _scan,
     write_cache: _write_cache,
     paged_attention: _attend,
     read_slots: _read_slots,

@@ -33,6 +33,19 @@ class CachedAttention(nn.Module):
     ) -> tuple[Tensor, Tensor]:
         cache = ops.write_cache(cache, keys, values, start, count, page_table)
         attended = ops.paged_attention(
-            queries, cache, start, count, page_table, self.kv_head_of, self.scale, self.window, self.soft_cap
+            queries,
+            cache,
+            start,
+            count,
+            page_table,
+            self.kv_head_of,
+            self.scale,
+            self.window,
+            0,
+            self.soft_cap,
+            0,
+            values.shape[-1],
+            None,
+            None,
         )
         return attended.flatten(-2), cache

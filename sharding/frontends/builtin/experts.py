@@ -25,8 +25,11 @@ class StackedExperts(nn.Module):
         self.down_proj = Stack(experts, width, hidden)
 
     def forward(self, x: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
-        gate, up, down = self.gate_proj.weight, self.up_proj.weight, self.down_proj.weight
-        return ops.mix_experts(x, chosen, shares, gate, up, down)
+        gate, up = (
+            ops.project_by_expert(x[..., None, :], chosen, it.weight) for it in (self.gate_proj, self.up_proj)
+        )
+        each = ops.project_by_expert(functional.silu(gate) * up, chosen, self.down_proj.weight)
+        return (each.float() * shares[..., None]).sum(-2).to(x.dtype)
 
 
 class Mixture(nn.Module):

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING
 
@@ -12,12 +14,17 @@ from sharding.config import Config
 from sharding.frontends.builtin.binding import outline_family
 from sharding.frontends.builtin.settings import READERS, Settings, read_settings
 from sharding.frontends.differences import setting_differences
-from sharding.frontends.protocol import FrontEnd
+from sharding.frontends.pooling import Pooling, read_pooling
+from sharding.frontends.protocol import FrontEnd, Reference
 from sharding.ir.outline import Outline
 from sharding.theta import Theta
 
 if TYPE_CHECKING:
     from sharding.trace.tracer import Subject
+
+
+_HEAD_OF_CLASS = re.compile(r"For[A-Z]\w*$")
+_DECODER_HEADS = ("ForCausalLM", "ForConditionalGeneration")
 
 
 class BuiltIn(FrontEnd):
@@ -26,7 +33,12 @@ class BuiltIn(FrontEnd):
 
     @staticmethod
     def takes(config: Config, theta: Theta) -> bool:
-        return str(theta.config.get("model_type")) in READERS
+        """Unless config.json names a head that the family lacks. Without a family, it explains best."""
+        family, classes = theta.config.get("model_type"), theta.config.get("architectures")
+        if not isinstance(family, str):
+            return True
+        head = _HEAD_OF_CLASS.search(str(classes[0])) if classes and isinstance(classes, list) else None
+        return family in READERS and (not head or (family != "bert" and head[0] in _DECODER_HEADS))
 
     @staticmethod
     def differences(manifest: Manifest, theta: Theta) -> Iterator[str]:
@@ -49,13 +61,24 @@ class BuiltIn(FrontEnd):
 
     @cached_property
     def outline(self) -> Outline:
-        return outline_family(self.theta, self._settings)
+        outline = outline_family(self.theta, self._settings)
+        return self._pooling.added_to(outline) if self._pooling else outline
+
+    @cached_property
+    def _pooling(self) -> Pooling | None:
+        return read_pooling(self.theta.checkpoint) if self._settings.kind == "encoder" else None
 
     @cached_property
     def subject(self) -> Subject:
         from sharding.frontends.builtin.build import family_subject
 
-        return family_subject(self._settings, self.outline.states)
+        subject = family_subject(self._settings, self.outline.states)
+        return replace(subject, call=self._pooling.after(subject.call)) if self._pooling else subject
+
+    def transformers_reference(self) -> Reference:
+        from sharding.frontends.transformers.reference import pretrained_reference
+
+        return pretrained_reference(self.theta, self._settings.kind)
 
 
 def _tie(weights: Weights, name: str) -> str:

@@ -80,7 +80,11 @@ def spell_rule(placed: PlacedWeight) -> str:
     if rule.split is None:
         return f'"{rule.pattern}": replicate'
     parts = rule.parts if isinstance(rule.parts, int) else f"[{', '.join(map(str, rule.parts))}]"
-    given = {"unit": rule.unit, "parts": parts, "follow": rule.follow}
+    given = {
+        "unit": list(rule.unit) if isinstance(rule.unit, tuple) else rule.unit,
+        "parts": parts,
+        "follow": rule.follow,
+    }
     options = "".join(f", {key}: {value}" for key, value in given.items() if value not in (1, None))
     return f'"{rule.pattern}": {{split: {rule.split}{options}}}'
 

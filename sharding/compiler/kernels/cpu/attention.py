@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from sharding.compiler.kernels.buffer import Buffer
 from sharding.compiler.kernels.cpu.vectors import VectorUnit, add_products, sum_each
 from sharding.compiler.kernels.executable import Kernel
-from sharding.compiler.kernels.interface import LOWEST, Scoring
-from sharding.compiler.mlir import Register
+from sharding.compiler.kernels.interface import Attending
+from sharding.compiler.mlir import Register, Size, static
 from sharding.ir.paging import PAGE_SIZE
 
-KEYS, VALUES = 0, 1
+KEYS = 0  # their plane
 FEW_QUERIES = 3  # up to this many, filling the lanes with queries would waste more than it saves
 TILE_ELEMENTS = 6144  # of the queries, and again of their results: 48 of the 64 KiB that the stack may hold
 
@@ -29,8 +29,8 @@ class Attention:
 
     kernel: Kernel
     unit: VectorUnit
-    scoring: Scoring
-    head_dim: int
+    how: Attending
+    head_dim: int  # of a query
     tile: int  # how many tokens
     queries: Buffer
     cache: Buffer
@@ -49,15 +49,17 @@ class Attention:
             self._one_query(token)
         with code.when((last - first).compare("ugt", FEW_QUERIES)):
             self._many_queries(first, last)
-        with code.each(last, end) as token, code.each(0, self.head_dim) as dim:
+        with code.each(last, end) as token, code.each(0, self.how.value_width) as dim:
             self.result[self.row, token, self.head, dim] = code.constant(0, "f32")
 
     def _pages(self, first: Register, last: Register) -> tuple[Register | int, Register]:
         """The row's pages that the tokens from `first` to before `last` can see."""
-        oldest = (
-            (self.start + first + 1 - self.scoring.window).max(0) // PAGE_SIZE if self.scoring.window else 0
-        )
-        return oldest, (self.start + last + (PAGE_SIZE - 1)) // PAGE_SIZE
+        return self.how.oldest(self.start + first) // PAGE_SIZE, (
+            self.start + last + (PAGE_SIZE - 1)
+        ) // PAGE_SIZE
+
+    def _value_at(self, page: Register, slot: Register, dim: Register) -> tuple[Size, ...]:
+        return page, static(self.cache.shape[1]) - 1, self.kv_head, slot, dim + self.how.value_start
 
     def _counting_from(self, first: Register, lanes: int) -> Register:
         return self.kernel.code.constant(range(lanes), f"vector<{lanes}xi32>") + first.cast(
@@ -66,15 +68,16 @@ class Attention:
 
     def _one_query(self, token: Register) -> None:
         """The lanes run along the head's dimension."""
-        code, lanes = self.kernel.code, math.gcd(self.unit.lanes, self.head_dim)
-        vectors = self.head_dim // lanes
+        code, width = self.kernel.code, self.how.value_width
+        lanes = math.gcd(self.unit.lanes, self.head_dim, width)
+        vectors = width // lanes
         span = max(count for count in range(1, 9) if vectors % count == 0) * lanes
         mixed, shares_at = (
-            self.kernel.scratch([self.head_dim], "f32"),
+            self.kernel.scratch([width], "f32"),
             self.kernel.scratch([PAGE_SIZE], "f32"),
         )
         zero = code.constant(0, f"vector<{lanes}xf32>")
-        with code.each(0, self.head_dim, lanes) as dim:
+        with code.each(0, width, lanes) as dim:
             mixed[dim,] = zero
 
         def add_page(turn: Register, running: list[Register]) -> list[Register]:
@@ -82,7 +85,7 @@ class Attention:
             with code.each(0, PAGE_SIZE, 8) as slot:
 
                 def add_dims(dim: Register, sums: list[Register]) -> list[Register]:
-                    self.cache.prefetch((page, VALUES, self.kv_head, slot, dim * 8))
+                    self.cache.prefetch(self._value_at(page, slot, dim * 8))
                     keys = [
                         self.cache.vector((page, KEYS, self.kv_head, slot + at, dim), lanes)
                         for at in range(8)
@@ -93,18 +96,17 @@ class Attention:
 
                 shares_at[slot,] = sum_each(code.loop(0, self.head_dim, lanes, add_dims, [zero] * 8))
             slots = self._counting_from(turn * PAGE_SIZE, PAGE_SIZE)
-            distance = slots.like((self.start + token).cast("index_cast", "i32")) - slots
-            scores = self.scoring.of(shares_at.vector([0], PAGE_SIZE), distance)
+            position = (self.start + token).cast("index_cast", "i32")
+            bias = self.how.bias(self.kernel, self.head, turn * PAGE_SIZE, PAGE_SIZE)
+            scores = self.how.score(shares_at.vector([0], PAGE_SIZE), position, slots, bias)
             highest = running[0].max(scores.reduce("maxnumf"))
             shares, fading = (scores - highest).exp(), (running[0] - highest).exp()
             shares_at[0,] = shares
-            with code.each(0, self.head_dim, span) as begin:
+            with code.each(0, width, span) as begin:
                 dims = [begin + step for step in range(0, span, lanes)]
 
                 def add_slot(slot: Register, sums: list[Register]) -> list[Register]:
-                    values = [
-                        self.cache.vector((page, VALUES, self.kv_head, slot, dim), lanes) for dim in dims
-                    ]
+                    values = [self.cache.vector(self._value_at(page, slot, dim), lanes) for dim in dims]
                     return add_products([shares_at[slot,]], values, sums)
 
                 faded = [mixed.vector([dim], lanes) * fading for dim in dims]
@@ -112,20 +114,20 @@ class Attention:
                     mixed[dim,] = total
             return [highest, running[1] * fading + shares.reduce("add")]
 
-        nothing = [code.constant(LOWEST, "f32"), code.constant(0, "f32")]
+        nothing = self.how.before_any_key(self.kernel, self.head)
         _, total = code.loop(*self._pages(token, token + 1), 1, add_page, nothing)
-        with code.each(0, self.head_dim, lanes) as dim:
+        with code.each(0, width, lanes) as dim:
             self.result[self.row, token, self.head, dim] = mixed.vector([dim], lanes) / total
 
     def _many_queries(self, first: Register, last: Register) -> None:
         """The lanes run along the queries, so nothing is summed across them."""
-        code, tile = self.kernel.code, self.tile
-        asked, mixed = (self.kernel.scratch([self.head_dim, tile], "f32") for _ in range(2))
+        code, tile, width = self.kernel.code, self.tile, self.how.value_width
+        asked, mixed = (self.kernel.scratch([size, tile], "f32") for size in (self.head_dim, width))
         shares_at = self.kernel.scratch([PAGE_SIZE, tile], "f32")
-        zero, depth = code.constant(0, f"vector<{tile}xf32>"), math.gcd(4, self.head_dim)
+        zero, depth = code.constant(0, f"vector<{tile}xf32>"), math.gcd(4, width)
         with code.each(0, tile) as lane, code.each(0, self.head_dim) as dim:
             asked[dim, lane] = self.queries[self.row, (first + lane).min(last - 1), self.head, dim]
-        with code.each(0, self.head_dim) as dim:
+        with code.each(0, width) as dim:
             mixed[dim, 0] = zero
         positions = self._counting_from(self.start + first, tile)
 
@@ -144,8 +146,11 @@ class Attention:
                     shares_at[slot, 0] = total
 
             def score(slot: Register, highest: list[Register]) -> Sequence[Register]:
-                distance = positions - (turn * PAGE_SIZE + slot).cast("index_cast", "i32")
-                shares_at[slot, 0] = scores = self.scoring.of(shares_at.vector((slot, 0), tile), distance)
+                key, products = turn * PAGE_SIZE + slot, shares_at.vector((slot, 0), tile)
+                bias = self.how.bias(self.kernel, self.head, key)
+                shares_at[slot, 0] = scores = self.how.score(
+                    products, positions, key.cast("index_cast", "i32"), bias
+                )
                 return [highest[0].max(scores)]
 
             (highest,) = code.loop(0, PAGE_SIZE, 1, score, running[:1])
@@ -156,11 +161,11 @@ class Attention:
                 return [total[0] + shares]
 
             (total,) = code.loop(0, PAGE_SIZE, 1, share, [running[1] * fading])
-            with code.each(0, self.head_dim, depth) as begin:
+            with code.each(0, width, depth) as begin:
                 dims = [begin + step for step in range(depth)]
 
                 def add_slot(slot: Register, sums: list[Register]) -> list[Register]:
-                    values = (self.cache[page, VALUES, self.kv_head, slot, dim] for dim in dims)
+                    values = (self.cache[self._value_at(page, slot, dim)] for dim in dims)
                     return add_products(values, [shares_at.vector((slot, 0), tile)], sums)
 
                 faded = [mixed.vector((dim, 0), tile) * fading for dim in dims]
@@ -168,8 +173,9 @@ class Attention:
                     mixed[dim, 0] = mix
             return [highest, total]
 
-        _, total = code.loop(*self._pages(first, last), 1, add_page, [zero + LOWEST, zero])
-        with code.each(0, self.head_dim) as dim:
+        nothing = [zero + it for it in self.how.before_any_key(self.kernel, self.head)]
+        _, total = code.loop(*self._pages(first, last), 1, add_page, nothing)
+        with code.each(0, width) as dim:
             mixed[dim, 0] = mixed.vector((dim, 0), tile) / total
-        with code.each(first, last) as token, code.each(0, self.head_dim) as dim:
+        with code.each(first, last) as token, code.each(0, width) as dim:
             self.result[self.row, token, self.head, dim] = mixed[dim, token - first]

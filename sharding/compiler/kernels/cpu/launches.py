@@ -7,7 +7,7 @@ from sharding.compiler.kernels.cpu.products import Product, block_size, panel_wi
 from sharding.compiler.kernels.cpu.vectors import VectorUnit
 from sharding.compiler.kernels.executable import Executables, Kernel, blocks
 from sharding.compiler.kernels.formula import Formula, Place, Reader
-from sharding.compiler.kernels.interface import Rows, Scoring, Task, multiply_with_linalg
+from sharding.compiler.kernels.interface import Attending, Rows, Task, multiply_with_linalg
 from sharding.compiler.kernels.weight_parts import WeightParts
 from sharding.compiler.mlir import Register, Size, Tensor, static
 from sharding.ir.paging import PAGE_SIZE
@@ -55,7 +55,7 @@ class CpuKernels:
 
     def project(self, x: Tensor, weight: WeightParts) -> Tensor:
         kernel, caller = Kernel(), x.code
-        outputs = weight.shape[1 if weight.transposed else 0]
+        outputs = weight.outputs
         result = caller.fresh_tensor((x.shape[0], outputs), "f32")
         if (
             weight.quantization is None
@@ -77,7 +77,7 @@ class CpuKernels:
 
     def project_by_expert(self, x: Tensor, chosen: Tensor, weight: WeightParts, shared_by: int) -> Tensor:
         """A workgroup gathers the rows that chose its expert, so an expert that none chose is never read."""
-        kernel, (experts, outputs, _) = Kernel(), weight.shape
+        kernel, experts, outputs = Kernel(), weight.shape[0], weight.outputs
         code, expert, choices = kernel.code, kernel.workgroup(1), kernel.buffer(chosen)
         result = x.code.fresh_tensor((chosen.shape[0], outputs), "f32")
         product = self._product(kernel, weight, (expert,), x, result)
@@ -108,31 +108,31 @@ class CpuKernels:
     def _workgroups(self, outputs: Size, weight: WeightParts) -> int:
         return max(1, static(outputs) // block_size(weight, self._unit))
 
-    def write_cache(self, cache: Tensor, keys: Tensor, values: Tensor, rows: Rows) -> Tensor:
-        kernel, (batch, length, heads, head_dim) = Kernel(), keys.shape
+    def write_cache(self, cache: Tensor, planes: Sequence[Tensor], rows: Rows) -> Tensor:
+        kernel, (batch, length, heads, head_dim) = Kernel(), planes[0].shape
         code, row, first = kernel.code, kernel.workgroup(1), kernel.workgroup(0) * PAGE_SIZE
         start, count = _of_row(kernel, row, [rows.start, rows.count])
         with code.each(first, (first + PAGE_SIZE).min(count)) as token, code.each(0, heads) as head:
             page = kernel.buffer(rows.page_table)[row, (start + token) // PAGE_SIZE].to_index()
-            for half, source in enumerate((keys, values)):
+            for plane, source in enumerate(planes):
                 stored = kernel.buffer(source).vector((row, token, head, 0), static(head_dim))
-                kernel.buffer(cache)[page, half, head, (start + token) % PAGE_SIZE, 0] = stored
+                kernel.buffer(cache)[page, plane, head, (start + token) % PAGE_SIZE, 0] = stored
         return self._executables.launch(
             "write_cache", kernel, (blocks(length, PAGE_SIZE), batch), cache, in_place=True
         )
 
     def attend(
-        self, queries: Tensor, cache: Tensor, kv_head_of: Tensor, rows: Rows, scoring: Scoring
+        self, queries: Tensor, cache: Tensor, kv_head_of: Tensor, rows: Rows, how: Attending
     ) -> Tensor:
         kernel, (batch, length, heads, head_dim) = Kernel(), queries.shape
-        tile = queries_per_tile(self._unit, static(head_dim))
+        tile = queries_per_tile(self._unit, max(static(head_dim), how.value_width))
         row, head = kernel.workgroup(2), kernel.workgroup(1)
-        result = queries.code.fresh_tensor(queries.shape, queries.element)
+        result = queries.code.fresh_tensor((batch, length, heads, how.value_width), queries.element)
         start, count = _of_row(kernel, row, [rows.start, rows.count])
         attention = Attention(
             kernel,
             self._unit,
-            scoring,
+            how,
             static(head_dim),
             tile,
             queries=kernel.buffer(queries),

@@ -55,7 +55,7 @@ class Product:
 
     @property
     def _outputs(self) -> int:
-        return static(self.weight.shape[-1 if self.weight.transposed else -2])
+        return static(self.weight.outputs)
 
     @property
     def _lanes(self) -> int:
@@ -173,8 +173,8 @@ class Product:
             values.prefetch((*row, start + ahead))
 
     def _run(self, at: Register, output: Register, count: int) -> Register:
-        self._prefetch([at + ROWS_AHEAD], output, count)
-        return self.parts["values"].vector((at, output), count)
+        self._prefetch([*self.expert, at + ROWS_AHEAD], output, count)
+        return self.parts["values"].vector((*self.expert, at, output), count)
 
     def _column(self, rows: Sequence[Register], at: Register) -> Register:
         return self.kernel.code.vector([self.weight.at((*self.expert, row, at), self.parts) for row in rows])

@@ -5,9 +5,9 @@ from contextlib import contextmanager
 
 from sharding.compiler.kernels.executable import Executables, Kernel, blocks
 from sharding.compiler.kernels.formula import Formula, Place, Reader
-from sharding.compiler.kernels.interface import LOWEST, Rows, Scoring, Task, multiply_with_linalg
+from sharding.compiler.kernels.interface import Attending, Rows, Task, multiply_with_linalg
 from sharding.compiler.kernels.weight_parts import WeightParts
-from sharding.compiler.mlir import Register, Size, Tensor
+from sharding.compiler.mlir import Register, Size, Tensor, static
 from sharding.ir.paging import PAGE_SIZE
 
 THREADS = 64  # of a workgroup
@@ -47,7 +47,7 @@ class GpuKernels:
         return self._executables.launch_many(task.label, kernel, grid, task.results, task.updated)
 
     def project(self, x: Tensor, weight: WeightParts) -> Tensor:
-        shape = (x.shape[0], weight.shape[1 if weight.transposed else 0])
+        shape = (x.shape[0], weight.outputs)
         if weight.quantization or not self._has_tuned_products:
             return self._fill(
                 "project", x, shape, lambda kernel, row, output: _dot(kernel, x, row, weight, [output])
@@ -70,32 +70,32 @@ class GpuKernels:
             expert = kernel.buffer(chosen)[choice,].max(0).to_index()
             return _dot(kernel, x, choice // shared_by, weight, [expert, output])
 
-        return self._fill("experts", x, (chosen.shape[0], weight.shape[1]), product)
+        return self._fill("experts", x, (chosen.shape[0], weight.outputs), product)
 
-    def write_cache(self, cache: Tensor, keys: Tensor, values: Tensor, rows: Rows) -> Tensor:
-        kernel = _new_kernel(cache)
+    def write_cache(self, cache: Tensor, planes: Sequence[Tensor], rows: Rows) -> Tensor:
+        kernel, keys = _new_kernel(cache), planes[0]
         with _each_element(kernel, keys.shape) as (row, token, head, dim):
             position, is_real = _position(kernel, rows, row, token)
             with kernel.code.when(is_real):
                 page = kernel.buffer(rows.page_table)[row, position // PAGE_SIZE].to_index()
-                for half, source in enumerate((keys, values)):
+                for plane, source in enumerate(planes):
                     stored = kernel.buffer(source)[row, token, head, dim]
-                    kernel.buffer(cache)[page, half, head, position % PAGE_SIZE, dim] = stored
+                    kernel.buffer(cache)[page, plane, head, position % PAGE_SIZE, dim] = stored
         return self._executables.launch("write_cache", kernel, _grid(keys, keys.shape), cache, in_place=True)
 
     def attend(
-        self, queries: Tensor, cache: Tensor, kv_head_of: Tensor, rows: Rows, scoring: Scoring
+        self, queries: Tensor, cache: Tensor, kv_head_of: Tensor, rows: Rows, how: Attending
     ) -> Tensor:
         """First every score that the page table allows for, then the values with a running softmax."""
         batch, length, heads, head_dim = queries.shape
         pairs = (batch, length, heads, queries.code.product([rows.page_table.shape[1], PAGE_SIZE]))
 
         def held(
-            kernel: Kernel, half: int, row: Register, head: Register, key: Register, dim: Register
+            kernel: Kernel, plane: int, row: Register, head: Register, key: Register, dim: Register
         ) -> Register:
             page = kernel.buffer(rows.page_table)[row, key // PAGE_SIZE].to_index()
             return kernel.buffer(cache)[
-                page, half, kernel.buffer(kv_head_of)[head,].to_index(), key % PAGE_SIZE, dim
+                page, plane, kernel.buffer(kv_head_of)[head,].to_index(), key % PAGE_SIZE, dim
             ]
 
         def score(kernel: Kernel, row: Register, token: Register, head: Register, key: Register) -> Register:
@@ -103,24 +103,31 @@ class GpuKernels:
             product = kernel.code.sum(
                 head_dim, lambda dim: asked[row, token, head, dim] * held(kernel, 0, row, head, key, dim)
             )
-            return scoring.of(product, (position - key).cast("index_cast", "i32"))
+            return how.score(
+                product,
+                position.cast("index_cast", "i32"),
+                key.cast("index_cast", "i32"),
+                how.bias(kernel, head, key),
+            )
 
         def mix(kernel: Kernel, row: Register, token: Register, head: Register, dim: Register) -> Register:
             def add_key(key: Register, running: list[Register]) -> list[Register]:
                 own = kernel.buffer(scores)[row, token, head, key]
                 highest = running[0].max(own)
                 share, fading = (own - highest).exp(), (running[0] - highest).exp()
-                value = held(kernel, 1, row, head, key, dim)
+                value = held(kernel, static(cache.shape[1]) - 1, row, head, key, dim + how.value_start)
                 return [highest, running[1] * fading + share, running[2] * fading + share * value]
 
             position, is_real = _position(kernel, rows, row, token)
-            oldest = (position + 1 - scoring.window).max(0) if scoring.window else 0
-            nothing = [kernel.code.constant(start, "f32") for start in (LOWEST, 0, 0)]
+            oldest, nothing = (
+                how.oldest(position),
+                [*how.before_any_key(kernel, head), kernel.code.constant(0, "f32")],
+            )
             _, total, mixed = kernel.code.loop(oldest, (position + 1).where(is_real, 0), 1, add_key, nothing)
             return (mixed / total).where(is_real, 0)
 
         scores = self._fill("score", queries, pairs, score)
-        return self._fill("mix", queries, queries.shape, mix, queries.element)
+        return self._fill("mix", queries, (batch, length, heads, how.value_width), mix, queries.element)
 
     def _fill(
         self,
@@ -168,7 +175,7 @@ def _dot(
 
     def term(at: Register) -> Register:
         return kernel.buffer(x)[row, at] * weight.at(
-            [at, *output] if weight.transposed else [*output, at], parts
+            [*output[:-1], at, output[-1]] if weight.transposed else [*output, at], parts
         )
 
     return kernel.code.sum(x.shape[1], term)

@@ -6,7 +6,7 @@ from typing import Literal
 import torch
 
 from sharding.ir.graph import Node, Op, Value
-from sharding.trace.ops import look_up, mix_experts, multiply_batches, project
+from sharding.trace.ops import causal_convolution, look_up, multiply_batches, project, project_by_expert, scan
 
 aten = torch.ops.aten
 
@@ -53,6 +53,20 @@ def _project(node: Node) -> Fates:
     return {"weight": [last, SUMMED], "x": [*range(last), SUMMED]}
 
 
+def _project_by_expert(node: Node) -> Fates:
+    last = _rank(node) - 1
+    return {"weight": [None, last, SUMMED], "x": [*[None] * last, SUMMED]}
+
+
+def _scan(node: Node) -> Fates:
+    """The heads are dimension 2 of every operand and result."""
+    tensors = {name: it for name, it in node.arguments.items() if isinstance(it, Value)}
+    return {
+        name: [2 if dim == 2 and size != 1 else None for dim, size in enumerate(it.shape)]
+        for name, it in tensors.items()
+    }
+
+
 def _multiply_batches(node: Node) -> Fates:
     *batch, rows, columns = range(_rank(node))
     inner = SUMMED if node.results[0].dtype.is_floating_point else None
@@ -80,9 +94,7 @@ _RULES: dict[Op, Callable[[Node], Fates]] = {
     project: _project,
     multiply_batches: _multiply_batches,
     look_up: lambda node: {"weight": [None, _rank(node) - 1], "rows": [*range(_rank(node) - 1)]},
-    mix_experts: lambda _: {
-        "down": [None, None, SUMMED],
-        "gate": [None, SUMMED, None],
-        "up": [None, SUMMED, None],
-    },
+    project_by_expert: _project_by_expert,
+    causal_convolution: lambda _: {"weight": [2, None], "x": [None, None, 2], "tail": [None, None, 2]},
+    scan: _scan,
 }

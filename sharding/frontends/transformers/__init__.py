@@ -1,0 +1,1 @@
+"""Any model that transformers can run, traced from transformers' own modelling code."""

@@ -1,0 +1,141 @@
+"""transformers' model with shardc's attention, experts and recurrences in it, ready to be traced."""
+
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import Any
+
+import transformers
+from torch import Tensor, nn
+
+from sharding.errors import InputError
+from sharding.frontends.decoders import decoder_subject, last_position
+from sharding.frontends.transformers import library, quirks, recurrent, rotary
+from sharding.frontends.transformers.attention import KeepsAllTokens, KeepsLatent, attend, describe_mask
+from sharding.frontends.transformers.building import build_model, generates, repeated_layers
+from sharding.frontends.transformers.conversion import Recipes, find_recipes
+from sharding.frontends.transformers.encoders import encoder_subject
+from sharding.frontends.transformers.experts import hold_as_stored, mix_experts
+from sharding.frontends.transformers.step import Step, current_step
+from sharding.frontends.transformers.survey import Recipe
+from sharding.theta import Theta
+from sharding.trace.layer_number import LayerNumber
+from sharding.trace.model_code import blaming_the_model
+from sharding.trace.tracer import Subject
+
+_NAME = "shardc"
+_LAYER_NUMBERS = ("layer_idx", "layer_id", "layer_number")
+
+transformers.AttentionInterface.register(_NAME, attend)
+transformers.AttentionMaskInterface.register(_NAME, describe_mask)
+library.ALL_EXPERTS_FUNCTIONS.register(_NAME, mix_experts)
+
+
+@dataclass(frozen=True)
+class Adapted:
+    model: Any
+    subject: Subject
+    recipes: Recipes
+    refill_at: int | None = None
+
+
+def adapt(theta: Theta) -> Adapted:
+    model = build_model(theta)
+    recipes, decodes = find_recipes(model, theta), generates(model)
+    library.use_implementation(model, _NAME, for_attention=decodes)
+    with blaming_the_model():
+        refill_at = _adapt_decoder(model) if decodes else None
+    for path, module in model.named_modules():
+        if hasattr(module, "is_transposed") and hasattr(module, "down_proj"):
+            hold_as_stored(module, path, recipes)
+        for name in (it for it in _LAYER_NUMBERS if type(vars(module).get(it)) is int):
+            setattr(module, name, LayerNumber(getattr(module, name)))
+    for name, recipe in recipes.items():
+        if isinstance(recipe, Recipe) and recipe.transposed:
+            path, _, leaf = name.rpartition(".")
+            _hold_transposed(model.get_submodule(path), leaf)
+    subject = _decoder(model, refill_at) if decodes else encoder_subject(model, theta)
+    return Adapted(model, replace(subject, drops_unread=True), recipes, refill_at)
+
+
+@cache
+def _subclass(mixin: Any, kind: Any) -> type:
+    """A class, and not methods of each module's own, so that equal layers still look equal."""
+    return type(kind.__name__, (mixin, kind), {"__module__": kind.__module__})
+
+
+def _mix_in(module: object, mixin: Any) -> None:
+    kind: Any = type(module)
+    module.__class__ = _subclass(mixin, kind)
+
+
+class _HoldsTransposed(nn.Module):
+    """Some parameters lie as the checkpoint has them, and are turned as they are read."""
+
+    def __getattr__(self, name: str) -> Any:
+        found = super().__getattr__(name)
+        return found.mT if isinstance(found, Tensor) and name in vars(self)["transposed"] else found
+
+
+def _hold_transposed(module: nn.Module, name: str) -> None:
+    setattr(module, name, nn.Parameter(getattr(module, name).mT, requires_grad=False))
+    vars(module)["transposed"] = (*vars(module).get("transposed", ()), name)
+    if not isinstance(module, _HoldsTransposed):
+        _mix_in(module, _HoldsTransposed)
+
+
+def _adapt_decoder(model: Any) -> int | None:
+    """Gives the length at which a row's rotary frequencies change, if they do."""
+    switches: set[int] = set()
+    for module in list(model.modules()):
+        kind = type(module)
+        if quirk := quirks.QUIRKS.get(f"{kind.__module__.rpartition('.modeling_')[2]}.{kind.__name__}"):
+            _mix_in(module, quirk)
+            module.adapt(model.config.get_text_config())
+        for mixin in (it for it in (KeepsLatent, KeepsAllTokens) if it.fits(module)):
+            _mix_in(module, mixin)
+        if any(rotary.scaled_by_length(module)):
+            _mix_in(module, rotary.ByRow)
+            module.fix_frequencies()
+            switches.update(limit for limit, _ in module.long_frequencies.values())
+    if len(switches) > 1:
+        message = f"its rotary embeddings change their frequencies at several lengths: {sorted(switches)}"
+        raise InputError(message, hint="shardc takes one `original_max_position_embeddings`")
+    return min(switches, default=None)
+
+
+def _decoder(model: Any, refill_at: int | None) -> Subject:
+    functions = {**recurrent.STAND_INS, **quirks.FUNCTIONS.get(model.config.get_text_config().model_type, {})}
+    head, embedding = model.get_output_embeddings(), model.get_input_embeddings()
+
+    def logits_of(given: dict[str, Tensor]) -> Tensor:
+        tokens, count = given["tokens"], given["count"]
+        step = Step(
+            given["start"],
+            count,
+            given["page_table"],
+            given["slots"],
+            given.get("total"),
+            embedding.weight.dtype,
+        )
+
+        def only_the_last(_: nn.Module, arguments: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+            return (last_position(arguments[0], count)[:, None], *arguments[1:])
+
+        token = current_step.set(step)
+        try:
+            with (
+                library.functions_replaced(model, functions),
+                (head or nn.Identity()).register_forward_pre_hook(only_the_last),
+            ):
+                logits: Tensor = model(
+                    input_ids=tokens.long(), position_ids=step.positions(tokens.shape[1]), use_cache=False
+                ).logits
+        finally:
+            current_step.reset(token)
+        return (
+            logits.squeeze(1) if isinstance(logits.shape[1], int) else last_position(logits, count)
+        ).float()
+
+    return decoder_subject(
+        model, repeated_layers(model), (), logits_of, refills=bool(refill_at), has_slots=True
+    )

@@ -1,0 +1,89 @@
+"""How a model that has `forward` is called: its inputs, and the results that it names."""
+
+import inspect
+from typing import Any
+
+from torch import Tensor, nn
+
+from sharding.config.types import InputSpec
+from sharding.errors import InputError
+from sharding.frontends.decoders import UNLIMITED
+from sharding.frontends.pooling import read_pooling
+from sharding.frontends.transformers.building import repeated_layers
+from sharding.frontends.transformers.front_end import PREPROCESSOR
+from sharding.theta import Theta
+from sharding.trace.tracer import Subject
+
+TEXT_DEFAULTS = {"attention_mask": 1, "token_type_ids": 0}
+_USUAL_IMAGE = (224, 224)
+_RESULTS = ("logits", "pooler_output", "embeds", "embeddings", "pred_boxes")  # how their names end
+
+
+def encoder_subject(model: Any, theta: Theta) -> Subject:
+    if (
+        hasattr(model, "pooler")
+        and not any("pooler." in key for key in theta)
+        and list(model.pooler.parameters() if model.pooler else ())
+    ):
+        model.pooler = None
+
+    def call(given: dict[str, Tensor]) -> dict[str, Tensor]:
+        inner: list[Any] = []
+        with model.base_model.register_forward_hook(lambda _, __, result: inner.append(result)):
+            outer = model(
+                **{name: it if it.is_floating_point() else it.long() for name, it in given.items()},
+                return_dict=True,
+            )
+        hidden = getattr(inner[-1] if inner else outer, "last_hidden_state", None)
+        results = {"last_hidden_state": hidden} | {
+            name: it for name, it in outer.items() if name.endswith(_RESULTS)
+        }
+        return {name: it.float() for name, it in results.items() if isinstance(it, Tensor)}
+
+    inputs = _inputs(model, theta)
+    pooling = read_pooling(theta.checkpoint) if model.main_input_name == "input_ids" else None
+    limits = {"batch": UNLIMITED, "context": max_context(model) or UNLIMITED}
+    return Subject(model, repeated_layers(model), inputs, limits, pooling.after(call) if pooling else call)
+
+
+def max_context(model: Any) -> int | None:
+    config = model.config.get_text_config()
+    for name, module in model.named_modules():
+        # RoBERTa and its kin count positions from after the padding token's number.
+        if name.endswith("position_embeddings") and isinstance(module, nn.Embedding) and module.padding_idx:
+            return module.num_embeddings - module.padding_idx - 1
+    limit = getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", None)
+    return limit if isinstance(limit, int) and limit > 0 else None
+
+
+def _inputs(model: Any, theta: Theta) -> tuple[InputSpec, ...]:
+    config, main = model.config, model.main_input_name
+    if main == "input_ids":
+        taken = inspect.signature(model.forward).parameters
+        return tuple(
+            InputSpec(name, ("batch", "context"), "int32") for name in (main, *TEXT_DEFAULTS) if name in taken
+        )
+    if main == "pixel_values" and hasattr(config, "num_channels"):
+        return (InputSpec(main, ("batch", config.num_channels, *_image_size(config, theta)), "float32"),)
+    if main == "input_values" and hasattr(config, "num_mel_bins") and hasattr(config, "max_length"):
+        return (InputSpec(main, ("batch", config.max_length, config.num_mel_bins), "float32"),)
+    if main == "input_values":
+        return (InputSpec(main, ("batch", "context"), "float32"),)
+    raise InputError(
+        f"{type(model).__name__} takes `{main}`, whose shape shardc does not know",
+        hint="bring your own module with `model.factory`",
+    )
+
+
+def _image_size(config: Any, theta: Theta) -> tuple[int, int]:
+    """What the checkpoint's preprocessor makes of an image, or else what the model was built for."""
+    settings = theta.checkpoint.settings_in(PREPROCESSOR) if "image_size" in theta.config else None
+    settings = settings if isinstance(settings, dict) else {}
+    made = settings.get("crop_size" if settings.get("do_center_crop") else "size")
+    for size in (made, getattr(config, "image_size", None)):
+        match size:
+            case int():
+                return size, size
+            case {"height": int(height), "width": int(width)} | [int(height), int(width)]:
+                return height, width
+    return _USUAL_IMAGE

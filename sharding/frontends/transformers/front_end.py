@@ -1,0 +1,93 @@
+"""transformers as a front end. Outlining a model traces it, so the result is cached."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+import msgspec
+
+from sharding.bundle.manifest import Manifest
+from sharding.bundle.weights import without_bookkeeping
+from sharding.cache import CompileCache, code_digest
+from sharding.config import Config
+from sharding.files import key_of
+from sharding.frontends.differences import setting_differences
+from sharding.frontends.pooling import read_pooling
+from sharding.frontends.protocol import FrontEnd, Reference
+from sharding.frontends.transformers.survey import Survey
+from sharding.ir.outline import Outline
+from sharding.theta import Theta
+
+if TYPE_CHECKING:
+    from sharding.frontends.transformers.adapted import Adapted
+    from sharding.trace.tracer import Subject
+
+PREPROCESSOR = "preprocessor_config.json"
+
+
+class Transformers(FrontEnd):
+    name = "transformers"
+
+    @staticmethod
+    def takes(config: Config, theta: Theta) -> bool:
+        return True
+
+    @staticmethod
+    def differences(manifest: Manifest, theta: Theta) -> Iterator[str]:
+        recorded, weights = json.loads(manifest.weights.config or "{}"), manifest.weights
+        if any(setting_differences(recorded, without_bookkeeping(theta.config))):
+            # Another release of transformers spells the same settings otherwise.
+            from sharding.frontends.transformers.settings import spelled_out
+
+            yield from setting_differences(spelled_out(recorded), spelled_out(theta.config))
+        for name, key in weights.ties.items():
+            ending = "." + ".".join(name.split(".")[-2:])
+            for stored in theta.stored.keys() - weights.tensors.keys():
+                if f".{stored}".endswith(ending):
+                    yield f"it stores `{stored}`, which was tied to `{key}`"
+
+    @cached_property
+    def _side_files(self) -> tuple[str, ...]:
+        """An image model's size is its preprocessor's. Text models are spared the question."""
+        has_images = "image_size" in self.theta.config and self.theta.checkpoint.settings_in(PREPROCESSOR)
+        return (PREPROCESSOR,) if has_images else ()
+
+    @cached_property
+    def outline(self) -> Outline:
+        theta, cache = self.theta, CompileCache(self.use_cache)
+        beside = [theta.checkpoint.settings_in(name) for name in self._side_files]
+        identity = key_of(code_digest("torch", "transformers"), without_bookkeeping(theta.config), beside)
+        key = key_of(identity, [(key, it.shape, it.dtype.char) for key, it in theta.stored.items()])
+        if stored := cache.get(key):
+            survey = msgspec.json.decode(stored, type=Survey)
+        else:
+            from sharding.frontends.transformers.surveying import take_survey
+
+            survey = take_survey(self._adapted, self.graph, theta)
+            cache.put(key, msgspec.json.encode(survey))
+        outline = replace(survey.outline(theta), identity=identity, side_files=self._side_files)
+        pooling = read_pooling(theta.checkpoint) if "attention_mask" in outline.input_defaults else None
+        return pooling.added_to(outline) if pooling else outline
+
+    @cached_property
+    def _adapted(self) -> Adapted:
+        from sharding.frontends.transformers.adapted import adapt
+
+        return adapt(self.theta)
+
+    @cached_property
+    def subject(self) -> Subject:
+        return self._adapted.subject
+
+    def own_reference(self) -> Reference:
+        """transformers' code as it is, so that `verify` also checks what shardc put in its place."""
+        from sharding.frontends.transformers.reference import streamed_reference
+
+        return streamed_reference(self.theta)
+
+
+FRONT_END = Transformers

@@ -1,0 +1,109 @@
+"""Everything that shardc uses of transformers beyond its documented API. A new release is checked against it.
+
+The names of single models' classes and methods are in `quirks.py`.
+"""
+
+import inspect
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import masking_utils
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import (
+    WeightConverter,
+    WeightRenaming,
+    dot_natural_key,
+    rename_source_key,
+)
+from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
+from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+from transformers.models.auto import modeling_auto
+
+from sharding.trace.torch_private import replaced
+
+__all__ = ["ALL_EXPERTS_FUNCTIONS", "ROPE_INIT_FUNCTIONS"]
+
+GENERATING_CLASSES = frozenset(
+    {
+        *modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values(),
+        *modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES.values(),
+        *modeling_auto.MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES.values(),
+    }
+)
+CAUSAL_TYPES = tuple(modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
+
+
+def build_on_meta(kind: Any, config: Any) -> Any:
+    """With eager attention. Buffers that no checkpoint holds get their values, as on loading."""
+    make = kind._from_config if issubclass(kind, nn.Module) else kind.from_config
+    with torch.device("meta"):
+        model = make(config, dtype=torch.float32, attn_implementation="eager", experts_implementation="eager")
+    for name, buffer in list(model.named_non_persistent_buffers(remove_duplicate=False)):
+        path, _, leaf = name.rpartition(".")
+        setattr(model.get_submodule(path), leaf, torch.zeros_like(buffer, device="cpu"))
+    model.initialize_weights()
+    return model.eval()
+
+
+def use_implementation(model: nn.Module, name: str, *, for_attention: bool) -> None:
+    """Also where a class does not declare that it takes another."""
+    configs: dict[int, Any] = {id(it.config): it.config for it in model.modules() if hasattr(it, "config")}
+    for config in configs.values():
+        config._experts_implementation_internal = name
+        if for_attention:
+            config._attn_implementation_internal = name
+
+
+def gated(experts: Any, projected: torch.Tensor) -> torch.Tensor:
+    result: torch.Tensor = experts._apply_gate(projected) if experts.has_gate else experts.act_fn(projected)
+    return result
+
+
+def normed(experts: Any, results: torch.Tensor, chosen: torch.Tensor) -> torch.Tensor:
+    result: torch.Tensor = experts._apply_post_expert_norm(results.flatten(0, 1), chosen.flatten())
+    return result.view(results.shape)
+
+
+def renamed_keys(model: Any, keys: Mapping[str, object]) -> Iterator[tuple[str, str, Any, int]]:
+    """Each stored key that the model takes: its name there, its converter, and its place in that."""
+    mapping, wanted, prefix = get_model_conversion_mapping(model), model.state_dict(), model.base_model_prefix
+    renamings = [it for it in mapping if isinstance(it, WeightRenaming)]
+    converters = [it for it in mapping if isinstance(it, WeightConverter)]
+    converter_of = {pattern: it for it in converters for pattern in it.source_patterns}
+    for key in sorted(keys, key=dot_natural_key):
+        name, pattern = rename_source_key(key, renamings, converters, prefix, wanted)
+        if name not in wanted and key in wanted:
+            name, pattern = rename_source_key(key, [], [], prefix, wanted)
+        if name in wanted:
+            converter = converter_of.get(pattern)
+            yield key, name, converter, converter.source_patterns.index(pattern) if converter else 0
+
+
+def mask_parts(function: Callable[..., Any]) -> Iterator[tuple[str, dict[str, Any]]]:
+    """The conditions that a mask function joins with `and`: who made each, and from what."""
+    maker, captured = (
+        function.__qualname__.partition(".")[0],
+        dict(inspect.getclosurevars(function).nonlocals),
+    )
+    if maker == "and_masks":
+        for part in captured["mask_functions"]:
+            yield from mask_parts(part)
+    else:
+        yield maker, captured
+
+
+@contextmanager
+def functions_replaced(model: nn.Module, functions: Mapping[str, Callable[..., Any]]) -> Iterator[None]:
+    """Stand these in for the functions of their names in the model's files."""
+    files = {sys.modules[kind.__module__] for it in model.modules() for kind in type(it).__mro__}
+    with ExitStack() as changes:
+        # Positions that do not start at 0 are no sign of several texts in one row.
+        changes.enter_context(replaced(masking_utils, "find_packed_sequence_indices", lambda *_, **__: None))
+        for file in (it for it in files if it.__name__.startswith("transformers.models.")):
+            for name in functions.keys() & vars(file).keys():
+                changes.enter_context(replaced(file, name, functions[name]))
+        yield

@@ -1,0 +1,68 @@
+"""A checkpoint run by transformers' own code, with none of shardc's stand-ins."""
+
+from collections.abc import Mapping
+from typing import Any, Literal
+
+import torch
+import transformers
+from torch import Tensor
+
+from sharding.errors import ShardcError
+from sharding.frontends.protocol import Readable, Reference
+from sharding.frontends.transformers.building import build_model, generates, model_class, repeated_layers
+from sharding.frontends.transformers.conversion import find_recipes
+from sharding.frontends.transformers.encoders import encoder_subject
+from sharding.frontends.transformers.settings import read_config
+from sharding.frontends.transformers.survey import Converted, Recipe
+from sharding.theta import Theta
+from sharding.theta.source import HUB_PREFIX
+from sharding.trace.tracer import Subject
+
+
+def streamed_reference(theta: Theta) -> Reference:
+    """Its weights are read by shardc, each as it is needed."""
+    model = build_model(theta)
+    recipes = find_recipes(model, theta)
+    return _reference(
+        model, theta, {name: Converted(it, theta) for name, it in recipes.items() if isinstance(it, Recipe)}
+    )
+
+
+def pretrained_reference(theta: Theta, plain: Literal["decoder", "encoder"] | None = None) -> Reference:
+    """Loaded whole, in float32. A `plain` one has no other head, whatever config.json names."""
+    location, kind = theta.checkpoint.location, model_class(read_config(theta.config))
+    if plain:
+        kind = transformers.AutoModelForCausalLM if plain == "decoder" else transformers.AutoModel
+    if location.startswith(HUB_PREFIX):
+        name, _, revision = location.removeprefix(HUB_PREFIX).partition("@")
+    else:
+        config = theta.checkpoint.file("config.json")
+        assert config
+        name, revision = str(config.parent), "main"
+    # Only the eager attention applies soft caps.
+    options = {"attn_implementation": "eager", "experts_implementation": "eager", "trust_remote_code": False}
+    try:
+        model = kind.from_pretrained(
+            name, revision=revision, dtype=torch.float32, use_safetensors=True, **options
+        )
+    except Exception as error:
+        cause = str(error).strip().partition("\n")[0]
+        raise ShardcError(
+            f"transformers cannot load {location}: {cause}", hint="leave --reference out"
+        ) from None
+    if plain:
+        model.pooler = None
+    return _reference(model.eval(), theta, {})
+
+
+def _reference(model: Any, theta: Theta, weights: Mapping[str, Readable]) -> Reference:
+    def call(given: dict[str, Tensor]) -> dict[str, Tensor]:
+        logits = model(input_ids=given["tokens"].long(), use_cache=False).logits
+        return {"logits": logits[torch.arange(len(logits)), given["count"] - 1]}
+
+    subject = (
+        Subject(model, repeated_layers(model), (), {}, call)
+        if generates(model)
+        else encoder_subject(model, theta)
+    )
+    return Reference(subject, weights)

@@ -1,0 +1,76 @@
+"""Attention over `paged` state, shaped [pages, planes, kv_heads, PAGE_SIZE, width]."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sharding.ir.paging import PAGE_SIZE
+from sharding.trace.ops.registry import like_first, operation
+
+
+@operation(like_first)
+def write_cache(
+    cache: Tensor, keys: Tensor, values: Tensor | None, start: Tensor, count: Tensor, page_table: Tensor
+) -> Tensor:
+    """The cache with the first `count[row]` tokens of each row stored from `start[row]` on.
+
+    keys and values, each [batch, length, kv_heads, width], fill a plane each.
+    """
+    cache = cache.clone()
+    for row, (first, tokens) in enumerate(zip(start.tolist(), count.tolist(), strict=True)):
+        positions = torch.arange(first, first + tokens)
+        pages, places = page_table[row, positions // PAGE_SIZE], positions % PAGE_SIZE
+        for plane, written in enumerate([keys] if values is None else [keys, values]):
+            cache[pages, plane, :, places] = written[row, :tokens]
+    return cache
+
+
+def _attended_like(queries: Tensor, cache: Tensor, *others: Any) -> Tensor:
+    value_width = others[-3]
+    return queries.new_empty((*queries.shape[:-1], value_width))
+
+
+@operation(_attended_like)
+def paged_attention(
+    queries: Tensor,
+    cache: Tensor,
+    start: Tensor,
+    count: Tensor,
+    page_table: Tensor,
+    kv_head_of: Tensor,
+    scale: float,
+    window: int,
+    chunk: int,
+    soft_cap: float,
+    value_start: int,
+    value_width: int,
+    sinks: Tensor | None,
+    key_bias: Tensor | None,
+) -> Tensor:
+    """Causal attention of queries [batch, length, heads, key width] over a cache that already holds them.
+
+    Query head h reads the cache's head `kv_head_of[h]`. Keys are the first columns of the first plane, and
+    values those from `value_start` on of the last. A query sees the last `window` tokens, within its own
+    `chunk` of positions; 0 is no limit, and no `soft_cap`. `sinks` [heads] is the score of one more key,
+    whose value is 0. `key_bias` [heads, positions] is added to the scores. Results past `count` are zero.
+    """
+    result = queries.new_zeros((*queries.shape[:-1], value_width))
+    for row, (first, tokens) in enumerate(zip(start.tolist(), count.tolist(), strict=True)):
+        seen = torch.arange(first + tokens)
+        held = cache[page_table[row, seen // PAGE_SIZE], :, :, seen % PAGE_SIZE][:, :, kv_head_of].float()
+        keys, values = held[:, 0, :, : queries.shape[-1]], held[:, -1].narrow(-1, value_start, value_width)
+        scores = torch.einsum("qhd,khd->hqk", queries[row, :tokens].float(), keys) * scale
+        if soft_cap:
+            scores = torch.tanh(scores / soft_cap) * soft_cap
+        if key_bias is not None:
+            scores = scores + key_bias[:, None, : len(seen)]
+        distance = seen[first:, None] - seen
+        hidden = (distance < 0) | (distance >= (window or torch.inf))
+        if chunk:
+            hidden |= seen[first:, None] // chunk != seen // chunk
+        scores = scores.masked_fill(hidden, -torch.inf)
+        if sinks is not None:
+            scores = torch.cat([scores, sinks.float()[:, None, None].expand(-1, tokens, 1)], -1)
+        result[row, :tokens] = torch.einsum("hqk,khd->qhd", scores.softmax(-1)[..., : len(seen)], values)
+    return result
