@@ -25,7 +25,7 @@ device_option = click.option(
 )
 bundle_argument = click.argument("folder", metavar="DIR", type=click.Path(path_type=Path))
 
-_GENERATION_ONLY = ("chat", "max_new_tokens", "ignore_eos", "temperature", "top_p", "seed")
+_GENERATION_ONLY = ("max_new_tokens", "ignore_eos", "temperature", "top_p", "seed")
 
 
 def _token_rows(_context: click.Context, _: click.Parameter, rows: tuple[str, ...]) -> list[list[int]]:
@@ -48,7 +48,11 @@ def _device_ids(_context: click.Context, _: click.Parameter, text: str | None) -
 @click.command()
 @bundle_argument
 @click.option(
-    "--prompt", "texts", metavar="TEXT", multiple=True, help="A text to continue. Repeats for a batch."
+    "--prompt",
+    "texts",
+    metavar="TEXT",
+    multiple=True,
+    help="A text to continue, or to encode. Repeats for a batch.",
 )
 @click.option(
     "--tokens", metavar="1,2,3", multiple=True, callback=_token_rows, help="Token ids. Repeats for a batch."
@@ -104,11 +108,12 @@ def run(
 
     from sharding.bundle import open_bundle
     from sharding.runtime.engine.sampling import Sampling
-    from sharding.runtime.run_command import Prompts, Setup, complete, run_inputs
+    from sharding.runtime.run_command import Prompts, Setup, complete, run_inputs, takes_text
 
     setup = Setup(open_bundle(folder), weights, devices, outputs, progress, warn)
-    if inputs:
-        if results := run_inputs(setup, inputs):
+    if inputs or (texts and outputs and takes_text(setup.bundle.manifest)):
+        _refuse_generation_options(context, "a model that generates nothing")
+        if results := run_inputs(setup, inputs, texts, chat):
             _print_results(results, as_json)
         return
     prompts = Prompts(
@@ -125,11 +130,15 @@ def _check_usage(context: click.Context) -> None:
     if given["inputs"]:
         if not given["outputs"]:
             context.fail("--inputs needs --outputs")
-        for name in _GENERATION_ONLY:
-            if given[name] is not None and given[name] is not False:
-                context.fail(f"--{name.replace('_', '-')} does not go with --inputs")
+        _refuse_generation_options(context, "--inputs")
     if given["chat"] and not given["texts"]:
         context.fail("--chat needs --prompt")
+
+
+def _refuse_generation_options(context: click.Context, other: str) -> None:
+    for name in _GENERATION_ONLY:
+        if context.params[name] is not None and context.params[name] is not False:
+            context.fail(f"--{name.replace('_', '-')} does not go with {other}")
 
 
 def _print_text(text: str) -> None:

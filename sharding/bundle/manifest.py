@@ -102,6 +102,7 @@ class Model:
     page_size: int | None = None
     refill_at: int | None = None  # a row that grows past this length is prefilled again
     factory: Factory | None = None
+    minimums: dict[str, int] | None = None  # of the named sizes that cannot be 1
     front_end: str | None = None  # version 1 does not say; reading fills it in
 
 

@@ -8,7 +8,11 @@ from sharding.bundle.reading import Bundle
 from sharding.theta import Theta
 from sharding.theta.json_file import read_json_file
 
+VOCABULARIES = ("vocab.json", "vocab.txt")
 NAMES = (
+    *VOCABULARIES,
+    "added_tokens.json",
+    "merges.txt",
     "chat_template.jinja",
     "chat_template.json",
     "config.json",

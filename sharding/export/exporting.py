@@ -117,6 +117,7 @@ def _model(prepared: Prepared, last: StageRecord) -> manifest.Model:
         outputs=last.results,
         page_size=PAGE_SIZE if outline.kind == "decoder" else None,
         refill_at=outline.refill_at,
+        minimums=dict(outline.minimums) or None,
         front_end=prepared.front_end.name,
     )
 

@@ -61,6 +61,8 @@ class Outline:
     expert_rules: tuple[Rule, ...] = ()  # laid over `rules` in a stage with `experts: true`
     head: str | None = None  # the weight that gives a decoder's logits
     max_context: int | None = None
+    usual_context: int | None = None  # the limit if the config gives none, in place of the default
+    minimums: Mapping[str, int] = field(default_factory=dict)  # of the dynamic sizes that cannot be 1
     refill_at: int | None = None  # a row that grows past this length is prefilled again
     input_defaults: Mapping[str, int] = field(default_factory=dict)  # what fills an input that is not given
     settings: Mapping[str, Any] = field(default_factory=dict)  # what its modules have compiled in, as JSON

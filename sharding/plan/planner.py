@@ -144,7 +144,11 @@ class Planner:
 
 
 def _limits(config: Config, outline: Outline) -> dict[str, int]:
-    limits = DEFAULT_LIMITS | config.limits
+    limits = DEFAULT_LIMITS | {"context": outline.usual_context or DEFAULT_LIMITS["context"]} | config.limits
+    for name, least in outline.minimums.items():
+        if limits[name] < least:
+            message = f"a `{name}` of {limits[name]} is less than the model's shortest, {least}"
+            raise InputError(message, at=config.limits_at.get(name), hint="raise the limit")
     if outline.max_context and limits["context"] > outline.max_context:
         if "context" in config.limits:
             raise InputError(

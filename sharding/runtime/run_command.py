@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from sharding.bundle import Bundle
+from sharding.bundle.manifest import Manifest
 from sharding.bundle.side_files import SideFiles
 from sharding.frontends.fit import weights_unless_packed
 from sharding.ir.paging import Room
@@ -84,13 +85,27 @@ def complete(setup: Setup, prompts: Prompts, show: Callable[[str], None] | None 
     return _do(setup, job)
 
 
-def run_inputs(setup: Setup, inputs: Path) -> Values | None:
-    """Call `forward` on a file's tensors. Under torchrun, only the leader reads it and has results."""
+def takes_text(manifest: Manifest) -> bool:
+    """Whether it has a `forward` that --prompt can call."""
+    return manifest.model.kind == "forward" and any(it.name == "input_ids" for it in manifest.model.inputs)
+
+
+def run_inputs(
+    setup: Setup, inputs: Path | None, texts: Sequence[str] = (), chat: bool = False
+) -> Values | None:
+    """Call `forward` on a file's tensors, or on texts. Under torchrun, only the leader has results."""
 
     def job(theta: Theta | None, launch: Launch) -> Values:
         if setup.outputs:
             check_outputs(setup.outputs, inputs)
-        results = forward(setup.bundle, read_inputs(inputs), launch)
+        if inputs:
+            given = read_inputs(inputs)
+        else:
+            encoded = Codec(SideFiles(setup.bundle, theta), chat=chat).encode_padded(texts)
+            given = {
+                it.name: encoded[it.name] for it in setup.bundle.manifest.model.inputs if it.name in encoded
+            }
+        results = forward(setup.bundle, given, launch)
         if setup.outputs:
             write_outputs(setup.outputs, results)
         return results

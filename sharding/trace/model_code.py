@@ -40,7 +40,10 @@ def _without_fused_kernels() -> Iterator[None]:
     before = torch.backends.mha.get_fastpath_enabled()
     torch.backends.mha.set_fastpath_enabled(False)
     try:
-        with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None, fp32_precision=None):
+        with (
+            torch.backends.mkldnn.flags(enabled=False, allow_tf32=None, fp32_precision=None),
+            torch.backends.nnpack.flags(enabled=False),  # choosing it would tie a convolution to batch < 16
+        ):
             yield
     finally:
         torch.backends.mha.set_fastpath_enabled(before)

@@ -43,15 +43,21 @@ class _Guards(list[Any]):
 
 
 class Sizes:
-    def __init__(self, limits: Mapping[str, int], branch_at: Point | None = None) -> None:
+    def __init__(
+        self, limits: Mapping[str, int], minimums: Mapping[str, int], branch_at: Point | None = None
+    ) -> None:
         """The model's own conditions on sizes are decided at `branch_at`, where that names the size."""
         self._guards = _Guards()
         self.torch = SymbolicSizes(self._guards)
         self.branches: dict[Any, Branch] = {}
         self._limits = {_symbol(name): limit for name, limit in limits.items()}
+        self._least = {_symbol(name): minimums.get(name, 1) for name in limits}
         # Unlike and unusual values, so that no two sizes look equal by chance.
         primes = (sympy.prime(rank) for rank in itertools.count(5))
-        self._examples = {symbol: max(2, min(limit, next(primes))) for symbol, limit in self._limits.items()}
+        self._examples = {
+            symbol: max(2, min(limit, next(primes) * self._least[symbol]))
+            for symbol, limit in self._limits.items()
+        }
         self._branch_at = self._examples | (branch_at or {})
         self._symbolic = {it: self.torch.new_size(it.name, example) for it, example in self._examples.items()}
         self._names = {expression_of(size)[0]: symbol for symbol, size in self._symbolic.items()}
@@ -114,9 +120,8 @@ class Sizes:
 
     def check_slice(self, size: Size, bounds: Sequence[Size], kept: Size) -> None:
         """torch takes sizes to be 2 or more, so it notes no assumption for a slice such as `x[:, -2:]`."""
-        ones = dict.fromkeys(self._limits, 1)
         small, small_kept, *small_bounds = (
-            int(it.subs(ones)) if isinstance(it, sympy.Expr) else it for it in (size, kept, *bounds)
+            int(it.subs(self._least)) if isinstance(it, sympy.Expr) else it for it in (size, kept, *bounds)
         )
         if len(range(small)[slice(*small_bounds)]) != small_kept:
             cause = f"its slice keeps {kept} of {size} indices, which is wrong where dynamic sizes are 1"
@@ -127,10 +132,15 @@ class Sizes:
         symbols = sorted(condition.free_symbols, key=str)
         choices = []
         for symbol in symbols:
-            limit = self._limits[symbol]
-            marks = {2, limit, self._examples[symbol], *(abs(int(n)) for n in condition.atoms(sympy.Integer))}
+            limit, least = self._limits[symbol], max(smallest, self._least[symbol])
+            marks = {
+                max(2, least),
+                limit,
+                self._examples[symbol],
+                *(abs(int(n)) for n in condition.atoms(sympy.Integer)),
+            }
             near = {mark + step for mark in marks for step in (-1, 0, 1)}
-            choices.append(sorted(size for size in near if smallest <= size <= limit))
+            choices.append(sorted(size for size in near if least <= size <= limit))
         return (dict(zip(symbols, sizes, strict=True)) for sizes in itertools.product(*choices))
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor, nn
@@ -32,6 +32,7 @@ class Subject:
     call: Callable[[dict[str, Tensor]], dict[str, Tensor]]  # from inputs to outputs, by name
     shared: tuple[str, ...] = ()  # the inputs that the host gives to any stage that wants them
     states: tuple[State, ...] = ()  # further inputs, by their names, which stay on a device
+    minimums: Mapping[str, int] = field(default_factory=dict)  # of the sizes that cannot be 1
     drops_unread: bool = False  # a layer's call takes only what the layer reads, not all that it is passed
 
 
@@ -51,7 +52,7 @@ def trace(subject: Subject, dtype: str) -> ModelGraph:
 
 
 def _trace(subject: Subject, dtype: torch.dtype, branch_at: Point | None = None) -> tuple[ModelGraph, Sizes]:
-    sizes = Sizes(subject.limits, branch_at)
+    sizes = Sizes(subject.limits, subject.minimums, branch_at)
     fakes, recorder = sizes.torch.fakes, Recorder(sizes)
     scope = recorder.scope
 

@@ -41,12 +41,16 @@ def decoder_trials(manifest: Manifest) -> tuple[Array, list[Trial]]:
 
 
 def forward_trials(manifest: Manifest) -> list[Trial]:
-    """One call with modest sizes, and one with every dynamic size at 1."""
+    """One call with modest sizes, and one with every dynamic size at its least."""
     random = np.random.default_rng(0)
-    modest = {name: min(limit, 2 if name == "batch" else LENGTH) for name, limit in manifest.limits.items()}
+    least = dict.fromkeys(manifest.limits, 1) | (manifest.model.minimums or {})
+    modest = {
+        name: min(limit, least[name] * (2 if name == "batch" else LENGTH))
+        for name, limit in manifest.limits.items()
+    }
     return [
         Trial("forward", {spec.name: _random(spec, sizes, random) for spec in manifest.model.inputs})
-        for sizes in (modest, dict.fromkeys(modest, 1))
+        for sizes in (modest, least)
     ]
 
 

@@ -15,6 +15,8 @@ from sharding.theta import Theta
 from sharding.trace.tracer import Subject
 
 TEXT_DEFAULTS = {"attention_mask": 1, "token_type_ids": 0}
+USUAL_SAMPLES = 30 * 16_000  # of sound
+_MOST_SAMPLES = 2**26
 _USUAL_IMAGE = (224, 224)
 _RESULTS = ("logits", "pooler_output", "embeds", "embeddings", "pred_boxes")  # how their names end
 
@@ -42,11 +44,29 @@ def encoder_subject(model: Any, theta: Theta) -> Subject:
 
     inputs = _inputs(model, theta)
     pooling = read_pooling(theta.checkpoint) if model.main_input_name == "input_ids" else None
-    limits = {"batch": UNLIMITED, "context": max_context(model) or UNLIMITED}
-    return Subject(model, repeated_layers(model), inputs, limits, pooling.after(call) if pooling else call)
+    limits, minimums = {"batch": UNLIMITED, "context": max_context(model) or UNLIMITED}, {}
+    if model.main_input_name == "input_values" and hasattr(model.config, "conv_kernel"):
+        minimums = {"context": _samples_for_two_frames(model.config)}
+    return Subject(
+        model,
+        repeated_layers(model),
+        inputs,
+        limits,
+        pooling.after(call) if pooling else call,
+        minimums=minimums,
+    )
+
+
+def _samples_for_two_frames(config: Any) -> int:
+    length = 2
+    for kernel, stride in zip(config.conv_kernel[::-1], config.conv_stride[::-1], strict=True):
+        length = (length - 1) * stride + kernel
+    return length
 
 
 def max_context(model: Any) -> int | None:
+    if model.main_input_name == "input_values":
+        return _MOST_SAMPLES
     config = model.config.get_text_config()
     for name, module in model.named_modules():
         # RoBERTa and its kin count positions from after the padding token's number.

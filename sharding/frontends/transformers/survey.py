@@ -92,6 +92,8 @@ class Survey:
     sizes: dict[str, int]
     head: str | None
     max_context: int | None
+    usual_context: int | None
+    minimums: dict[str, int]
     refill_at: int | None
     input_defaults: dict[str, int]
     notes: tuple[str, ...]
@@ -116,6 +118,8 @@ class Survey:
             expert_rules=tuple(it.as_rule() for it in self.expert_rules),
             head=self.head,
             max_context=self.max_context,
+            usual_context=self.usual_context,
+            minimums=self.minimums,
             refill_at=self.refill_at,
             input_defaults=self.input_defaults,
             notes=self.notes,

@@ -14,7 +14,7 @@ from sharding.frontends.transformers.adapted import Adapted
 from sharding.frontends.transformers.blocks import Cut, find_blocks
 from sharding.frontends.transformers.building import generates
 from sharding.frontends.transformers.causality import check_causality
-from sharding.frontends.transformers.encoders import TEXT_DEFAULTS, max_context
+from sharding.frontends.transformers.encoders import TEXT_DEFAULTS, USUAL_SAMPLES, max_context
 from sharding.frontends.transformers.survey import FoundRule, FoundWeight, Recipe, Survey
 from sharding.ir.graph import LayerCall, ModelGraph
 from sharding.ir.homes import layers_needing
@@ -64,6 +64,8 @@ def take_survey(adapted: Adapted, graph: ModelGraph, theta: Theta) -> Survey:
         sizes=sizes,
         head=head if decodes else None,
         max_context=max_context(model),
+        usual_context=USUAL_SAMPLES if "input_values" in graph.inputs else None,
+        minimums=dict(adapted.subject.minimums),
         refill_at=adapted.refill_at,
         input_defaults={name: value for name, value in TEXT_DEFAULTS.items() if name in graph.inputs},
         notes=tuple(_left_out([key for key in theta if key not in used])) if decodes else (),

@@ -1,7 +1,6 @@
 """Running a model that has `forward`."""
 
 import warnings
-from collections.abc import Mapping
 from functools import partial
 
 import numpy as np
@@ -44,7 +43,7 @@ def check_inputs(manifest: Manifest, given: Values) -> dict[str, Array]:
     sizes: dict[str, tuple[int, str]] = {}
     inputs = {}
     for name, array in given.items():
-        _bind_sizes(specs[name], array.shape, sizes, manifest.limits)
+        _bind_sizes(specs[name], array.shape, sizes, manifest)
         inputs[name] = _convert(specs[name], array)
     for spec in (specs[name] for name in specs.keys() - given.keys()):
         shape = [sizes.get(size, (1, ""))[0] if isinstance(size, str) else size for size in spec.shape]
@@ -57,19 +56,19 @@ def _signature(spec: InputSpec) -> str:
 
 
 def _bind_sizes(
-    spec: InputSpec, shape: tuple[int, ...], sizes: dict[str, tuple[int, str]], limits: Mapping[str, int]
+    spec: InputSpec, shape: tuple[int, ...], sizes: dict[str, tuple[int, str]], manifest: Manifest
 ) -> None:
     """Check a shape. `sizes` gathers each named size, with the input that first gave it."""
     has = f"the input `{spec.name}` has shape {list(shape)}"
-    pairs = list(zip(spec.shape, shape, strict=False))
+    pairs, limits = list(zip(spec.shape, shape, strict=False)), manifest.limits
     if len(shape) != len(spec.shape) or any(isinstance(wanted, int) and wanted != n for wanted, n in pairs):
         raise InputError(f"{has}, but the model takes {_signature(spec)}")
     for name, size in pairs:
         if isinstance(name, int):
             continue
         first, source = sizes.setdefault(name, (size, spec.name))
-        if size == 0:
-            raise InputError(f"{has}, but `{name}` must be at least 1")
+        if size < (least := (manifest.model.minimums or {}).get(name, 1)):
+            raise InputError(f"{has}, but `{name}` must be at least {least}")
         if size != first:
             raise InputError(f"{has}, so `{name}` is {size}, but in `{source}` it is {first}")
         if size > limits.get(name, size):

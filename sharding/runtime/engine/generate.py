@@ -121,7 +121,7 @@ def check_decoder(manifest: Manifest) -> None:
     if manifest.model.kind != "decoder":
         raise InputError(
             f"this {manifest.model.family} model has `forward` and generates no tokens",
-            hint="run it with --inputs FILE --outputs FILE",
+            hint="run it with --inputs FILE --outputs FILE; a text model also takes --prompt TEXT as input",
         )
 
 

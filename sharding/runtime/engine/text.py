@@ -2,12 +2,15 @@
 
 from collections.abc import Sequence
 
+import numpy as np
 from tokenizers import Tokenizer
 from tokenizers.decoders import DecodeStream
 
-from sharding.bundle.side_files import SideFiles
+from sharding.bundle.side_files import NAMES, VOCABULARIES, SideFiles
 from sharding.errors import InputError
+from sharding.frontends import assembled_tokenizer
 from sharding.runtime.engine.chat import as_chat, special_tokens
+from sharding.theta.layout import Array
 
 
 def end_tokens(files: SideFiles) -> set[int]:
@@ -20,18 +23,23 @@ def end_tokens(files: SideFiles) -> set[int]:
     return set()
 
 
-class Codec:
-    def __init__(self, files: SideFiles, *, chat: bool) -> None:
-        path = files.path("tokenizer.json")
-        if path is None:
-            raise InputError(
-                f"{files.location} has no tokenizer.json, which --prompt needs",
-                hint="give ids with --tokens, or write that file with transformers' `save_pretrained`",
-            )
+def _load_tokenizer(files: SideFiles) -> Tokenizer:
+    if path := files.path("tokenizer.json"):
         try:
-            self._tokenizer = Tokenizer.from_buffer(path.read_bytes())
+            return Tokenizer.from_buffer(path.read_bytes())
         except ValueError as error:
             raise InputError(f"{path} is not a tokenizer: {error}", hint="download the file again") from None
+    if not any(map(files.path, VOCABULARIES)):
+        raise InputError(
+            f"{files.location} has no tokenizer.json or vocabulary, which --prompt needs",
+            hint="give ids with --tokens, or write that file with transformers' `save_pretrained`",
+        )
+    return assembled_tokenizer({name: path for name in NAMES if (path := files.path(name))}, files.location)
+
+
+class Codec:
+    def __init__(self, files: SideFiles, *, chat: bool) -> None:
+        self._tokenizer = _load_tokenizer(files)
         self._tokenizer.no_truncation()  # a prompt that is too long is refused, never cut
         self._tokenizer.no_padding()
         self._files, self._chat = files, chat
@@ -59,6 +67,17 @@ class Codec:
                 f"the tokenizer of {self._files.location} cannot encode the prompt: {error}",
                 hint="check its tokenizer.json, or give ids with --tokens",
             ) from None
+
+    def encode_padded(self, prompts: Sequence[str]) -> dict[str, Array]:
+        """An encoder's inputs, padded on the right."""
+        rows, padding = self.encode(prompts), self._files.json("config.json").get("pad_token_id")
+        if type(padding) is not int:
+            padding = self._tokenizer.token_to_id(special_tokens(self._files).get("pad_token", "")) or 0
+        longest = max(map(len, rows))
+        return {
+            "input_ids": np.array([row + [padding] * (longest - len(row)) for row in rows], np.int32),
+            "attention_mask": np.array([np.arange(longest) < len(row) for row in rows], np.int32),
+        }
 
     def decode(self, tokens: Sequence[int]) -> str:
         return str(self._tokenizer.decode(tokens, skip_special_tokens=True))
