@@ -55,6 +55,27 @@ def with_experts(experts: int, folder: Path, layers: int = 8, fp8: bool = False)
     )
 
 
+def deepseek_v3(folder: Path) -> Path:
+    """The published shape and keys: transformers' defaults, in FP8, with a key for each expert."""
+    import torch
+    import transformers
+
+    yarn = {"type": "yarn", "factor": 40, "mscale": 1.0, "mscale_all_dim": 1.0}
+    config = transformers.DeepseekV3Config(
+        max_position_embeddings=163_840, rope_scaling=yarn | {"original_max_position_embeddings": 4096}
+    )
+    with torch.device("meta"):
+        shapes = {
+            name: it.shape for name, it in transformers.DeepseekV3ForCausalLM(config).state_dict().items()
+        }
+    for name in [it for it in shapes if it.endswith("experts.down_proj")]:
+        path, (count, hidden, inner) = name.removesuffix(".down_proj"), shapes.pop(name)
+        del shapes[f"{path}.gate_up_proj"]
+        for kind, shape in {"gate": (inner, hidden), "up": (inner, hidden), "down": (hidden, inner)}.items():
+            shapes |= {f"{path}.{expert}.{kind}_proj.weight": shape for expert in range(count)}
+    return write_sparse_fp8(folder, config.to_dict(), shapes)
+
+
 def for_sharktank(checkpoint: Path, folder: Path) -> Path:
     """sharktank needs the head stored and `head_dim` given."""
     config, tensors = config_of(checkpoint), load_file(checkpoint / "model.safetensors")

@@ -101,6 +101,23 @@ def manifest(bench: Workbench) -> Iterator[Row]:
     yield Row("manifest of 60 layers of 256 FP8 experts on 4x16", size, at_most=2)
 
 
+def deepseek(bench: Workbench) -> Iterator[Row]:
+    export = bench.export(checkpoints.deepseek_v3(bench.new_folder()), pipeline=4, tensor=8)
+    exports, plans = in_turns(bench.repeats, export.cold, export.plan)
+    yield Row("export of DeepSeek V3 on 4x8", seconds(exports), at_most=120)
+    yield Row("peak memory of that export", memory(exports), at_most=2000)
+    yield Row("a second plan of it", seconds(plans), at_most=3)
+
+
+def transformers(bench: Workbench) -> Iterator[Row]:
+    exports = (bench.export(settings={"implementation": "transformers"}), bench.export())
+    traced, built_in = _speeds(bench, *(export.generate for export in exports))
+    for name, rate in (("prefill", prefill), ("decode", decode)):
+        yield Row(
+            f"{name} through transformers, against built in", rate(traced), rate(built_in), at_least=0.9
+        )
+
+
 def llama_cpp(bench: Workbench) -> Iterator[Row]:
     engines = (bench.export(), peers.LlamaCpp.load(bench.smollm2, bench.new_folder()))
     ours, theirs = _speeds(bench, *(engine.generate for engine in engines))
@@ -187,6 +204,8 @@ COMPARISONS = {
         stages,
         experts,
         manifest,
+        deepseek,
+        transformers,
         llama_cpp,
         sharded,
         torchrun,

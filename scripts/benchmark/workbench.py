@@ -79,14 +79,19 @@ class Workbench:
         return Tokenizer.from_file(str(self.smollm2 / "tokenizer.json")).encode(TEXT * length).ids[:length]
 
     def export(
-        self, weights: Path | None = None, pipeline: int = 1, tensor: int = 1, **limits: int
+        self,
+        weights: Path | None = None,
+        pipeline: int = 1,
+        tensor: int = 1,
+        settings: dict | None = None,
+        **limits: int,
     ) -> Export:
         """Of SmolLM2 unless `weights` are given. Equal configs share one bundle."""
         config = {
             "weights": str(weights or self.smollm2),
             "parallel": {"pipeline": pipeline, "tensor": tensor},
         }
-        text = json.dumps(config | ({"limits": limits} if limits else {}))
+        text = json.dumps(config | (settings or {}) | ({"limits": limits} if limits else {}))
         if text not in self._exports:
             self._exports[text] = Export(self.new_folder())
             (self._exports[text].folder / "config.yaml").write_text(text)

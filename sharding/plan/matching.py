@@ -28,7 +28,7 @@ def match_overrides(outline: Outline, rules: Iterable[Rule]) -> dict[str, Rule]:
     decided: dict[str, Rule] = {}
     for rule in rules:
         matches = matcher(rule.pattern)
-        matched = [weight.name for weight in outline.weights if _matches_whole(rule, matches, weight)]
+        matched = [it.name for it in outline.weights if _matches_whole(rule, matches, it)]
         if not matched:
             raise _matches_nothing(rule, outline)
         decided |= dict.fromkeys(matched, rule)
@@ -36,7 +36,8 @@ def match_overrides(outline: Outline, rules: Iterable[Rule]) -> dict[str, Rule]:
 
 
 def _matches_whole(rule: Rule, matches: Callable[[str], object], weight: Weight) -> bool:
-    if matches(weight.name):
+    # A rule for BERT holds with or without a head, which puts a prefix before the encoder's names.
+    if matches(weight.name) or matches(weight.name.removeprefix("bert.")):
         return True
     missed = [key for key in weight.keys if not matches(key)]
     if weight.stacked and 0 < len(missed) < len(weight.keys):

@@ -19,7 +19,7 @@ def exported(folder, name):
     """With the model as transformers loads it."""
     bundle = export(folder, f"hf://{name}", parallel={"pipeline": 2, "tensor": 2})
     stages = json.loads((bundle / "manifest.json").read_text())["stages"]
-    assert all("comm.all_reduce" in stage["imports"] for stage in stages)
+    assert all("comm.all_reduce" in stage["imports"] for stage in stages) != ("resnet" in name)
     kind = getattr(transformers, transformers.AutoConfig.from_pretrained(name).architectures[0])
     return bundle, kind.from_pretrained(name, dtype=torch.float32).eval().requires_grad_(False)
 
@@ -78,6 +78,7 @@ def test_a_sentence_transformer_gives_its_embeddings(tmp_path, name):
     [
         ("google/vit-base-patch16-224", "pixel_values", (2, 3, 224, 224), "logits"),
         ("facebook/dinov2-small", "pixel_values", (2, 3, 224, 224), "last_hidden_state"),
+        ("microsoft/resnet-50", "pixel_values", (2, 3, 224, 224), "logits"),
         ("facebook/wav2vec2-base-960h", "input_values", (2, 12_345), "logits"),
     ],
 )

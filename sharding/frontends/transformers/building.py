@@ -13,7 +13,7 @@ from sharding.trace.model_code import blaming_the_model
 from sharding.trace.torch_private import children_of
 
 
-def model_class(config: Any) -> Any:
+def _named_class(config: Any) -> Any:
     """The class under `architectures`, or else the one that transformers has for the type."""
     for name in config.architectures or ():
         kind = getattr(transformers, name, None) if isinstance(name, str) else None
@@ -40,7 +40,16 @@ def build_model(theta: Theta) -> Any:
         )
         part.return_dict = True
     with blaming_the_model():
-        return library.build_on_meta(model_class(config), config)
+        model = library.build_on_meta(_named_class(config), config)
+        return library.build_on_meta(transformers.AutoModel, config) if _lacks_head(model, theta) else model
+
+
+def _lacks_head(model: Any, theta: Theta) -> bool:
+    """An encoder that was saved without its head often keeps the old name in config.json."""
+    if generates(model) or model.base_model is model:
+        return False
+    stored = (name for _, name, _, _ in library.renamed_keys(model, theta))
+    return all(name.startswith(f"{model.base_model_prefix}.") for name in stored)
 
 
 def generates(model: nn.Module) -> bool:

@@ -9,14 +9,15 @@ from torch import Tensor
 
 from sharding.errors import ShardcError
 from sharding.frontends.protocol import Readable, Reference
-from sharding.frontends.transformers.building import build_model, generates, model_class, repeated_layers
+from sharding.frontends.transformers.building import build_model, generates, repeated_layers
 from sharding.frontends.transformers.conversion import find_recipes
 from sharding.frontends.transformers.encoders import encoder_subject
-from sharding.frontends.transformers.settings import read_config
 from sharding.frontends.transformers.survey import Converted, Recipe
 from sharding.theta import Theta
 from sharding.theta.source import HUB_PREFIX
 from sharding.trace.tracer import Subject
+
+_PLAIN = {"decoder": transformers.AutoModelForCausalLM, "encoder": transformers.AutoModel}
 
 
 def streamed_reference(theta: Theta) -> Reference:
@@ -30,9 +31,7 @@ def streamed_reference(theta: Theta) -> Reference:
 
 def pretrained_reference(theta: Theta, plain: Literal["decoder", "encoder"] | None = None) -> Reference:
     """Loaded whole, in float32. A `plain` one has no other head, whatever config.json names."""
-    location, kind = theta.checkpoint.location, model_class(read_config(theta.config))
-    if plain:
-        kind = transformers.AutoModelForCausalLM if plain == "decoder" else transformers.AutoModel
+    location, kind = theta.checkpoint.location, _PLAIN[plain] if plain else type(build_model(theta))
     if location.startswith(HUB_PREFIX):
         name, _, revision = location.removeprefix(HUB_PREFIX).partition("@")
     else:

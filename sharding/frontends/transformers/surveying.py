@@ -68,7 +68,7 @@ def take_survey(adapted: Adapted, graph: ModelGraph, theta: Theta) -> Survey:
         minimums=dict(adapted.subject.minimums),
         refill_at=adapted.refill_at,
         input_defaults={name: value for name, value in TEXT_DEFAULTS.items() if name in graph.inputs},
-        notes=tuple(_left_out([key for key in theta if key not in used])) if decodes else (),
+        notes=tuple(_left_out([key for key in theta if key not in used]) if decodes else _headless(model)),
     )
 
 
@@ -118,6 +118,12 @@ def _left_out(unused: list[str]) -> Iterator[str]:
     )
     if towers:
         yield f"exporting the text model, and leaving out {', '.join(f'`{tower}`' for tower in towers)}"
+
+
+def _headless(model: Any) -> Iterator[str]:
+    named = model.config.architectures
+    if model.base_model is model and named and "For" in str(named[0]):
+        yield f"exporting the encoder alone: the checkpoint does not store the head of {named[0]}"
 
 
 class _Splits:

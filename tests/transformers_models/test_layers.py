@@ -1,0 +1,59 @@
+"""A tiny model of each kind of layer, compiled for 2 x 2 devices or uneven ranks, against transformers."""
+
+import json
+
+import pytest
+
+from tests.support.bundles import export
+from tests.support.cli import shardc
+from tests.support.running import assert_generates_as_transformers, prompts_of
+from tests.support.stepping import largest_error
+from tests.support.tiny_models import write_tiny
+
+TWO_BY_TWO, THREE_RANKS = {"pipeline": 2, "tensor": 2}, {"tensor": 3}
+LONG_ROPE = {
+    "rope_type": "longrope",
+    "rope_theta": 100.0,
+    "original_max_position_embeddings": 16,
+    "short_factor": [1.0, 1.5, 2.0, 2.5],
+    "long_factor": [3.0, 4.0, 5.0, 6.0],
+}
+
+
+@pytest.mark.parametrize(
+    ("model_type", "parallel"),
+    [
+        pytest.param("gpt_oss", THREE_RANKS, id="sinks, windows, biased and transposed experts"),
+        pytest.param("deepseek_v3", TWO_BY_TWO | {"experts": True}, id="latents, a grouped router"),
+        pytest.param("llama4_text", TWO_BY_TWO, id="chunks, layers without RoPE"),
+        pytest.param("gemma4_text", TWO_BY_TWO, id="caches that layers share"),
+        pytest.param("bloom", THREE_RANKS, id="ALiBi, interleaved heads"),
+        pytest.param("qwen3_next", TWO_BY_TWO, id="gated delta nets"),
+        pytest.param("nemotron_h", TWO_BY_TWO, id="Mamba 2"),
+        pytest.param("jamba", THREE_RANKS, id="Mamba 1"),
+        pytest.param("lfm2", TWO_BY_TWO, id="short convolutions"),
+    ],
+)
+def test_chunks_steps_and_rows_used_again(tmp_path, model_type, parallel):
+    model = write_tiny(tmp_path / "model", model_type)
+    bundle = export(tmp_path, "model", parallel=parallel)
+    stages = json.loads((bundle / "manifest.json").read_text())["stages"]
+    assert all(stage["imports"].count("comm.all_reduce") for stage in stages)
+    assert largest_error(bundle, model) < 1e-4
+
+
+def test_a_row_that_outgrows_its_short_frequencies_starts_over(tmp_path):
+    model = write_tiny(
+        tmp_path / "model", "phi3", rope_parameters=LONG_ROPE, original_max_position_embeddings=16
+    )
+    bundle = export(tmp_path, "model", implementation="transformers")
+    assert_generates_as_transformers(bundle, model, prompts_of(3, 13, 20))
+
+
+def test_verify_and_upgrade_in_bfloat16(tmp_path):
+    write_tiny(tmp_path / "model", "granitemoehybrid")
+    bundle = export(tmp_path, "model", parallel={"tensor": 2}, dtype="bfloat16")
+    assert shardc("upgrade", bundle, "-o", tmp_path / "again").exit_code == 0
+    for flags in ([], ["--reference", "transformers"]):
+        result = shardc("verify", tmp_path / "again", *flags)
+        assert result.exit_code == 0, result.output
