@@ -4,13 +4,13 @@ IREE's own writer needs every tensor in memory or in a file of its own, and cann
 """
 
 import struct
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import accumulate
-from pathlib import Path
 
 import numpy as np
 
-from sharding.bundle.manifest import Parameter
+from sharding.bundle.manifest import Device
+from sharding.bundle.reading import Bundle
 from sharding.theta import Dense, Tensor
 from sharding.theta.storage import FileStorage, WeightFile
 
@@ -71,9 +71,14 @@ def _head(tensors: Sequence[Dense]) -> bytes:
     return _padded(_padded(header, _TABLE_ALIGNMENT) + table + b"".join(names), ALIGNMENT)
 
 
-def archived_tensors(path: Path, parameters: Iterable[Parameter]) -> dict[str, Tensor]:
-    """These parameters by name, as views of an archive that `archive_chunks` wrote."""
-    with path.open("rb") as file:
+def archived_tensors(bundle: Bundle, device: Device) -> dict[str, Tensor]:
+    """Its parameters by name, as views of its archive. Reading fails once that is not as it was hashed."""
+    path = bundle.folder / bundle.archive_of(device).name
+    before = path.stat() if path.is_file() else None
+    bundle.checked(bundle.archive_of(device))
+    status = before or path.stat()
+    archive = WeightFile(path.name, str(path), status.st_size, lambda: path, status.st_mtime_ns)
+    with archive.open("the header") as file:
         *_, count, table_at, _, names_at, _, data_at, _ = _HEADER.unpack(file.read(_HEADER.size))
         file.seek(0)
         head = file.read(data_at)
@@ -82,9 +87,8 @@ def archived_tensors(path: Path, parameters: Iterable[Parameter]) -> dict[str, T
         entry = _ENTRY.unpack_from(head, table_at + number * aligned(_ENTRY.size, _TABLE_ALIGNMENT))
         _, _, _, name_at, name_length, *_, start, _ = entry
         starts[head[names_at + name_at :][:name_length].decode()] = data_at + start
-    archive = WeightFile(path.name, str(path), path.stat().st_size, lambda: path)
     return {
         it.name: Tensor.whole(FileStorage(archive, it.name, np.dtype(it.dtype), it.shape, starts[it.name]))
-        for it in parameters
+        for it in device.parameters
         if it.name in starts
     }

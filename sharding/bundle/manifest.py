@@ -89,6 +89,7 @@ class Factory:
     source: str  # a Python file, relative to the bundle unless the config's was absolute, or a module's name
     function: str
     layers: str
+    rename: tuple[tuple[str, str], ...] = ()
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from sharding.bundle.side_files import SideFiles
 from sharding.config import Config
 from sharding.config.load import parse_config
 from sharding.config.text import as_text
-from sharding.config.types import DEFAULT_LIMITS, Factory, InputSpec
+from sharding.config.types import DEFAULT_LIMITS, Factory, InputSpec, Renaming
 from sharding.errors import InputError
 from sharding.theta import Checkpoint, Theta
 from sharding.theta.json_file import parse_json
@@ -31,20 +31,19 @@ def recorded_config(bundle: Bundle) -> Config:
     if own := manifest.model.factory:
         source = bundle.resolve(own.source) if own.source.endswith(".py") else own.source
         inputs = tuple(InputSpec(it.name, it.shape, it.dtype) for it in manifest.model.inputs)
-        factory = Factory(source, own.function, own.layers, inputs)
+        rename, minimums = tuple(Renaming(*it) for it in own.rename), manifest.model.minimums or {}
+        factory = Factory(source, own.function, own.layers, inputs, rename=rename, minimums=minimums)
     return replace(config, limits=dict(manifest.limits), model=factory)
 
 
 def recorded_theta(bundle: Bundle) -> Theta | None:
     """The weights as descriptions only. None for a bundle of version 1 that holds no config.json."""
     weights, model = bundle.manifest.weights, bundle.manifest.model
-    text = weights.config
-    if text is None and (
-        kept := model.settings if model.factory else SideFiles(bundle, None).json("config.json")
-    ):
+    text = json.dumps(model.settings) if model.factory else weights.config
+    if text is None and (kept := SideFiles(bundle, None).json("config.json")):
         text = json.dumps(kept)
-    if text is None and not model.factory:
+    if text is None:
         return None
-    config = parse_json(text or "{}", f"the config.json in {bundle.folder / MANIFEST}")
+    config = parse_json(text, f"the config.json in {bundle.folder / MANIFEST}")
     tensors = {key: (np.dtype(it.dtype), it.shape) for key, it in weights.tensors.items()}
     return Theta(Checkpoint.described(str(bundle.folder), config, tensors, weights.side_files or {}))

@@ -11,7 +11,8 @@ import numpy as np
 from sharding.bundle.manifest import Device, Parameter, Stored, Weights
 from sharding.bundle.repeats import unfold_experts
 from sharding.ir.outline import Outline
-from sharding.theta import Dense, Lazy, Piece, Quantized, Tensor, Theta, assemble
+from sharding.theta import Dense, Lazy, Piece, Quantization, Quantized, Tensor, Theta, assemble
+from sharding.theta.grouping import check_left_out
 from sharding.theta.layout import row_major_strides
 from sharding.theta.source import HUB_PREFIX
 from sharding.theta.storage import FileStorage, MemoryStorage
@@ -33,6 +34,7 @@ def describe_weights(theta: Theta, outline: Outline, location: str | None) -> We
         for key, names in readers.items()
         # The key's own weight is the one whose name it ends like; prefixes such as `model.` come and go.
         for name in sorted(names, key=lambda name: (not _same_but_for_prefix(name, key), name))[1:]
+        if name not in outline.stored_twice
     }
     stored = describe_stored(theta)
     tensors, config = (
@@ -53,14 +55,15 @@ def without_bookkeeping(config: Mapping[str, Any]) -> dict[str, Any]:
 
 def fetch_for(theta: Theta, devices: Iterable[Device]) -> None:
     """Download the files that these devices read, and no others."""
-    theta.checkpoint.fetch(
-        {
-            piece.key
-            for device in devices
-            for parameter in device.parameters
-            for piece in unfold_experts(parameter.pieces)
-        }
-    )
+    keys = {
+        piece.key
+        for device in devices
+        for parameter in device.parameters
+        for piece in unfold_experts(parameter.pieces)
+    }
+    theta.checkpoint.fetch(keys)
+    held = [it for it in theta.values() if isinstance(it, Quantized) and it.parts()["values"].name in keys]
+    check_left_out(held, keys, theta.stored, theta.checkpoint)
 
 
 def tensor_of(theta: Theta, parameter: Parameter) -> Dense:
@@ -105,9 +108,14 @@ def _same_but_for_prefix(name: str, key: str) -> bool:
 
 def describe_stored(theta: Theta) -> dict[str, Stored]:
     formats = {
-        key: "{} {}x{}".format(tensor.quantization.kind, *tensor.quantization.block)
+        key: _describe(tensor.quantization)
         for tensor in theta.values()
         if isinstance(tensor, Quantized)
         for key in _keys(tensor)
     }
     return {key: Stored(it.dtype.name, it.shape, formats.get(key)) for key, it in theta.stored.items()}
+
+
+def _describe(quantization: Quantization) -> str:
+    rows, columns = quantization.block
+    return f"{quantization.kind} {rows}x{columns}{' in activation order' * bool(quantization.groups)}"

@@ -9,6 +9,7 @@ from sharding.targets import known_targets, parse_target
 VERSION = 1
 MAX_DEVICES = 4096
 MAX_LIMIT = 2**31 - 1  # positions are 32-bit integers
+MAX_STARS = 4  # in a pattern under `rename`
 SCHEMA_FILE = "shardc.schema.json"
 
 _INPUT_DTYPES = [*DTYPE_BYTES, "int64", "int32", "int16", "int8", "uint8", "bool"]
@@ -78,6 +79,14 @@ _MODEL = Record(
         ),
         "inputs": Key(
             MapOf(_INPUT, "{x: {shape: [batch, 32]}}"), "The arguments of `forward`, by name.", required=True
+        ),
+        "rename": Key(
+            MapOf(scalars.text("a name in the module", '"*"'), '{"wav2vec2.*": "*"}'),
+            "From the checkpoint's keys to the module's, in turn. Each * takes what the pattern's matched.",
+            (),
+        ),
+        "minimums": Key(
+            MapOf(scalars.integer(1, MAX_LIMIT), "{frames: 400}"), "The least of each dynamic size.", ()
         ),
     },
     "model: {factory: net.py:build, layers: blocks, inputs: {x: {shape: [batch, 32]}}}",

@@ -4,12 +4,12 @@ import os.path
 from pathlib import Path
 
 from sharding.config.fields import Named, Values
-from sharding.config.grammar import CONFIG, MAX_DEVICES, VERSION
+from sharding.config.grammar import CONFIG, MAX_DEVICES, MAX_STARS, VERSION
 from sharding.config.rules import build_rules
 from sharding.config.scalars import parse_integer
 from sharding.config.stage_checks import check_stages
 from sharding.config.text import Text, read_text
-from sharding.config.types import DEFAULT_LIMITS, Config, Factory, InputSpec, Parallel, StageSpec
+from sharding.config.types import DEFAULT_LIMITS, Config, Factory, InputSpec, Parallel, Renaming, StageSpec
 from sharding.config.yaml_tree import Entries, Node, Scalar, parse_tree
 from sharding.errors import InputError, did_you_mean
 
@@ -110,7 +110,19 @@ def _factory(given: Values, folder: Path) -> Factory:
         at=given.at("factory"),
         layers_at=given.at("layers"),
         absolute=os.path.isabs(os.path.expanduser(source)),
+        rename=tuple(map(_renaming, given["rename"])),
+        minimums={entry.name: entry.value for entry in given["minimums"]},
     )
+
+
+def _renaming(entry: Named[str]) -> Renaming:
+    if not entry.value.count("*") <= entry.name.count("*") <= MAX_STARS:
+        raise InputError(
+            f"`{entry.name}: {entry.value}` under `rename` has too many `*`",
+            at=entry.at,
+            hint=f"the pattern takes up to {MAX_STARS}, and the new name no more than the pattern",
+        )
+    return Renaming(entry.name, entry.value, entry.at)
 
 
 def _input(entry: Named[Values]) -> InputSpec:
@@ -129,6 +141,14 @@ def _check_limits(top: Values) -> None:
         if limit.name not in names:
             hint = did_you_mean(limit.name.lower(), names) or f"the limits are {', '.join(names)}"
             raise InputError(f"unknown limit `{limit.name}`", at=limit.at, hint=hint)
+    for least in top["model"]["minimums"] if "model" in top else ():
+        if least.name not in dynamic:
+            hint = did_you_mean(least.name, dynamic) or "name a dynamic size of `inputs`"
+            raise InputError(f"no input has the size `{least.name}`", at=least.at, hint=hint)
+        most = (DEFAULT_LIMITS | {it.name: it.value for it in top["limits"]}).get(least.name, least.value)
+        if least.value > most:
+            message = f"the minimum of `{least.name}` is more than its limit, {most}"
+            raise InputError(message, at=least.at, hint="raise that under `limits`")
     bounded = [*DEFAULT_LIMITS, *(limit.name for limit in top["limits"])]
     for size, entry in dynamic.items():
         if size not in bounded:

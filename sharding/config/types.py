@@ -34,6 +34,13 @@ class InputSpec:
 
 
 @dataclass(frozen=True)
+class Renaming:
+    pattern: str
+    name: str
+    at: Position | None = field(default=None, compare=False)
+
+
+@dataclass(frozen=True)
 class Factory:
     """A user's own module."""
 
@@ -44,6 +51,8 @@ class Factory:
     at: Position | None = field(default=None, compare=False)
     layers_at: Position | None = field(default=None, compare=False)
     absolute: bool = False  # the config gives the file's absolute path
+    rename: tuple[Renaming, ...] = ()
+    minimums: dict[str, int] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

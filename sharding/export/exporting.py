@@ -125,7 +125,9 @@ def _model(prepared: Prepared, last: StageRecord) -> manifest.Model:
 def _factory(factory: Factory, destination: Path) -> manifest.Factory:
     source = factory.source
     written = source if isinstance(source, str) else _seen_from(destination, source, factory.absolute)
-    return manifest.Factory(written, factory.function, factory.layers)
+    return manifest.Factory(
+        written, factory.function, factory.layers, tuple((it.pattern, it.name) for it in factory.rename)
+    )
 
 
 def _weights_location(prepared: Prepared, destination: Path) -> str:

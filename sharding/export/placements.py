@@ -7,6 +7,7 @@ from sharding.bundle.manifest import Parameter, Piece, Stage
 from sharding.errors import InputError
 from sharding.export.parameters import as_parameter
 from sharding.ir.outline import Outline, Weight
+from sharding.theta import Quantized
 from sharding.theta.placement import Placement, Range, Replicated, Split
 
 Box = tuple[Range, ...]
@@ -58,14 +59,12 @@ def _box(piece: Piece, whole: Piece) -> Box | None:
 
 
 def _placement(weight: Weight, whole: Parameter, ranks: Sequence[list[Box]]) -> Placement:
-    quantization, shape = weight.tensor.quantization, weight.tensor.shape
-    for dim, size in enumerate(whole.shape):
-        held = [_merged({box[dim] for box in boxes}) for boxes in ranks]
-        if any(ranges != [(0, size)] for ranges in held):
-            each = quantization.per_word if quantization and dim == len(shape) - 1 else 1
-            return Split(
-                dim, tuple(tuple((a * each, min(b * each, shape[dim])) for a, b in it) for it in held)
-            )
+    tensor = weight.tensor
+    for dim, size in enumerate(tensor.shape):
+        own, each = tensor.stored_axis("values", dim) if isinstance(tensor, Quantized) else (dim, 1)
+        held = [_merged({box[own] for box in boxes}) for boxes in ranks]
+        if any(ranges != [(0, whole.shape[own])] for ranges in held):
+            return Split(dim, tuple(tuple((a * each, min(b * each, size)) for a, b in it) for it in held))
     return Replicated()
 
 

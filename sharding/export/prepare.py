@@ -1,11 +1,11 @@
 """From a config file to a plan."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from sharding.config import load_config
 from sharding.errors import InputError
-from sharding.frontends import FrontEnd, choose_front_end
+from sharding.frontends import FrontEnd, choose_front_end, unused
 from sharding.plan import Plan, make_plan
 from sharding.theta import Theta, load_theta
 
@@ -28,4 +28,7 @@ def prepare(config_path: Path, allow_code: bool = False, use_cache: bool = True)
         error.at = error.at or config.weights_at
         raise
     front_end = choose_front_end(config, theta, allow_code, use_cache)
-    return Prepared(make_plan(config, front_end.outline), front_end)
+    outline = front_end.outline
+    return Prepared(
+        make_plan(config, replace(outline, notes=outline.notes + unused.warning(outline))), front_end
+    )

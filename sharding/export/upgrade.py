@@ -69,7 +69,7 @@ def upgrade(
 
 def _from_archive(bundle: Bundle, before: Device, after: Device) -> list[Dense]:
     """The new module's parameters: the old archive's shards, perhaps by another name, and new tables."""
-    archived = archived_tensors(bundle.checked(bundle.archive_of(before)), before.parameters)
+    archived = archived_tensors(bundle, before)
     by_pieces = {frozenset(it.pieces): archived[it.name] for it in before.parameters if it.name in archived}
 
     def tensor(parameter: Parameter) -> Dense:

@@ -30,6 +30,8 @@ def front_end_named(name: str | None) -> type[FrontEnd]:
 def choose_front_end(
     config: Config, theta: Theta, allow_code: bool = False, use_cache: bool = True
 ) -> FrontEnd:
+    if config.model is None and theta.checkpoint.unreadable:
+        raise theta.checkpoint.unreadable
     names = FRONT_ENDS if config.implementation == "auto" else [config.implementation]
     *asked, last = map(front_end_named, names)
     return next((it for it in asked if it.takes(config, theta)), last)(config, theta, allow_code, use_cache)

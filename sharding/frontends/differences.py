@@ -4,15 +4,7 @@ import json
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from sharding.bundle.manifest import Weights
-from sharding.theta import Theta
-
 _ABSENT = object()
-
-
-def untied(weights: Weights, theta: Theta) -> Iterator[str]:
-    for name in sorted(weights.ties.keys() & theta.stored.keys() - weights.tensors.keys()):
-        yield f"it stores `{name}`, which was tied to `{weights.ties[name]}`"
 
 
 def setting_differences(

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 
 from sharding.errors import InputError, did_you_mean
-from sharding.theta import Lazy, Theta
+from sharding.theta import Lazy
 from sharding.theta.layout import Shape
 
 FLOATS = ("float32", "float16", "bfloat16")
@@ -11,15 +11,25 @@ SAME_MODEL = "check that config.json and the weights come from the same model"
 _MAX_COMPARED = 2000  # keys; looking for a similar one is slow
 
 
-def bind_names(theta: Theta, shapes: Mapping[str, Shape]) -> dict[str, Lazy]:
+def bind_names(theta: Mapping[str, Lazy], shapes: Mapping[str, Shape]) -> dict[str, Lazy]:
     """The tensors of a user's own module, whose state-dict keys are the checkpoint's."""
-    advice = "the module's state-dict keys and shapes must be the checkpoint's"
+    advice = "the module's state-dict keys and shapes must be the checkpoint's, after any `model.rename`"
     for name, shape in shapes.items():
         if name not in theta:
             spare = [key for key in theta if key not in shapes]
-            raise absent(name, shape, "the module", nearest(name, spare) or advice)
+            raise absent(name, shape, "the module", _to_rename(name, spare) or nearest(name, spare) or advice)
         check_shape(theta[name], shape, "the module", advice)
     return {name: theta[name] for name in shapes}
+
+
+def _to_rename(name: str, keys: Iterable[str]) -> str | None:
+    for key in keys:
+        if key.endswith(f".{name}") or name.endswith(f".{key}"):
+            old, new = (key.removesuffix(name), "") if len(key) > len(name) else ("", name.removesuffix(key))
+            return (
+                f'it has `{key}`; the prefixes differ, so put `rename: {{"{old}*": "{new}*"}}` under `model`'
+            )
+    return None
 
 
 def check_is_float(tensor: Lazy) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -121,6 +121,7 @@ class ModelGraph:
     layers: int
     shared: tuple[str, ...]  # the inputs that the host gives to any stage that wants them
     states: tuple[State, ...]
+    minimums: Mapping[str, int] = field(default_factory=dict)  # of the dynamic sizes that cannot be 1
 
 
 def _describe(op: Op) -> object:

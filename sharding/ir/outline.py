@@ -54,6 +54,7 @@ class Outline:
     layers: int
     weights: tuple[Weight, ...]
     unused: tuple[str, ...]  # checkpoint keys that the model never reads
+    stored_twice: tuple[str, ...] = ()  # the names that share another's tensor although they are stored too
     kind: Literal["decoder", "forward"] = "forward"
     states: tuple[State, ...] = ()
     sizes: Mapping[str, int] = field(default_factory=dict)  # heads, kv_heads, head_dim, hidden, vocab, ...

@@ -2,14 +2,17 @@
 
 import os
 from collections.abc import Iterable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
 from sharding.errors import InputError, Position, did_you_mean
+from sharding.theta import mistral_layout
 from sharding.theta.discovery import discover, read_entry
+from sharding.theta.formats import weights_named_by
 from sharding.theta.json_file import JsonFile, read_json_file, read_json_value
 from sharding.theta.layout import DType, Shape
-from sharding.theta.schemes import Scheme, read_schemes
+from sharding.theta.schemes import SIDE_FILES, Scheme, declared_quantization, read_schemes
 from sharding.theta.source import HUB_PREFIX, Folder, Source, stays_inside
 from sharding.theta.storage import FileStorage, WeightFile
 
@@ -22,22 +25,26 @@ class Checkpoint:
     """Opening one reads config.json, the index and the headers, and nothing else."""
 
     location: str  # an absolute path, or hf://org/name@commit
-    config: dict[str, Any]
+    config: dict[str, Any]  # with what other files add to config.json, or say in its place
+    config_json: dict[str, Any]
     schemes: tuple[Scheme, ...]
     files: tuple[WeightFile, ...]
     storages: dict[str, FileStorage]  # by key
     warnings: tuple[str, ...]
+    unreadable: InputError | None = None  # why its settings describe no model that shardc knows
 
     def __init__(self, location: str | Path) -> None:
         self._source, entry = _open_source(location)
         self.location = os.path.join(self._source.location, entry) if entry else self._source.location
         self._settings: dict[str, Any] = {}
-        self._config = self._read_config()
-        self.config = self._config.data
-        self.schemes = read_schemes(self._config)  # first, so that a refusal names the scheme, not a dtype
+        self._config = self._read_json("config.json")
+        self.config = self.config_json = self._config.data
+        self.schemes = self._read_schemes()  # first, so that a refusal names the scheme, not a dtype
         found = read_entry(self._source, entry) if entry else discover(self._source, self.config)
         self.files = tuple(file for file, _ in found.headers)
         self.storages = {storage.key: storage for _, storages in found.headers for storage in storages}
+        if mistral_layout.EMBEDDING in self.storages and self._source.has(mistral_layout.PARAMS):
+            self._read_params()
         self.warnings = self._source.warnings + found.warnings
         if not entry and self._source.has("adapter_config.json"):
             self.warnings += (f"the adapter in {self.location} is not applied; merge it into the weights",)
@@ -53,7 +60,8 @@ class Checkpoint:
         """One of which only the settings and headers are at hand. Its side files are in `location`."""
         checkpoint, nowhere = cls.__new__(cls), WeightFile("", location, 0, lambda: None)
         checkpoint._source, checkpoint.location = Folder(Path(location)), location
-        checkpoint._config, checkpoint.config, checkpoint.schemes = config, config.data, read_schemes(config)
+        checkpoint._config, checkpoint.config, checkpoint.config_json = config, config.data, config.data
+        checkpoint.schemes = read_schemes(config.data, config.position)
         checkpoint.files, checkpoint.warnings, checkpoint._settings = (), (), dict(settings)
         checkpoint.storages = {key: FileStorage(nowhere, key, *form, 0) for key, form in tensors.items()}
         return checkpoint
@@ -75,7 +83,8 @@ class Checkpoint:
 
     def config_position(self, key: str) -> Position | None:
         """Where config.json has `key`, which may be a dotted path such as `rope_scaling.type`."""
-        return self._config.position(key)
+        in_params = self._config.where.endswith(mistral_layout.PARAMS)
+        return self._config.position(mistral_layout.key_in_params(key) if in_params else key)
 
     def fetch(self, keys: Iterable[str]) -> None:
         """Download the files that hold these keys. A quantized weight's key stands for all of its parts."""
@@ -83,16 +92,40 @@ class Checkpoint:
         held = [
             (name, storage.file.name)
             for key, storage in self.storages.items()
-            for name in (key, key.rpartition(".weight_")[0] + ".weight")
+            for name in weights_named_by(key)
             if name in wanted
         ]
         if absent := wanted.difference(name for name, _ in held):
             raise InputError(f"{self.location} has no tensor `{min(absent)}`")
         self._source.fetch(sorted({file for _, file in held}))
 
-    def _read_config(self) -> JsonFile:
-        where, path = f"{self._source.location}/config.json", self._source.file("config.json")
+    def _read_json(self, name: str) -> JsonFile:
+        where, path = f"{self._source.location}/{name}", self._source.file(name)
         return read_json_file(path, where, MAX_CONFIG_BYTES) if path else JsonFile(where, "", {})
+
+    def _read_params(self) -> None:
+        """They describe these weights, whatever config.json says. An own module may still not need them."""
+        params = self._read_json(mistral_layout.PARAMS)
+        try:
+            self._config, self.config = params, mistral_layout.as_config(params)
+        except InputError as refusal:
+            self.unreadable = refusal
+
+    def _read_schemes(self) -> tuple[Scheme, ...]:
+        """Settings that only a side file has count as config.json's, and so go into a bundle with it."""
+        if declared_quantization(self.config) or "model_type" not in self.config:
+            return read_schemes(self.config, self._config.position)
+        for name in filter(self._source.has, SIDE_FILES):
+            file = self._read_json(name)
+            section = {"quantization_config": {"quant_method": SIDE_FILES[name]} | file.data}
+            if schemes := read_schemes(section, partial(_position_within, file)):
+                self.config = self.config | section
+                return schemes
+        return ()
+
+
+def _position_within(file: JsonFile, key: str) -> Position | None:
+    return file.position(key.partition(".")[2])
 
 
 def _open_source(location: str | Path) -> tuple[Source, str | None]:

@@ -2,68 +2,114 @@
 
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from functools import lru_cache
 
-import ml_dtypes
 import numpy as np
 
 from sharding.errors import InputError
 from sharding.theta.checkpoint import Checkpoint
-from sharding.theta.dense import Tensor
-from sharding.theta.layout import DType, Shape
-from sharding.theta.quantization import Kind, Quantization
-from sharding.theta.quantized import Quantized
+from sharding.theta.dense import Dense, Tensor
+from sharding.theta.formats import COLUMNS, FORMATS
+from sharding.theta.layout import Shape
+from sharding.theta.lazy import Lazy
+from sharding.theta.quantization import Quantization
+from sharding.theta.quantized import Quantized, stack_dense
 from sharding.theta.schemes import SUPPORTED_HINT, Scheme
 
-_FLOAT8: dict[DType, Kind] = {
-    np.dtype(ml_dtypes.float8_e4m3fn): "float8_e4m3fn",
-    np.dtype(ml_dtypes.float8_e5m2): "float8_e5m2",
-}
-_SCALE_DTYPES = {np.dtype(kind) for kind in (np.float32, np.float16, ml_dtypes.bfloat16)}
-_SCALES = ("_scale", "_scale_inv")
+Stored = Mapping[str, Tensor]
+
 _FOREIGN = {
-    ".weight_g_idx": "activation-order (g_idx)",
-    ".weight_global_scale": "NVFP4",
-    ".weight_scale_2": "NVFP4",
-    ".qweight": "GPTQ or AWQ",
-    ".weight.absmax": "bitsandbytes",
-    ".SCB": "bitsandbytes",
+    **dict.fromkeys([".weight.absmax", ".SCB"], "bitsandbytes"),
+    **dict.fromkeys([".q_weight", ".trellis"], "ExLlama"),
+    ".W_q": "HQQ",
+    ".codebooks": "AQLM",
+    ".weight._data": "quanto",
+    ".pre_quant_scale": "ModelOpt's AWQ",
 }
+# How a weight's values are named, and what stands in place of that ending in its own name.
+_VALUES = {".qweight": ".weight", "weight_packed": "weight", "_blocks": ""}
 
 
-def group_parts(stored: Mapping[str, Tensor], checkpoint: Checkpoint) -> Mapping[str, Tensor | Quantized]:
+def _spellings(*roles: str) -> tuple[str, ...]:
+    parts = (it.parts[role] for it in FORMATS.values() for role in roles if role in it.parts)
+    return tuple(dict.fromkeys(key for part in parts for key in part.keys))
+
+
+_SCALES, _GROUPS = _spellings("scale"), _spellings("groups")
+_BESIDE = _spellings("scale", "zero_point", "groups", "global_scale")
+_ENDINGS_BESIDE = tuple(key.partition("}")[2] for key in _BESIDE)
+
+
+def group_parts(stored: Stored, checkpoint: Checkpoint) -> Mapping[str, Tensor | Quantized]:
     if not checkpoint.schemes and "model_type" not in checkpoint.config:
         return stored  # a user's own module, whose tensors mean what its code says
-    _refuse_foreign(stored, checkpoint)
     entries: dict[str, Tensor | Quantized] = {}
     absorbed: set[str] = set()
     for key, tensor in stored.items():
-        name = key.removesuffix("_packed")
-        if f".{name}".endswith(".weight") and _is_quantized(name, tensor, stored, checkpoint):
-            entries[name] = weight = _quantized(name, tensor, stored, checkpoint)
-            absorbed.update((*(part.name for _, part in weight.members), f"{name}_shape"))
-            absorbed.discard(name)
-        elif checkpoint.schemes and tensor.dtype in _FLOAT8 and not key.endswith((*_SCALES, "_zero_point")):
-            raise _refusal(checkpoint, f"`{key}` is {tensor.dtype}, but is not a `weight` with a scale")
-        else:
+        if key.endswith(tuple(_FOREIGN)):
+            method = next(method for ending, method in _FOREIGN.items() if key.endswith(ending))
+            raise _refusal(checkpoint, f"`{key}` belongs to {method} quantization, which is not supported")
+        name = _weight_name(tensor)
+        if key.endswith(_ENDINGS_BESIDE) or not _is_quantized(name, tensor, stored, checkpoint):
             entries[key] = tensor
+            continue
+        entries[name] = weight = _quantized(name, tensor, stored, checkpoint)
+        absorbed.update((*(part.name for _, part in weight.members[1:]), f"{name}_shape"))
+        if "groups" in weight.quantization.format.parts:
+            absorbed.update(_found(_GROUPS, name, stored))
     return {key: entry for key, entry in entries.items() if key not in absorbed}
 
 
-def _refuse_foreign(stored: Mapping[str, Tensor], checkpoint: Checkpoint) -> None:
-    endings = tuple(_FOREIGN)
-    for key in stored:
-        if key.endswith(endings):
-            scheme = next(scheme for ending, scheme in _FOREIGN.items() if key.endswith(ending))
-            raise _refusal(checkpoint, f"`{key}` belongs to {scheme} quantization, which is not supported")
+def spare_bias_of(weight: Lazy) -> str | None:
+    """AutoGPTQ stored a bias of zeros for a layer that has none."""
+    is_gptq = weight.quantization and weight.quantization.kind.startswith("gptq")
+    return f"{weight.name.removesuffix('.weight')}.bias" if is_gptq else None
 
 
-def _is_quantized(name: str, values: Tensor, stored: Mapping[str, Tensor], checkpoint: Checkpoint) -> bool:
-    narrow = values.name != name or values.dtype.itemsize == 1
-    scaled = f"{name}_scale" in stored or f"{name}_scale_inv" in stored
+def check_left_out(
+    weights: Sequence[Quantized], read: Collection[str], stored: Stored, checkpoint: Checkpoint
+) -> None:
+    """Headers cannot tell that a table of groups is in order, or that a bias is zero, as was assumed."""
+    tables = {key: it for it in weights for key in _found(_GROUPS, it.name, stored) if key not in read}
+    biases = [key for it in weights if (key := spare_bias_of(it)) and key in stored and key not in read]
+    if tables or biases:
+        checkpoint.fetch([*tables, *biases])
+    for key, weight in tables.items():
+        table, columns = stored[key].read(), weight.shape[-1]
+        plain = np.arange(columns) // (weight.quantization.block[1] or columns)
+        if table.min(initial=0) >= 0 and not np.array_equal(table, plain):  # -1 stands for no order
+            raise InputError(
+                f"`{key}` of {checkpoint.location} reorders the columns, but no activation order is declared",
+                hint="set `desc_act` to true in `quantization_config`, and export again",
+            )
+    for key in (it for it in biases if stored[it].read().any()):
+        raise InputError(
+            f"the bias `{key}` of {checkpoint.location} is not zero, but the model has none",
+            hint="declare it in config.json, and export again",
+        )
+
+
+def _weight_name(values: Tensor) -> str:
+    key = values.name
+    ending = next((it for it in _VALUES if key.endswith(it) and values.dtype.kind in "iu"), None)
+    return key.removesuffix(ending) + _VALUES[ending] if ending else key
+
+
+def _found(spellings: Collection[str], name: str, stored: Stored) -> dict[str, Tensor]:
+    module = name.removesuffix(".weight")
+    keys = (module + it[8:] if it.startswith("{module}") else name + it[8:] for it in spellings)
+    return {key: stored[key] for key in keys if key in stored}
+
+
+def _is_quantized(name: str, values: Tensor, stored: Stored, checkpoint: Checkpoint) -> bool:
+    is_weight, narrow = f".{name}".endswith(".weight"), values.name != name or values.dtype.itemsize == 1
+    if not (narrow or (is_weight and checkpoint.schemes)):
+        return False
+    scaled = bool(_found(_SCALES, name, stored))
     if checkpoint.schemes:
-        return narrow or scaled
-    if narrow and scaled:
+        return scaled or (narrow and (is_weight or values.dtype.name.startswith("float8")))
+    if scaled or values.name.endswith(".qweight"):
         raise InputError(
             f"`{values.name}` of {checkpoint.location} is {values.dtype} with a scale, "
             "but config.json declares no quantized weights",
@@ -72,71 +118,94 @@ def _is_quantized(name: str, values: Tensor, stored: Mapping[str, Tensor], check
     return False
 
 
-def _quantized(name: str, values: Tensor, stored: Mapping[str, Tensor], checkpoint: Checkpoint) -> Quantized:
-    scales = [stored[name + ending] for ending in _SCALES if name + ending in stored]
-    if len(scales) != 1:
-        raise _refusal(checkpoint, f"`{values.name}` needs one of `{name}_scale` and `{name}_scale_inv`")
+def _quantized(name: str, values: Tensor, stored: Stored, checkpoint: Checkpoint) -> Quantized:
+    beside = _found(_BESIDE, name, stored)
+    if len(_found(_SCALES, name, stored)) != 1:
+        wanted = f"`{name}_scale` and `{name}_scale_inv`" if values.name == name else "its format's scales"
+        raise _refusal(checkpoint, f"`{values.name}` needs one of {wanted}")
     if values.name != name and name in stored:
         raise _refusal(checkpoint, f"both `{name}` and `{values.name}` are stored")
-    scale, zero_point = scales[0], stored.get(f"{name}_zero_point")
-    readings = [
-        (scheme, weight)
-        for scheme in checkpoint.schemes
-        if (weight := _read_as(scheme, name, values, scale, zero_point))
-    ]
-    if len(readings) > 1:
-        closeness = [_closeness(scheme, name.removesuffix(".weight")) for scheme, _ in readings]
+    tensors = {values.name: values} | beside
+    # Hundreds of experts in dozens of layers have only a few forms.
+    stem = len(name.removesuffix(".weight"))
+    forms = tuple((key[stem:], it.dtype.name, it.shape) for key, it in tensors.items())
+    readings = _readings(checkpoint.schemes, name[stem:], forms)
+    if len({it[1:] for it in readings}) > 1:
+        closeness = [_closeness(it[0], name[:stem]) for it in readings]
         readings = [each for each, close in zip(readings, closeness, strict=True) if close == max(closeness)]
-    if readings and all(weight == readings[0][1] for _, weight in readings[1:]):
-        return readings[0][1]
-    parts = ", ".join(f"`{p.name}` {p.dtype}{list(p.shape)}" for p in (values, scale, zero_point) if p)
-    how_many = "more than one" if readings else "none"
-    raise _refusal(checkpoint, f"{how_many} of config.json's quantization schemes describes {parts}")
+    if len({it[1:] for it in readings}) != 1:
+        parts = ", ".join(f"`{it.name}` {it.dtype}{list(it.shape)}" for it in tensors.values())
+        how_many = "more than one" if readings else "none"
+        raise _refusal(checkpoint, f"{how_many} of the declared quantization schemes describes {parts}")
+    _, quantization, shape, endings = readings[0]
+    members = tuple((role, _for_each_expert(tensors[name[:stem] + it], shape)) for role, it in endings)
+    return Quantized(name, shape, values.dtype, quantization, members)
+
+
+def _for_each_expert(part: Tensor, shape: Shape) -> Dense:
+    is_shared = len(shape) == 3 and part.shape[:1] != shape[:1]
+    return stack_dense([part] * shape[0], part.name) if is_shared else part
+
+
+Reading = tuple[Scheme, Quantization, Shape, tuple[tuple[str, str], ...]]  # with each role's ending
+
+
+@lru_cache(maxsize=1024)
+def _readings(
+    schemes: tuple[Scheme, ...], leaf: str, forms: tuple[tuple[str, str, Shape], ...]
+) -> list[Reading]:
+    """What tensors of these endings, dtypes and shapes are under each scheme that allows them."""
+    return [it for scheme in schemes for kind in scheme.kinds for it in _read_as(scheme, kind, leaf, forms)]
 
 
 def _read_as(
-    scheme: Scheme, name: str, values: Tensor, scale: Tensor, zero_point: Tensor | None
-) -> Quantized | None:
-    """The weight that the parts are under this scheme, if their dtypes and shapes allow it."""
-    kind = _kind(scheme, values, packed=values.name != name)
-    if kind is None or len(values.shape) != 2 or scale.dtype not in _SCALE_DTYPES:
-        return None
+    scheme: Scheme, kind: str, leaf: str, forms: tuple[tuple[str, str, Shape], ...]
+) -> Iterator[Reading]:
+    unwanted = {"zero_point": scheme.symmetric, "groups": not scheme.reorders}
+    found: dict[str, tuple[str, Shape]] = {}
+    for role, part in FORMATS[kind].parts.items():
+        endings = [key.format(weight=leaf, module="") for key in part.keys]
+        fitting = [(it, shape) for it, dtype, shape in forms if it in endings and dtype in part.dtypes]
+        if not unwanted.get(role):
+            if not fitting:
+                return
+            found[role] = fitting[0]
+    if "global_scale" not in found and any(it.endswith(("global_scale", "scale_2")) for it, _, _ in forms):
+        return
     declared = Quantization(kind, scheme.block)
-    shape = values.shape[0], _columns(values.shape[1], declared)
-    rows, columns = declared.grid(shape)
-    if not _is_grid(scale.shape, rows, columns):
-        return None
-    members = [("values", values), ("scale", scale)]
-    if not scheme.symmetric:
-        words = math.ceil(rows / declared.per_word)
-        if (
-            not zero_point
-            or zero_point.dtype != values.dtype
-            or not _is_grid(zero_point.shape, words, columns)
-        ):
-            return None
-        members.append(("zero_point", zero_point))
-    # A lone block is the whole dimension, which may then be cut anywhere.
-    block = (scheme.block[0] if rows > 1 else 0, scheme.block[1] if columns > 1 else 0)
-    return Quantized(name, shape, values.dtype, Quantization(kind, block), tuple(members))
+    shape = _expanded_shape(found["values"][1], declared)
+    if len(shape) != 2 and (len(shape) != 3 or not scheme.stacks):
+        return
+    if all(
+        _fits(own, declared.stored_shape(role, shape)) for role, (_, own) in found.items() if role != "values"
+    ):
+        *_, rows, columns = declared.grid(shape)
+        # A lone block is the whole dimension, which may then be cut anywhere.
+        block = (scheme.block[0] if rows > 1 else 0, scheme.block[1] if columns > 1 else 0)
+        groups = columns if scheme.reorders and columns > 1 else 0
+        endings_by_role = tuple((role, it) for role, (it, _) in found.items() if groups or role != "groups")
+        yield scheme, Quantization(kind, block, groups), shape, endings_by_role
 
 
-def _kind(scheme: Scheme, values: Tensor, packed: bool) -> Kind | None:
-    if scheme.family == "float8":
-        return None if packed else _FLOAT8.get(values.dtype)
-    needed = (False, "int8") if scheme.family == "int8" else (True, "int32")
-    return scheme.family if (packed, values.dtype.name) == needed else None
+def _expanded_shape(stored: Shape, declared: Quantization) -> Shape:
+    part = declared.format.parts["values"]
+    if part.keys == ("{weight}_blocks",):
+        stored = (*stored[:-2], stored[-2] * stored[-1]) if stored[2:] and stored[-1] == 16 else ()
+    if len(stored) < 2:
+        return ()
+    sizes = list(stored[:-3:-1] if part.transposed else stored[-2:])
+    sizes[part.along] *= part.per_word
+    # `weight_shape` is data, not header, so only whole groups tell that a row's last word is padded.
+    if (group := declared.block[1]) and part.along == COLUMNS and sizes[1] % group < part.per_word:
+        sizes[1] -= sizes[1] % group
+    return (*stored[:-2], *sizes)
 
 
-def _columns(words: int, declared: Quantization) -> int:
-    """`weight_shape` is data, not header, so only whole groups tell that a row's last word is padded."""
-    most, group = words * declared.per_word, declared.block[1]
-    in_groups = most // group * group if group else most
-    return in_groups if most - in_groups < declared.per_word else most
-
-
-def _is_grid(shape: Shape, rows: int, columns: int) -> bool:
-    return shape == (rows, columns) or (columns == 1 and len(shape) < 2 and math.prod(shape) == rows)
+def _fits(shape: Shape, wanted: Shape) -> bool:
+    """A part may lack its last dimensions of size 1, and all experts may share one number."""
+    if math.prod(shape) == 1:
+        return math.prod(wanted[-2:]) == 1
+    return shape == wanted[: len(shape)] and math.prod(shape) == math.prod(wanted)
 
 
 def _closeness(scheme: Scheme, module: str) -> int:

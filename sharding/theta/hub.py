@@ -1,26 +1,32 @@
 """A repository on the Hugging Face Hub as a source, pinned to one commit. Only `fetch` downloads weights."""
 
-import re
-import time
 from collections.abc import Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
+from typing import Annotated
+from urllib.parse import quote
 
-from huggingface_hub import HfApi, constants, hf_hub_download, hf_hub_url, try_to_load_from_cache
+import msgspec
+from huggingface_hub import constants, hf_hub_download, hf_hub_url, try_to_load_from_cache
 from huggingface_hub.errors import FileMetadataError, HFValidationError
-from huggingface_hub.utils import build_hf_headers, get_session, hf_raise_for_status, validate_repo_id
+from huggingface_hub.utils import (
+    build_hf_headers,
+    hf_raise_for_status,
+    http_backoff,
+    http_stream_backoff,
+    validate_repo_id,
+)
 
 from sharding.errors import InputError
 from sharding.theta.header import PROBE_BYTES, header_end, parse_header
 from sharding.theta.hub_cache import HubCache
-from sharding.theta.hub_errors import FAILURES, UnreachableError, explained, is_transient
+from sharding.theta.hub_errors import UnreachableError, explained
 from sharding.theta.source import HUB_PREFIX, Header, read_head, stays_inside
 from sharding.theta.storage import WeightFile
 
 _CONNECTIONS = 16
-_RETRY_SECONDS = (0.2, 1.0)
-_COMMIT = re.compile(r"[0-9a-f]{40}")
+_RETRIES = 5  # the library's own number
 
 
 class Repository:
@@ -61,11 +67,7 @@ class Repository:
             return known
         try:
             with explained(address):
-                info = HfApi().model_info(
-                    self._id, revision=revision, timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT
-                )
-                if not info.sha or not _COMMIT.fullmatch(info.sha):
-                    raise FileMetadataError("its answer names no commit")
+                info = _describe(self._id, revision, retries=1 if known else _RETRIES)
         except UnreachableError as error:
             known = known or self._cache.downloaded_listing(revision)
             if known is None:
@@ -73,7 +75,7 @@ class Repository:
             if not constants.is_offline_mode():
                 self.warnings = (f"{error.message}; using the cached commit {known[0]}",)
             return known
-        names = frozenset(filter(stays_inside, (file.rfilename for file in info.siblings or ())))
+        names = frozenset(filter(stays_inside, (file.rfilename for file in info.siblings)))
         self._cache.save_listing(revision, info.sha, names)
         return info.sha, names
 
@@ -98,23 +100,34 @@ class Repository:
 
     def _first_bytes(self, name: str, count: int) -> tuple[bytes, int]:
         """The start of a file, and its whole size."""
-        url = hf_hub_url(self._id, name, revision=self._commit)
-        for pause in _RETRY_SECONDS:
-            try:
-                return _request_start(url, count)
-            except FAILURES as error:
-                if not is_transient(error):
-                    raise
-            time.sleep(pause)
-        return _request_start(url, count)
+        return _request_start(hf_hub_url(self._id, name, revision=self._commit), count)
+
+
+class _Sibling(msgspec.Struct):
+    rfilename: str
+
+
+class _Revision(msgspec.Struct):
+    sha: Annotated[str, msgspec.Meta(pattern="^[0-9a-f]{40}$")]
+    siblings: tuple[_Sibling, ...] = ()
+
+
+def _describe(repository: str, revision: str, retries: int) -> _Revision:
+    """`model_info` gives up at the first refusal. Without a connection, so does this."""
+    url = f"{constants.ENDPOINT}/api/models/{repository}/revision/{quote(revision, safe='')}"
+    options = {"headers": build_hf_headers(), "timeout": constants.HF_HUB_DOWNLOAD_TIMEOUT}
+    reply = http_backoff("GET", url, max_retries=retries, retry_on_exceptions=(), **options)
+    hf_raise_for_status(reply)
+    try:
+        return msgspec.json.decode(reply.content, type=_Revision)
+    except msgspec.DecodeError:
+        raise FileMetadataError("its answer names no commit") from None
 
 
 def _request_start(url: str, count: int) -> tuple[bytes, int]:
     # `get_safetensors_metadata` drops the header's length and duplicate keys, and checks nothing.
     headers = build_hf_headers() | {"Range": f"bytes=0-{count - 1}", "Accept-Encoding": "identity"}
-    with get_session().stream(
-        "GET", url, headers=headers, timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT
-    ) as reply:
+    with http_stream_backoff("GET", url, headers=headers, timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT) as reply:
         if reply.status_code == 416:  # an empty file has no first byte
             return b"", 0
         hf_raise_for_status(reply)

@@ -28,12 +28,6 @@ def explained(where: str) -> Iterator[None]:
         raise _explain(cause or error, where) from error
 
 
-def is_transient(error: BaseException) -> bool:
-    if isinstance(error, errors.HfHubHTTPError):
-        return error.response.status_code >= 500
-    return isinstance(error, httpx.TransportError)
-
-
 def _explain(error: BaseException, where: str) -> ShardcError:
     if isinstance(error, errors.HfHubHTTPError):
         return _explain_status(error, where)

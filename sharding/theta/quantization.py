@@ -1,85 +1,109 @@
-"""The quantized formats, and what their stored parts mean."""
+"""What the stored parts of a quantized weight mean."""
 
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Literal
 
+import ml_dtypes
 import numpy as np
 
+from sharding.theta.formats import COLUMNS, FORMATS, Format, Part
 from sharding.theta.layout import Array, Shape
 
-Kind = Literal["float8_e4m3fn", "float8_e5m2", "int8", "int8_packed", "int4"]
+_NARROW_FLOATS = {"e2m1": ml_dtypes.float4_e2m1fn, "e8m0": ml_dtypes.float8_e8m0fnu}
 
 
 @dataclass(frozen=True)
 class Quantization:
     """How the parts of an [R, C] weight give its numbers. In float32, for every kind:
 
-        weight[r, c] = (values[r, c] - zero_point[i, j]) * scale[i, j]
+        weight[r, c] = (values[r, c] - zero_point[i, j]) * (scale[i, j] * global_scale)
         i = r // block[0], j = c // block[1]; either is 0 where `block` is 0
 
-    `scale` is a float32, float16 or bfloat16 grid of ceil(R / block[0]) x ceil(C / block[1]), with 1 where
-    `block` is 0; the last block of a dimension may be short. It keeps its stored shape, which may lack
-    dimensions of size 1 ([], [1] or [R]): reshape it to `grid(shape)`. It is always multiplied, also when
-    it is stored as `weight_scale_inv`. A symmetric weight has no `zero_point`, which then counts as 0.
+    `scale` is a grid of ceil(R / block[0]) x ceil(C / block[1]), with 1 where `block` is 0; the last block
+    of a dimension may be short. It is always multiplied, also when it is stored as `weight_scale_inv`.
+    A part keeps its stored shape, which may lack dimensions of size 1: reshape it to `stored_shape`.
+    With activation order, j = groups[c]. `nvfp4` divides by its global scale.
 
-    float8_e4m3fn, float8_e5m2
-        `values` is [R, C] in that type. There is no zero point.
-    int8
-        `values` is int8 [R, C]. `zero_point` is int8, with the grid's elements.
-    int4 (bits = 4, n = 8) and int8_packed (bits = 8, n = 4)
-        `values` is int32 [R, ceil(C / n)], with n unsigned fields to a word, the lowest bits first:
-            values[r, c] = ((word[r, c // n] >> bits * (c % n)) & (2**bits - 1)) - 2**(bits - 1)
-        `zero_point` is int32 [ceil(R / n), grid columns], packed the same way but down the ROWS:
-            zero_point[r, j] = ((word[r // n, j] >> bits * (r % n)) & (2**bits - 1)) - 2**(bits - 1)
-        With a zero point, block[0] is 1.
-
-    Stacked experts put one more dimension in front of every part.
+    `sharding.theta.formats.FORMATS[kind]` says how each part is packed, and what stands for a zero point
+    that is not stored. Stacked experts put one more dimension in front of every part.
     """
 
-    kind: Kind
+    kind: str
     block: tuple[int, int]  # the rows and columns that one scale covers; 0 means the whole dimension
+    groups: int = 0  # with activation order: how many the columns are spread over
+
+    @property
+    def format(self) -> Format:
+        return FORMATS[self.kind]
 
     @property
     def per_word(self) -> int:
         """How many values one stored element holds."""
-        return {"int4": 8, "int8_packed": 4}.get(self.kind, 1)
+        return self.format.parts["values"].per_word
 
     def grid(self, shape: Shape) -> Shape:
         """The shape of the scales of a weight of this shape."""
-        blocks = zip(shape[-2:], self.block, strict=True)
-        return (*shape[:-2], *(math.ceil(size / block) if block else 1 for size, block in blocks))
+        return self.counts("scale", shape)
+
+    def steps(self, role: str) -> tuple[int, int]:
+        """The weight's rows and columns that one number of a part covers; 0 means all."""
+        by_role = {"values": (1, 1), "groups": (0, 1), "global_scale": (0, 0)}
+        return by_role.get(role, (self.block[0], 0 if self.groups else self.block[1]))
 
     def coverage(self, role: str) -> tuple[int, int]:
-        """The weight's rows and columns that one stored element of a part covers; 0 means all."""
-        if role == "values":
-            return 1, self.per_word
-        if role == "zero_point":
-            return self.block[0] * self.per_word, self.block[1]
-        return self.block
+        """The same for one stored element."""
+        part, (rows, columns) = self.format.parts[role], self.steps(role)
+        return (rows, columns * part.per_word) if part.along == COLUMNS else (rows * part.per_word, columns)
+
+    def counts(self, role: str, shape: Shape) -> Shape:
+        """How many numbers a part has along each dimension of the weight."""
+        sizes = zip(shape[-2:], self.steps(role), strict=True)
+        rows, columns = (math.ceil(size / step) if step else 1 for size, step in sizes)
+        return (
+            *shape[:-2],
+            rows,
+            self.groups if self.groups and role in ("scale", "zero_point") else columns,
+        )
+
+    def stored_shape(self, role: str, shape: Shape) -> Shape:
+        """Of a part as a matrix of words, or a stack of such."""
+        part, words = self.format.parts[role], list(self.counts(role, shape)[-2:])
+        words[part.along] = math.ceil(words[part.along] / part.per_word)
+        return (*shape[:-2], *(words[::-1] if part.transposed else words))
 
     def expand(self, parts: Mapping[str, Array], shape: Shape) -> Array:
         """The float32 weight."""
-        grid = self.grid(shape)
-        weight = self._unpack(parts["values"], shape, -1).astype(np.float32)
-        if "zero_point" in parts:
-            weight -= self._spread(self._unpack(parts["zero_point"], grid, -2), shape)
-        weight *= self._spread(parts["scale"].reshape(grid), shape)
+        numbers = {
+            role: _unpack(words.reshape(self.stored_shape(role, shape)), self.format.parts[role])
+            for role, words in parts.items()
+        }
+
+        def spread(role: str) -> Array:
+            grid = numbers[role]
+            for axis, step in zip((-2, -1), self.steps(role), strict=True):
+                if step or not (self.groups and axis == -1):
+                    grid = grid.take(np.arange(shape[axis]) // step if step else [0], axis)
+            if self.groups:
+                return np.take_along_axis(grid, numbers["groups"].astype(int).clip(0, self.groups - 1), -1)
+            return grid
+
+        weight = numbers["values"][..., : shape[-2], : shape[-1]]
+        weight -= spread("zero_point") if "zero_point" in parts else self.format.middle
+        if "global_scale" in parts:
+            overall = numbers["global_scale"]
+            numbers["scale"] = numbers["scale"] * (1 / overall if self.format.divides else overall)
+        weight *= spread("scale")
         return weight
 
-    def _unpack(self, words: Array, shape: Shape, axis: int) -> Array:
-        if self.per_word == 1:
-            return words.reshape(shape)
-        bits = 32 // self.per_word
-        words = np.moveaxis(words, axis, -1)
-        fields = (words[..., None] >> np.arange(0, 32, bits, dtype=np.int32)) & (2**bits - 1)
-        values: Array = fields.reshape(*words.shape[:-1], -1)[..., : shape[axis]] - 2 ** (bits - 1)
-        return np.moveaxis(values, -1, axis)
 
-    def _spread(self, grid: Array, shape: Shape) -> Array:
-        grid = grid.astype(np.float32)
-        for axis, block in zip((-2, -1), self.block, strict=True):
-            if block > 1:
-                grid = grid.take(np.arange(shape[axis]) // block, axis)
-        return grid
+def _unpack(words: Array, part: Part) -> Array:
+    """A part's numbers in float32, by the weight's rows and columns."""
+    words = words.swapaxes(-1, -2) if part.transposed else words
+    if part.bits:
+        words = np.moveaxis(words + words.dtype.type(part.lacks), part.along - 2, -1)
+        fields = (words[..., None] >> np.array(part.fields, words.dtype) * part.bits) & (2**part.bits - 1)
+        words = np.moveaxis(fields.reshape(*words.shape[:-1], -1), -1, part.along - 2)
+    if part.numbers in _NARROW_FLOATS:
+        words = words.view(_NARROW_FLOATS[part.numbers])
+    return words.astype(np.float32, order="C")

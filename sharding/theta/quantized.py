@@ -20,12 +20,12 @@ class Quantized(Lazy):
     name: str
     shape: Shape  # of the expanded weight
     dtype: DType  # of the values as stored
-    format: Quantization
+    encoding: Quantization
     members: tuple[tuple[str, Dense], ...] = field(repr=False)  # by role
 
     @property
     def quantization(self) -> Quantization:
-        return self.format
+        return self.encoding
 
     @property
     def nbytes(self) -> int:
@@ -43,7 +43,7 @@ class Quantized(Lazy):
 
     def granule(self, dim: int) -> int:
         dim = self._dim(dim)
-        return math.lcm(*(self._coverage(role, dim) or 1 for role, _ in self.members))
+        return math.lcm(*(self.stored_axis(role, dim)[1] or 1 for role, _ in self.members))
 
     def cut(self, dim: int, ranges: Sequence[Range]) -> "Quantized":
         dim = self._dim(dim)
@@ -51,34 +51,41 @@ class Quantized(Lazy):
         if any(stop % self.granule(dim) for _, stop in ranges[:-1]):
             raise InputError(f"the short last quantization group of `{self.name}` has to stay last")
         members = tuple(
-            (role, part.cut(dim, own) if (own := self._part_ranges(role, dim, ranges)) else part)
+            (role, part.cut(*own) if (own := self._part_ranges(role, dim, ranges)) else part)
             for role, part in self.members
         )
         shape = with_item(self.shape, dim, sum(stop - start for start, stop in ranges))
-        return Quantized(self.name, shape, self.dtype, self.format, members)
+        return Quantized(self.name, shape, self.dtype, self.encoding, members)
 
     def cut_nbytes(self, dim: int, ranges: Sequence[Range]) -> int:
         dim = self._dim(dim)
         return sum(
-            part.cut_nbytes(dim, own) if (own := self._part_ranges(role, dim, ranges)) else part.nbytes
+            part.cut_nbytes(*own) if (own := self._part_ranges(role, dim, ranges)) else part.nbytes
             for role, part in self.members
         )
 
     def read(self) -> Array:
-        return self.format.expand({role: part.read() for role, part in self.members}, self.shape)
+        return self.encoding.expand({role: part.read() for role, part in self.members}, self.shape)
 
     def clone(self) -> "Quantized":
         members = tuple((role, part.clone()) for role, part in self.members)
-        return Quantized(self._clone_name(), self.shape, self.dtype, self.format, members)
+        return Quantized(self._clone_name(), self.shape, self.dtype, self.encoding, members)
 
-    def _coverage(self, role: str, dim: int) -> int:
-        matrix_dim = dim - (len(self.shape) - 2)
-        return self.format.coverage(role)[matrix_dim] if matrix_dim >= 0 else 1
+    def stored_axis(self, role: str, dim: int) -> tuple[int, int]:
+        """The part's dimension that runs along `dim`, and how many indices one of its covers (0: all)."""
+        leading = len(self.shape) - 2
+        if dim < leading:
+            return dim, 1
+        axis, part = dim - leading, self.encoding.format.parts[role]
+        step, stored = self.encoding.coverage(role)[axis], dict(self.members)[role].shape
+        if role == "values" and axis == part.along:  # the words of a block may have a dimension of their own
+            step *= math.prod(stored[leading + 2 :])
+        return leading + (1 - axis if part.transposed else axis), step
 
-    def _part_ranges(self, role: str, dim: int, ranges: Sequence[Range]) -> list[Range] | None:
-        """The ranges in a part's own indices; None if every cut needs the whole part."""
-        step = self._coverage(role, dim)
-        return [(start // step, math.ceil(stop / step)) for start, stop in ranges] if step else None
+    def _part_ranges(self, role: str, dim: int, ranges: Sequence[Range]) -> tuple[int, list[Range]] | None:
+        """The cut in a part's own dimension and indices; None if every cut needs the whole part."""
+        own, step = self.stored_axis(role, dim)
+        return (own, [(start // step, math.ceil(stop / step)) for start, stop in ranges]) if step else None
 
 
 def stack(tensors: Sequence[Lazy], name: str) -> Lazy:
@@ -92,7 +99,7 @@ def stack(tensors: Sequence[Lazy], name: str) -> Lazy:
                 hint="the experts of a layer must all have one shape, dtype and quantization",
             )
     parts = [tensor.parts() for tensor in tensors]
-    members = tuple((role, _stack_dense([each[role] for each in parts], name)) for role in parts[0])
+    members = tuple((role, stack_dense([each[role] for each in parts], name)) for role in parts[0])
     if first.quantization is None:
         return members[0][1]
     return Quantized(name, (len(tensors), *first.shape), first.dtype, first.quantization, members)
@@ -115,7 +122,7 @@ def concatenate(tensors: Sequence[Lazy], dim: int, name: str) -> Lazy:
     return Assembled(name, with_item(first.shape, dim, offset), first.dtype, tuple(tiles))
 
 
-def _stack_dense(tensors: Sequence[Dense], name: str) -> Dense:
+def stack_dense(tensors: Sequence[Dense], name: str) -> Dense:
     tiles = tuple(Tile((i, *at), view) for i, tensor in enumerate(tensors) for at, view in tensor.tiles())
     return Assembled(name, (len(tensors), *tensors[0].shape), tensors[0].dtype, tiles)
 

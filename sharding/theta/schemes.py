@@ -1,44 +1,61 @@
-"""What config.json says about quantization: the schemes in use, or a refusal that names the setting."""
+"""What a checkpoint declares about quantization: the schemes in use, or a refusal that names the setting."""
 
 import re
-from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Annotated, Any, Literal
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Annotated, Any
 
 from msgspec import Meta
 
 from sharding.errors import InputError
-from sharding.theta.json_fields import Fields
-from sharding.theta.json_file import JsonFile
+from sharding.theta.json_fields import Fields, Locate
 
 SUPPORTED_HINT = (
-    "shardc reads FP8, and compressed-tensors int8 and packed int4; "
+    "shardc reads FP8, int8, packed int4, GPTQ, AWQ, MXFP4 and NVFP4; "
     "use such a checkpoint of this model, or the unquantized one"
 )
-
-Family = Literal["float8", "int8", "int8_packed", "int4"]
+# Where some writers put the settings that config.json lacks, and the method that each file implies.
+SIDE_FILES = {"hf_quant_config.json": "modelopt", "quantize_config.json": "gptq", "quant_config.json": "awq"}
 
 _SIZE = Annotated[int, Meta(gt=0)]
-_PER_TENSOR, _PER_CHANNEL = (0, 0), (1, 0)
-_FORMATS = (None, "dense", "float-quantized", "int-quantized", "naive-quantized", "pack-quantized")
+_PER_TENSOR, _PER_CHANNEL, _MX, _NV = (0, 0), (1, 0), (1, 32), (1, 16)
+_FLOAT8 = ("float8_e4m3fn", "float8_e5m2", "float8_e4m3fn_e8m0", "float8_e5m2_e8m0")
+_FORMATS = (
+    *(None, "dense", "float-quantized", "int-quantized", "naive-quantized", "pack-quantized"),
+    *("nvfp4-pack-quantized", "mxfp4-pack-quantized", "mxfp8-quantized"),
+)
 
 
 @dataclass(frozen=True)
 class Scheme:
-    family: Family
+    kinds: tuple[str, ...]  # of `FORMATS`; the stored dtypes decide among them
     block: tuple[int, int]  # as in `Quantization`
     symmetric: bool = True
     targets: tuple[str, ...] = ()  # module names, class names, or `re:` and a pattern
+    reorders: bool = False  # a stored table names each column's group
+    stacks: bool = True  # all of a layer's experts may be in one tensor
 
 
-def read_schemes(config: JsonFile) -> tuple[Scheme, ...]:
+def read_schemes(config: Mapping[str, Any], locate: Locate) -> tuple[Scheme, ...]:
     """Every scheme that a weight may be stored in; none for an unquantized checkpoint."""
-    text_config = config.data.get("text_config")
-    for holder in (config.data, text_config if isinstance(text_config, dict) else {}):
-        for key in ("quantization_config", "compression_config"):
-            if holder.get(key):
-                return tuple(_schemes(_Settings(holder, config.position).section(key)))
-    return ()
+    if (found := declared_quantization(config)) is None:
+        return ()
+    holder, key = found
+    section = _Settings(holder, locate).section(key)
+    if section.has("quantization"):  # as ModelOpt nests it
+        return tuple(_modelopt(section.section("quantization")))
+    if "quant_method" not in section.values:  # older bitsandbytes, and MLX
+        for key in ("load_in_4bit", "load_in_8bit", "bits"):
+            section.word(key, (None, False))
+    implied = "modelopt" if section.has("quant_algo") else None
+    return tuple(_METHODS[section.word("quant_method", tuple(_METHODS), implied)](section))
+
+
+def declared_quantization(config: Mapping[str, Any]) -> tuple[Mapping[str, Any], str] | None:
+    """The object that holds the settings, and their key."""
+    holders = [it for it in (config, config.get("text_config")) if isinstance(it, Mapping)]
+    keys = ("quantization_config", "compression_config")
+    return next(((holder, key) for holder in holders for key in keys if holder.get(key)), None)
 
 
 class _Settings(Fields):
@@ -57,26 +74,74 @@ class _Settings(Fields):
         block: tuple[int, int] = self.read(key, tuple[_SIZE, _SIZE], "")
         return block
 
+    def group(self, key: str) -> tuple[int, int]:
+        return _PER_CHANNEL if self.get(key) == -1 else (1, self.read(key, _SIZE, ""))
+
     def invalid(self, key: str, expected: str) -> InputError:
         setting = f"`{key}: {self.values[key]!s:.60}`" if key in self.values else f"no `{key}`"
-        return InputError(
-            f"quantization with {setting} in config.json is not supported",
-            at=self.locate(self.path + key) or self.locate(self.path.removesuffix(".")),
-            hint=SUPPORTED_HINT,
-        )
+        at = self.locate(self.path + key) or self.locate(self.path.removesuffix("."))
+        return InputError(f"quantization with {setting} is not supported", at=at, hint=SUPPORTED_HINT)
 
 
-def _schemes(section: _Settings) -> Iterator[Scheme]:
-    if "quant_method" not in section.values:  # older bitsandbytes, and MLX
-        for key in ("load_in_4bit", "load_in_8bit", "bits"):
-            section.word(key, (None, False))
-    if section.word("quant_method", ("fp8", "fbgemm_fp8", "compressed-tensors")) == "compressed-tensors":
-        yield from _compressed_tensors(section)
-        return
-    section.word("expert_dtype", (None, "fp8"))
+def _fp8(section: _Settings) -> Iterator[Scheme]:
+    if section.word("expert_dtype", (None, "fp8", "fp4")) == "fp4":
+        yield Scheme(("mxfp4",), _MX)
     block = section.block("weight_block_size") if section.get("weight_block_size") else (128, 128)
     # Writers of FP8 declare only blocks; a scale for the tensor or for each row shows in its shape.
-    yield from (Scheme("float8", each) for each in (block, _PER_TENSOR, _PER_CHANNEL))
+    yield from (Scheme(_FLOAT8, each) for each in (block, _PER_TENSOR, _PER_CHANNEL))
+
+
+def _fbgemm(section: _Settings) -> Iterator[Scheme]:
+    """The scales of its stacked experts do not lie as their values do."""
+    return (replace(scheme, stacks=False) for scheme in _fp8(section))
+
+
+def _awq(section: _Settings) -> Iterator[Scheme]:
+    section.word(section.spelling("w_bit", "bits"), (4,), 4)
+    section.word("zero_point", (True,), True)
+    for key in ("version", "format"):
+        section.word(key, (None, "gemm"))
+    if str(section.get("backend")).lower() == "llm-awq":  # it packs otherwise
+        raise section.invalid("backend", "")
+    size = section.spelling("q_group_size", "group_size")
+    yield Scheme(("awq4",), section.with_defaults({size: 128}).group(size), symmetric=False)
+
+
+def _gptq(section: _Settings) -> Iterator[Scheme]:
+    version = section.word(section.spelling("checkpoint_format", "format"), ("gptq", "gptq_v2"), "gptq")
+    for key in ("is_marlin_format", "rotation", "adapter"):
+        section.word(key, (None, False))
+    section.word("pack_dtype", (None, "int32"))
+
+    def scheme(settings: _Settings, target: str) -> Scheme:
+        kind = f"gptq{settings.word('bits', (2, 4, 8))}{version.removeprefix('gptq')}"
+        reorders = settings.word("desc_act", (True, False), False)
+        return Scheme((kind,), settings.group("group_size"), False, (target,), reorders)
+
+    section = section.with_defaults({"group_size": 128})
+    yield scheme(section, "Linear")
+    overrides = section.section("dynamic")
+    for pattern in (it for it in overrides.values if not it.startswith("-:")):
+        settings = overrides.section(pattern).with_defaults({**section.defaults, **section.values})
+        yield scheme(settings, f"re:{pattern.removeprefix('+:')}")
+
+
+def _modelopt(section: _Settings) -> Iterator[Scheme]:
+    nvfp4 = Scheme(("nvfp4_modelopt",), section.group("group_size") if section.has("group_size") else _NV)
+    known = {
+        **dict.fromkeys(("nvfp4", "w4a16_nvfp4", "w4a8_nvfp4_fp8"), nvfp4),
+        **dict.fromkeys(("mxfp4", "w4a8_mxfp4_fp8"), Scheme(("mxfp4",), _MX)),
+        "fp8": Scheme(_FLOAT8, _PER_TENSOR),
+        "fp8_per_channel_per_token": Scheme(_FLOAT8, _PER_CHANNEL, stacks=False),
+        "mxfp8": Scheme(_FLOAT8, _MX),
+    }
+    algorithm = section.word("quant_algo", (None, "mixed_precision", *known))
+    if algorithm == "mixed_precision":
+        layers = section.section("quantized_layers")
+        named = {layers.section(name).word("quant_algo", tuple(known)) for name in layers.values}
+        yield from (known[name] for name in sorted(named))
+    elif algorithm:  # without one, only the cache is quantized
+        yield known[algorithm]
 
 
 def _compressed_tensors(section: _Settings) -> Iterator[Scheme]:
@@ -97,31 +162,47 @@ def _compressed_tensors(section: _Settings) -> Iterator[Scheme]:
 
 def _group_scheme(group: _Settings, layout: str | None) -> Scheme:
     weights = group.section("weights")
-    weights.word("actorder", (None, False, "weight", "static"))
     weights.word("dynamic", (None, False))
-    family: Family
+    block = _block(weights)
     if weights.word("type", ("int", "float"), "int") == "float":
-        weights.word("num_bits", (8,), 8)
-        family = "float8"
+        kinds, zero_points = (
+            _FLOAT8 if weights.word("num_bits", (4, 8), 8) == 8 else ("nvfp4", "mxfp4"),
+            False,
+        )
     elif layout == "pack-quantized":
-        family = "int4" if weights.word("num_bits", (4, 8), 8) == 4 else "int8_packed"
+        kinds = ("int4" if weights.word("num_bits", (4, 8), 8) == 4 else "int8_packed",)
+        zero_points = block[0] == 1
     else:  # unpacked, narrower integers are held in int8 too
         weights.word("num_bits", tuple(range(2, 9)), 8)
-        family = "int8"
-    block = _block(weights)
-    zero_points = family == "int8" or (family != "float8" and block[0] == 1)
+        kinds, zero_points = ("int8",), True
+    by_group = (True, "group", "dynamic") if layout == "pack-quantized" else ()
+    reorders = weights.word("actorder", (None, False, "weight", "static", *by_group)) in by_group
     symmetric = weights.word("symmetric", (True, False) if zero_points else (True,), True)
     targets = group.get("targets")
-    return Scheme(family, block, symmetric, tuple(map(str, targets)) if isinstance(targets, list) else ())
+    return Scheme(
+        kinds, block, symmetric, tuple(map(str, targets)) if isinstance(targets, list) else (), reorders
+    )
 
 
 def _block(weights: _Settings) -> tuple[int, int]:
     size = weights.get("group_size")
     implied = "tensor" if size is None else "channel" if size == -1 else "group"
-    match weights.word("strategy", ("tensor", "channel", "group", "block"), implied):
-        case "group":
+    match weights.word("strategy", ("tensor", "channel", "group", "tensor_group", "block"), implied):
+        case "group" | "tensor_group":
             return 1, weights.read("group_size", _SIZE, "")
         case "block":
             return weights.block("block_structure")
         case strategy:
             return _PER_TENSOR if strategy == "tensor" else _PER_CHANNEL
+
+
+_METHODS = {
+    "fp8": _fp8,
+    "mxfp8": lambda _: [Scheme(_FLOAT8, _MX)],
+    "fbgemm_fp8": _fbgemm,
+    "compressed-tensors": _compressed_tensors,
+    "gptq": _gptq,
+    "awq": _awq,
+    "mxfp4": lambda _: [Scheme(("mxfp4_blocks",), (32, 1))],
+    **dict.fromkeys(("modelopt", "modelopt_fp4", "modelopt_mixed"), _modelopt),
+}

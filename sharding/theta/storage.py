@@ -1,6 +1,5 @@
 """Where a tensor's bytes are, and the only code that moves them."""
 
-import mmap
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -14,8 +13,7 @@ import numpy as np
 from sharding.errors import InputError, ShardcError
 from sharding.theta.layout import Array, DType, Shape, is_contiguous, runs, span
 
-# Mapped pages count as resident memory, so a gather maps no more than this at a time.
-WINDOW_BYTES = 8 << 20
+WINDOW_BYTES = 1 << 20  # a gather reads so much at a time, which stays in the cache
 
 
 @dataclass(frozen=True)
@@ -38,14 +36,18 @@ class WeightFile:
             )
         try:
             with FileIO(path) as file:
-                status = os.fstat(file.fileno())
-                if status.st_size != self.size or self.modified not in (None, status.st_mtime_ns):
-                    raise InputError(
-                        f"{path} changed after its header was read", hint="load the checkpoint again"
-                    )
+                self._check_unchanged(file)
                 yield file
+                self._check_unchanged(file)
         except OSError as error:
             raise ShardcError(f"cannot read `{key}` from {path}: {error.strerror}") from error
+
+    def _check_unchanged(self, file: FileIO) -> None:
+        status = os.fstat(file.fileno())
+        if status.st_size != self.size or self.modified not in (None, status.st_mtime_ns):
+            raise InputError(
+                f"{file.name} changed after its header was read", hint="load the checkpoint again"
+            )
 
 
 class FileStorage(NamedTuple):
@@ -108,12 +110,12 @@ def _gather(file: FileIO, position: int, strides: Shape, destination: Array) -> 
             part = destination[(*[slice(None)] * dim, slice(start, stop))]
             _gather(file, position + start * step, strides, part)
         return
-    lead = position % mmap.ALLOCATIONGRANULARITY
-    with mmap.mmap(file.fileno(), lead + length, access=mmap.ACCESS_READ, offset=position - lead) as window:
-        _copy_strided(window, lead, strides, destination)
+    window = np.empty(length, np.uint8)  # not mapped: a file that is cut short meanwhile would raise SIGBUS
+    _read_range(file, position, window)
+    _copy_strided(window.data, 0, strides, destination)
 
 
-def _copy_strided(buffer: mmap.mmap | memoryview, position: int, strides: Shape, destination: Array) -> None:
+def _copy_strided(buffer: memoryview, position: int, strides: Shape, destination: Array) -> None:
     # As plain integers, because numpy copies ml_dtypes' types one element at a time.
     words = destination.view(f"u{destination.itemsize}")
     steps = [stride * words.itemsize for stride in strides]

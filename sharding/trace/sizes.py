@@ -47,7 +47,7 @@ class Sizes:
         self, limits: Mapping[str, int], minimums: Mapping[str, int], branch_at: Point | None = None
     ) -> None:
         """The model's own conditions on sizes are decided at `branch_at`, where that names the size."""
-        self._guards = _Guards()
+        self._guards, self.minimums = _Guards(), minimums
         self.torch = SymbolicSizes(self._guards)
         self.branches: dict[Any, Branch] = {}
         self._limits = {_symbol(name): limit for name, limit in limits.items()}
@@ -115,8 +115,11 @@ class Sizes:
             claim = claim.replace(sympy.Lt, sympy.Le).replace(sympy.Gt, sympy.Ge)
             for point in self._telling_points(claim, smallest=2):
                 if not claim.xreplace(point):
+                    if fixed := [it for it, size in self._examples.items() if assumed == sympy.Eq(it, size)]:
+                        cause = f"it turns the dynamic size `{fixed[0]}` into one fixed number"
+                        raise refusal(cause, site, f"`int`, `len`, `range` and loops do that; {DYNAMIC_HINT}")
                     cause = f"it holds only where {assumed}, and `limits` allow {describe(point)}"
-                    raise refusal(cause, site, f"lower the limit, or {DYNAMIC_HINT}")
+                    raise refusal(cause, site, f"change the limit or `model.minimums`, or {DYNAMIC_HINT}")
 
     def check_slice(self, size: Size, bounds: Sequence[Size], kept: Size) -> None:
         """torch takes sizes to be 2 or more, so it notes no assumption for a slice such as `x[:, -2:]`."""

@@ -1,19 +1,20 @@
 """From a single-device torch module to a program, with no weights read and no data computed."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor, nn
 
 from sharding.config.types import InputSpec
-from sharding.errors import ShardcError
+from sharding.errors import InputError, ShardcError
 from sharding.ir.graph import Graph, ModelGraph, needed_for
 from sharding.ir.outline import State
 from sharding.ir.site import refusal
 from sharding.trace.declared_state import DeclaredStates, provider
 from sharding.trace.layer_calls import LayerCalls
+from sharding.trace.minimums import shortest
 from sharding.trace.model_code import blaming_the_model
 from sharding.trace.recorder import Recorder
 from sharding.trace.sizes import DYNAMIC_HINT, Point, Sizes, describe
@@ -38,7 +39,13 @@ class Subject:
 
 def trace(subject: Subject, dtype: str) -> ModelGraph:
     """ModelGraph with float weights and inputs in `dtype`, for every size up to the limits."""
-    result, sizes = _trace(subject, getattr(torch, dtype))
+    try:
+        result, sizes = _trace(subject, getattr(torch, dtype))
+    except InputError as failure:  # perhaps the example sizes are too short for its convolutions
+        result, sizes = _trace_long(subject, getattr(torch, dtype), failure)
+    if (minimums := shortest(result.program, subject.limits, subject.minimums)) != sizes.minimums:
+        subject = replace(subject, minimums=minimums)
+        result, sizes = _trace(subject, getattr(torch, dtype))
     sizes.check_assumptions()
     for branch in sizes.branches.values():
         try:
@@ -48,7 +55,17 @@ def trace(subject: Subject, dtype: str) -> ModelGraph:
         if other is None or other.program.digest != result.program.digest:
             cause = f"it tests {branch.condition}, and does something else at {describe(branch.otherwise_at)}"
             raise refusal(cause, branch.site, DYNAMIC_HINT)
-    return result
+    return replace(result, minimums=minimums)
+
+
+def _trace_long(subject: Subject, dtype: torch.dtype, failure: InputError) -> tuple[ModelGraph, Sizes]:
+    if isinstance(failure.__cause__, RuntimeError | ValueError):
+        long = {name: limit for name, limit in subject.limits.items() if name != "batch"}
+        with suppress(InputError):
+            result, sizes = _trace(replace(subject, minimums=long), dtype)
+            if shortest(result.program, subject.limits, subject.minimums) != subject.minimums:
+                return result, sizes
+    raise failure
 
 
 def _trace(subject: Subject, dtype: torch.dtype, branch_at: Point | None = None) -> tuple[ModelGraph, Sizes]:

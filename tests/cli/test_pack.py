@@ -3,9 +3,14 @@ import os
 import shutil
 import subprocess
 
+import numpy as np
 import pytest
 
+from sharding import InputError
 from sharding.bundle import open_bundle
+from sharding.bundle.archive import archived_tensors
+from sharding.ir.paging import Room
+from sharding.runtime.engine.pipeline import load_pipeline
 from tests.support.bundles import exported
 from tests.support.checkpoints import write_checkpoint
 from tests.support.cli import SHARDC, shardc
@@ -142,3 +147,25 @@ def test_bad_requests_are_refused_and_write_nothing(bundle, monkeypatch, argumen
     result = shardc("pack", "bundle", *arguments.split())
     assert (result.exit_code, message in result.stderr) == (2, True), result.output
     assert sorted(bundle.parent.rglob("*")) == before
+
+
+@pytest.mark.parametrize("length", [None, 0])
+def test_an_archive_that_changes_after_loading_changes_nothing(tmp_path, length):
+    assert shardc("pack", exported(), "-o", tmp_path / "packed").exit_code == 0
+    one = np.ones(1, np.int32)
+    inputs = {"tokens": one[None] * 5, "start": one * 0, "count": one, "page_table": one[None] * 0}
+    with load_pipeline(open_bundle(tmp_path / "packed"), None, {}, Room(1, 1)) as pipeline:
+        before = pipeline.submit("decode", inputs).result()["logits"]
+        (archive,) = (tmp_path / "packed").rglob("*.irpa")
+        with archive.open("r+b") as file:
+            file.write(bytes(archive.stat().st_size))
+            file.truncate(length)
+        np.testing.assert_array_equal(pipeline.submit("decode", inputs).result()["logits"], before)
+
+
+def test_an_archive_that_changes_while_it_is_read_is_refused(tmp_path):
+    assert shardc("pack", exported(), "-o", tmp_path / "packed").exit_code == 0
+    bundle = open_bundle(tmp_path / "packed")
+    tensor, *_ = archived_tensors(bundle, bundle.manifest.devices[0]).values()
+    with pytest.raises(InputError, match="changed after"), tensor.storage.file.open("") as file:
+        os.utime(file.name, (0, 0))

@@ -115,7 +115,8 @@ def test_a_cpu_computes_on_the_one_copy_that_the_loader_made(tmp_path, monkeypat
     with load_pipeline(bundle, open_weights(bundle, None), {}, Room()) as pipeline:
         assert pipeline.submit("forward", inputs()).result()["output"].any()
         for index in indexes:
-            ctypes.memset(np.asarray(index[0].file_view).ctypes.data, 0, index[0].length)
+            entry = index._index[0]
+            ctypes.memset(np.asarray(entry.file_view).ctypes.data, 0, entry.length)
         assert not pipeline.submit("forward", inputs()).result()["output"].any()
 
 

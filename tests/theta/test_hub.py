@@ -174,3 +174,12 @@ def test_a_bad_remote_file_is_refused_like_a_local_one(hub, indexed, refusal, ke
     path.write_bytes(path.read_bytes()[:kept])
     hub.publish("org/model", indexed)
     assert message in refusal(ADDRESS).message
+
+
+@pytest.mark.parametrize("place", ["/api/", "config.json", "part1"])
+@pytest.mark.parametrize("status", [429, 500, 503])
+def test_a_refusal_that_passes_is_retried(hub, indexed, place, status):
+    hub.faults[place], hub.faults_left = status, 2
+    theta = load_theta(ADDRESS)
+    assert (set(theta), theta.checkpoint.warnings) == (set(shapes(indexed)), ())
+    assert hub.faults_left < 0

@@ -36,8 +36,8 @@ def quantize(folder, scheme, shape, **sizes):
 
 @pytest.mark.parametrize("scheme", SCHEMES)
 def test_any_cut_on_the_granule_has_the_writers_numbers(tmp_path, scheme):
-    theta, twin = quantize(tmp_path, scheme, (43, 80), block=(8, 32))
-    assert set(theta) == set(twin)
+    theta, twin = quantize(tmp_path, scheme, (48 if scheme == "awq" else 43, 128), block=(8, 32))
+    assert {key for key in theta if "input_scale" not in key} == set(twin)
     assert theta["model.norm.weight"].quantization is None
     assert theta[KEYS[0]].nbytes < twin[KEYS[0]].nbytes / 2
     rng = random.Random(0)
@@ -51,7 +51,8 @@ def test_any_cut_on_the_granule_has_the_writers_numbers(tmp_path, scheme):
             size = view.cut_nbytes(dim, ranges)
             view, expected = view.cut(dim, ranges), expected.take(np.r_[*(slice(*r) for r in ranges)], dim)
             assert view.nbytes == size
-        np.testing.assert_array_equal(view.read(), expected, strict=True)
+        # Dividing by a global scale and multiplying by its reciprocal differ in the last bit.
+        np.testing.assert_allclose(view.read(), expected, 3e-7 * (scheme == "ct-nvfp4"), strict=True)
         for part in view.parts().values():
             loaded = assemble(theta, "part", part.shape, part.dtype, part.pieces())
             assert loaded.read().tobytes() == part.read().tobytes()
@@ -119,17 +120,19 @@ def test_targets_decide_between_schemes_of_equal_shapes(save, refusal):
 @pytest.mark.parametrize(
     ("settings", "named"),
     [
-        *(
-            ({"quant_method": name}, f"quant_method: {name}")
-            for name in ("gptq", "awq", "bitsandbytes", "mxfp4")
-        ),
+        *(({"quant_method": name}, f"quant_method: {name}") for name in ("hqq", "bitsandbytes", "exl2")),
         ({"load_in_8bit": True}, "load_in_8bit: True"),
         ({"group_size": 64, "bits": 4}, "bits: 4"),
         (FP8 | {"weight_block_size": [0, 4]}, "weight_block_size: [0, 4]"),
-        (compressed(actorder="group"), "actorder: group"),
+        (compressed("int-quantized", actorder="group"), "actorder: group"),
+        ({"quant_method": "gptq", "bits": 3}, "bits: 3"),
+        ({"quant_method": "gptq", "bits": 4, "checkpoint_format": "marlin"}, "checkpoint_format: marlin"),
+        ({"quant_method": "awq", "version": "gemv"}, "version: gemv"),
+        ({"quant_method": "awq", "backend": "llm-awq"}, "backend: llm-awq"),
+        ({"quant_method": "modelopt", "quant_algo": "W4A16_AWQ"}, "quant_algo: W4A16_AWQ"),
         (compressed(num_bits=3), "num_bits: 3"),
-        (compressed(type="float"), "num_bits: 4"),
-        (compressed(strategy="tensor_group"), "strategy: tensor_group"),
+        (compressed(type="float", num_bits=6), "num_bits: 6"),
+        (compressed(strategy="token"), "strategy: token"),
         (compressed(group_size="8"), "group_size: 8"),
         (compressed(strategy="tensor", symmetric=False), "symmetric: False"),
         (compressed("marlin-24"), "format: marlin-24"),
@@ -150,15 +153,17 @@ def test_other_schemes_are_refused_by_name_at_their_line(save, refusal, settings
         (FP8, parts(weight=(8, 8)), "needs one of `m.weight_scale` and `m.weight_scale_inv`"),
         (FP8, parts(weight=(8, 8), weight_scale=(), weight_scale_inv=()), "needs one of"),
         (FP8, parts(weight=(8, 8), weight_scale_inv=(2, 4)), "`m.weight_scale_inv` float32[2, 4]"),
-        (FP8, parts(weight=(2, 8, 8), weight_scale=()), "none of"),
+        (FP8, parts(weight=(2, 2, 8, 8), weight_scale=()), "none of"),
         (FP8, parts(weight_scale=()) | {"m.weight": np.ones((8, 8), np.float32)}, "none of"),
-        (FP8, parts(weight=(8, 8)) | {"m.weight_scale": np.ones((2, 2), np.uint8)}, "uint8[2, 2]"),
-        (FP8, {"m.gate_up_proj": np.ones((2, 8, 8), ml_dtypes.float8_e4m3fn)}, "not a `weight` with a scale"),
+        (FP8, parts(weight=(8, 8)) | {"m.weight_scale": np.ones((2, 2), np.int8)}, "int8[2, 2]"),
+        (FP8, {"m.gate_up_proj": np.ones((2, 8, 8), ml_dtypes.float8_e4m3fn)}, "needs one of"),
         (compressed(symmetric=False), parts(weight_packed=(8, 2), weight_scale=(8, 2)), "none of"),
         (compressed(), parts(weight_packed=(8, 2), weight_scale=(8, 2), weight=(8, 16)), "`m.weight`"),
-        (compressed(), parts(weight_packed=(8, 2), weight_scale=(8, 2), weight_g_idx=(16,)), "g_idx"),
+        (compressed(actorder="group"), parts(weight_packed=(8, 2), weight_scale=(8, 2)), "none of"),
+        (FP8, parts(weight=(8, 8), weight_scale=(), weight_scale_2=()), "none of"),
+        (None, {"m.W_q": np.ones((8, 8), np.uint8)}, "HQQ"),
         (None, parts(weight=(8, 8), weight_scale=()), "declares no quantized weights"),
-        (None, parts(qweight=(8, 8)), "GPTQ or AWQ"),
+        (None, {"m.qweight": np.ones((8, 8), np.int32)}, "declares no quantized weights"),
     ],
 )
 def test_parts_that_disagree_with_the_config_are_refused(save, refusal, settings, arrays, message):

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Protocol
+from typing import Protocol, cast
 
+from sharding.compiler.kernels.buffer import Buffer
 from sharding.compiler.mlir import Register, Size, Tensor
 from sharding.theta import Quantization
+from sharding.theta.formats import COLUMNS, ROWS, Part
 
-_E4M3_AS_HALF = -0x4001  # clears the exponent bit that e4m3 lacks
-_E4M3_BIAS = 2.0**8
+_DENSE = Part((), ())
 
 
 class Readable(Protocol):
@@ -18,11 +20,22 @@ class Readable(Protocol):
 
 
 @dataclass(frozen=True)
+class Run:
+    """Neighbouring elements of a weight, along the axis on which its values lie side by side in memory."""
+
+    indices: tuple[Register, ...]  # of the first
+    lanes: int = 0  # 0 is one scalar
+    aligned: int = 1  # the first one's index along the axis is a multiple of this
+
+
+@dataclass(frozen=True)
 class WeightParts:
-    parts: Mapping[str, Tensor]  # by role; scales and zero points have their grid's shape
+    parts: Mapping[str, Tensor]  # by role, each in its `stored_shape`
     shape: tuple[Size, ...]  # expanded, before any transposing
     quantization: Quantization | None = None
     transposed: bool = False
+    # A quantized matrix as a stack of runs of its rows: how far apart those start, and where the first does.
+    window: tuple[int, int] | None = None
 
     @staticmethod
     def of(tensor: Tensor) -> WeightParts:
@@ -32,48 +45,104 @@ class WeightParts:
     def outputs(self) -> Size:
         return self.shape[-1 if self.transposed else -2]
 
+    @property
+    def axis(self) -> int:
+        """The one along which the values lie side by side in memory."""
+        return ROWS if self.part("values").transposed else COLUMNS
+
+    @property
+    def lies_by_outputs(self) -> bool:
+        """Whether neighbours in memory belong to neighbouring outputs of a product, and not to inputs."""
+        return self.transposed == (self.axis == COLUMNS)
+
+    def part(self, role: str) -> Part:
+        return self.quantization.format.parts[role] if self.quantization else _DENSE
+
     def transpose(self) -> WeightParts:
         return replace(self, transposed=not self.transposed)
 
     def at(self, indices: Sequence[Register], parts: Mapping[str, Readable] | None = None) -> Register:
         """One element, read from `parts` if those stand in for the tensors."""
-        parts = parts or self.parts
+        return self.read(Run(tuple(indices)), parts or self.parts)
+
+    def read(self, run: Run, parts: Mapping[str, Readable]) -> Register:
+        """Floats come as float32. A vector is read from buffers only."""
+        run = self.stored(run)
+        values = self.numbers("values", run, parts)
         if self.quantization is None:
-            value = parts["values"][tuple(indices)]
-            return value.to_f32() if value.is_float else value
-        *leading, column = indices
-        per_word = self.quantization.per_word
-        word = parts["values"][(*leading, column // per_word)]
-        return self.expand(word, (column % per_word).cast("index_cast", "i32"), indices, parts)
+            return values
+        if not values.is_float:
+            values = (values - self.zero_point(run, parts)).cast("sitofp", "f32")
+        return values * self.scale(run, parts)
 
-    def expand(
-        self, words: Register, field: Register, indices: Sequence[Register], parts: Mapping[str, Readable]
-    ) -> Register:
-        """The numbers in these fields of stored words, which share the scale of the one at `indices`."""
-        assert self.quantization
-        *leading, row, column = indices
-        rows, columns = self.quantization.block
-        grid_row, grid_column = row // rows if rows else 0, column // columns if columns else 0
-        scale = parts["scale"][(*leading, grid_row, grid_column)].to_f32()
-        if self.quantization.kind.startswith("float8"):
-            bits = words.cast("extsi", "i16")
-            if self.quantization.kind == "float8_e5m2":
-                return (bits << 8).cast("bitcast", "f16").to_f32() * scale
-            return ((bits << 7) & _E4M3_AS_HALF).cast("bitcast", "f16").to_f32() * (scale * _E4M3_BIAS)
-        per_word = self.quantization.per_word
-        zero: Register | int = 0 if per_word == 1 else 2 ** (32 // per_word - 1)
-        if "zero_point" in parts:
-            word = parts["zero_point"][(*leading, row // per_word if per_word > 1 else grid_row, grid_column)]
-            zero = self._field(word, (row % per_word).cast("index_cast", "i32"))
-        return (self._field(words, field) - zero).cast("sitofp", "f32") * scale
+    def stored(self, run: Run) -> Run:
+        """In the indices of the whole weight."""
+        if self.window is None:
+            return run
+        (stride, first), (number, row, column) = self.window, run.indices
+        aligned = math.gcd(run.aligned, stride, first) if self.axis == ROWS else run.aligned
+        return Run((number * stride + row + first, column), run.lanes, aligned)
 
-    def _field(self, words: Register, field: Register) -> Register:
-        """A signed byte, or an unsigned field of a packed word."""
+    def zero_point(self, run: Run, parts: Mapping[str, Readable]) -> Register | int:
         assert self.quantization
-        if self.quantization.per_word == 1:
-            return words.cast("extsi", "i32")
-        bits = 32 // self.quantization.per_word
-        return (words >> field * bits) & ((1 << bits) - 1)
+        return (
+            self.numbers("zero_point", run, parts)
+            if "zero_point" in parts
+            else self.quantization.format.middle
+        )
+
+    def scale(self, run: Run, parts: Mapping[str, Readable]) -> Register:
+        assert self.quantization
+        scale = self.numbers("scale", run, parts)
+        if "global_scale" not in parts:
+            return scale
+        overall = self.numbers("global_scale", run, parts)
+        return scale * (overall.like(1) / overall if self.quantization.format.divides else overall)
+
+    def numbers(self, role: str, run: Run, parts: Mapping[str, Readable]) -> Register:
+        """A part's numbers for the run, as float32 or int32. It is a scalar if they all share one."""
+        part, axis, (*leading, row, column) = self.part(role), self.axis, run.indices
+        steps = self.quantization.steps(role) if self.quantization else (1, 1)
+        by_table = role in ("scale", "zero_point") and "groups" in parts
+        step = 1 if by_table and axis == COLUMNS else steps[axis]
+        # So many neighbours share one number, and so many share one word.
+        sharing = math.gcd(step, run.lanes, run.aligned) if step else run.lanes
+        together = part.per_word if part.along == axis else 1
+        is_vector = sharing < run.lanes
+        lies_along = part.transposed == (axis == ROWS) and not (by_table and axis == COLUMNS)
+        if is_vector and not (
+            step == 1 and lies_along and run.lanes % together == run.aligned % together == 0
+        ):
+            each = [self.numbers(role, self._moved(run, it), parts) for it in range(0, run.lanes, sharing)]
+            gathered = row.code.vector(each)
+            return gathered.shuffle(gathered, [lane // sharing for lane in range(run.lanes)])
+        place = [
+            index // step if step else index.like(0) for index, step in zip((row, column), steps, strict=True)
+        ]
+        if by_table:
+            assert self.quantization
+            group = self.numbers("groups", Run(run.indices), parts)
+            place[COLUMNS] = group.max(0).min(self.quantization.groups - 1).to_index()
+        inside, place[part.along] = place[part.along] % part.per_word, place[part.along] // part.per_word
+        at = (*leading, *(place[::-1] if part.transposed else place))
+        words = cast(Buffer, parts[role]).vector(at, run.lanes // together) if is_vector else parts[role][at]
+        if not part.bits:
+            return decoded(words, part) if self.quantization or words.is_float else words
+        words = words.cast("extui", "i32")
+        words = words + part.lacks if part.lacks else words
+        if is_vector and together > 1:
+            words = words.shuffle(words, [lane // together for lane in range(run.lanes)])
+            shifts = row.code.constant(
+                [it * part.bits for it in part.fields] * (run.lanes // together), words.type
+            )
+        else:
+            shifts = _shift_of(inside.cast("index_cast", "i32"), part)
+        return decoded((words >> shifts) & ((1 << part.bits) - 1), part)
+
+    def _moved(self, run: Run, lanes: int) -> Run:
+        indices = list(run.indices)
+        indices[self.axis - 2] += lanes
+        return Run(tuple(indices))
 
     def as_tensor(self) -> Tensor:
         """In the stored float type, or in float32 if it is quantized."""
@@ -87,3 +156,27 @@ class WeightParts:
                 f"{experts}ab->{experts}ba", [values], shape, values.element, lambda _, value: value
             )
         return values
+
+
+def _shift_of(inside: Register, part: Part) -> Register:
+    """Where in its word the number of this place starts."""
+    if list(part.fields) == sorted(part.fields):
+        return inside * part.bits
+    table = sum(field << 4 * place for place, field in enumerate(part.fields))
+    return ((inside.like(table) >> inside * 4) & 15) * part.bits
+
+
+def decoded(stored: Register, part: Part) -> Register:
+    """Narrow floats go through float16, whose subnormals a CPU converts at full speed."""
+    match part.numbers:
+        case "e4m3":
+            bits = (stored.cast("extsi", "i16") << 7) & -0x4001  # clears the exponent bit that e4m3 lacks
+            return bits.cast("bitcast", "f16").to_f32() * 2.0**8
+        case "e5m2":
+            return (stored.cast("extsi", "i16") << 8).cast("bitcast", "f16").to_f32()
+        case "e2m1":
+            bits = ((stored & 7) << 9) + ((stored & 8) << 12)
+            return bits.cast("trunci", "i16").cast("bitcast", "f16").to_f32() * 2.0**14
+        case "e8m0":
+            return (stored.cast("extui", "i32") << 23).max(1 << 22).cast("bitcast", "f32")
+    return stored.to_f32() if stored.is_float else stored.cast("extsi", "i32")

@@ -11,7 +11,6 @@ from sharding.compiler import mlir
 from sharding.compiler.kernels.buffer import rounded
 from sharding.compiler.kernels.formula import Formula, Place, Reader, spread
 from sharding.compiler.kernels.reductions import LARGEST, SUM
-from sharding.compiler.kernels.weight_parts import WeightParts
 from sharding.compiler.lower.function import Function, element_of
 from sharding.compiler.lower.pointwise import ARITHMETIC, COMPARISONS, WORKING, cast
 from sharding.ir.graph import Node, Op, Value
@@ -212,19 +211,18 @@ def _reduce(function: Function, node: Node) -> Formula | None:
 
 def _look_up(function: Function, node: Node) -> Formula:
     weight, rows = function.weight(node.arguments["weight"]), function.formula(node.arguments["rows"])
-    if weight.transposed:
-        weight = WeightParts.of(weight.as_tensor())
     if rows.sections or rows.sums_rows:
         rows = Formula.of(function.tensor(node.arguments["rows"]))
 
     def compute(reader: Reader, place: Place) -> mlir.Register:
         code, number = reader.kernel.code, reader.read(rows, Place(place.indices[:-1]))
-        held = number.compare("ult", cast(code.index(reader.kernel.size(weight.shape[0])), number.type))
+        held = number.compare("ult", cast(code.index(reader.kernel.size(weight.outputs)), number.type))
         row, column = number.where(held, 0).to_index(), code.index(place.indices[-1])
         parts = {role: reader.kernel.buffer(part) for role, part in weight.parts.items()}
-        if weight.quantization is None:
+        if weight.quantization is None and not weight.transposed:
             return parts["values"].vector((row, column), place.lanes).where(held, 0)
-        values = [weight.at((row, column + lane), parts) for lane in range(place.lanes or 1)]
+        order = -1 if weight.transposed else 1
+        values = [weight.at((row, column + lane)[::order], parts) for lane in range(place.lanes or 1)]
         return (code.vector(values) if place.lanes else values[0]).where(held, 0)
 
     return _derived(function, node, [], compute, rows.cost + 1)

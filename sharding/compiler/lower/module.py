@@ -101,10 +101,7 @@ class _Module:
     def _list_weight(self, function: Function, name: str, shard: Lazy) -> Reference:
         forms, numbers, quantization = [], [], shard.quantization
         for role, part in shard.parts().items():
-            is_grid = role == "scale" or (
-                role == "zero_point" and quantization and quantization.per_word == 1
-            )
-            shape = quantization.grid(shard.shape) if quantization and is_grid else part.shape
+            shape = quantization.stored_shape(role, shard.shape) if quantization else part.shape
             forms.append((role, shape, _STORED_ELEMENTS.get(part.dtype.name, f"i{part.dtype.itemsize * 8}")))
             # Tied weights are equal views of one storage, and so one parameter.
             numbers.append(function.code.index(self._number(part, Slot(name, role), part.nbytes)))

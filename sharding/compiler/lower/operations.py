@@ -1,7 +1,7 @@
 """The operators that shardc lowers itself: those on weights and state, reshapes and collectives."""
 
 from collections.abc import Callable
-from dataclasses import fields
+from dataclasses import fields, replace
 
 import torch
 
@@ -45,6 +45,23 @@ def shortcut(function: Function, node: Node) -> Lowered | None:
         *experts, rows, columns = range(len(source.shape))
         order = [dim % len(source.shape) for dim in node.arguments["dims"]]
         return lowered.transpose() if order == [*experts, columns, rows] else None
+    if isinstance(lowered, WeightParts) and lowered.quantization and not lowered.transposed:
+        return _rows_by_head(lowered, node)
+    return None
+
+
+def _rows_by_head(weight: WeightParts, node: Node) -> WeightParts | None:
+    """Latent attention takes some of each head's rows of one matrix."""
+    before, after = node.operands[0].shape, node.results[0].shape
+    if len(after) != 3 or before[-1] != after[-1] or not all(isinstance(size, int) for size in after):
+        return None
+    if node.op is aten.view.default and len(before) == 2:
+        return replace(weight, shape=after, window=(after[1], 0))
+    if node.op is aten.slice.Tensor and weight.window:
+        _, dim, start, stop, step = node.arguments.values()
+        if dim % 3 == 1 and step == 1:
+            stride, first = weight.window
+            return replace(weight, shape=after, window=(stride, first + range(before[1])[start:stop].start))
     return None
 
 
@@ -73,13 +90,17 @@ def _project(function: Function, node: Node) -> Tensor:
         right = WeightParts.of(function.tensor(matrix)).transpose().as_tensor()
         left, right = (function.code.reshape(it, (1, *it.shape)) for it in (x, right))
         return _result_like(function, node, function.kernels.multiply_batches(left, right))
-    if weight.transposed and weight.quantization:
-        weight = WeightParts.of(weight.as_tensor())
     return _result_like(function, node, function.kernels.project(x, weight))
 
 
 def _multiply_batches(function: Function, node: Node) -> Tensor:
-    code = function.code
+    code, matrices = function.code, function.values[node.arguments["right"]]
+    if isinstance(matrices, WeightParts) and matrices.quantization and len(matrices.shape) == 3:
+        x, each = _as_rows(function, node.arguments["left"]), function.size(node.results[0].shape[1])
+        chosen = code.generate(x.shape[:1], "i32", lambda row: (row // each).cast("index_cast", "i32"))
+        return _result_like(
+            function, node, function.kernels.project_by_expert(x, chosen, matrices.transpose(), 1)
+        )
     left, right = (
         code.reshape(it, (code.product(it.shape[:-2]), *it.shape[-2:]))
         for it in map(function.tensor, node.operands)
@@ -90,8 +111,6 @@ def _multiply_batches(function: Function, node: Node) -> Tensor:
 def _project_by_expert(function: Function, node: Node) -> Tensor:
     code, (x, chosen, experts) = function.code, node.operands
     weight, choices = function.weight(experts), function.tensor(chosen)
-    if weight.transposed and weight.quantization:
-        weight = WeightParts.of(weight.as_tensor())
     flat = code.reshape(choices, (code.product(choices.shape),))
     product = function.kernels.project_by_expert(
         _as_rows(function, x), flat, weight, chosen.shape[-1] // x.shape[-2]

@@ -9,6 +9,7 @@ from sharding.errors import InputError
 from sharding.frontends.builtin.base_settings import HEAD
 from sharding.frontends.builtin.settings import Settings
 from sharding.frontends.stored_weights import SAME_MODEL, absent, check_is_float, check_shape, renamed
+from sharding.frontends.unused import check_layers
 from sharding.ir.outline import Outline, State, StateSplit, Weight
 from sharding.ir.paging import PAGE_SIZE
 from sharding.theta import Lazy, Theta, stack
@@ -27,7 +28,7 @@ def outline_family(theta: Theta, settings: Settings) -> Outline:
     decodes = settings.kind == "decoder"
     used = {key for weight in weights for key in weight.keys}
     rules = Path(__file__).with_name(f"{settings.architecture}.yaml")
-    return Outline(
+    outline = Outline(
         family=settings.family,
         layers=settings.layers,
         weights=weights,
@@ -44,6 +45,8 @@ def outline_family(theta: Theta, settings: Settings) -> Outline:
         settings=settings.as_json(),
         identity=repr(settings),
     )
+    check_layers(outline, theta)
+    return outline
 
 
 def _caches(settings: Settings) -> Iterator[State]:

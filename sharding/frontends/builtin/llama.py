@@ -22,6 +22,7 @@ class Attention(nn.Module):
         self.unrotated = settings.head_dim - settings.rope_parameters.width(settings.head_dim)
         self.fused = settings.fused
         self.qk_norm = settings.qk_norm
+        self.pairs_are_neighbours = settings.mistral_layout
         queries, keys = settings.heads * self.head_dim, settings.kv_heads * self.head_dim
         self.sections = (queries, keys, keys)
         if self.fused:
@@ -49,6 +50,8 @@ class Attention(nn.Module):
         queries, keys, values = (split_heads(part, self.head_dim) for part in projected)
         if self.qk_norm:
             queries, keys = self.q_norm(queries), self.k_norm(keys)
+        if self.pairs_are_neighbours:
+            queries, keys = (torch.cat([it[..., ::2], it[..., 1::2]], -1) for it in (queries, keys))
         queries, keys = rotate(queries, cos, sin, self.unrotated), rotate(keys, cos, sin, self.unrotated)
         attended, cache = self.attend(queries, keys, values, cache, *rows)
         return self.o_proj(attended), cache

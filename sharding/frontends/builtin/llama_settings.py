@@ -15,8 +15,19 @@ from sharding.frontends.builtin.base_settings import (
 )
 from sharding.frontends.builtin.rotary_settings import Rope, read_gemma3_ropes, read_rope
 from sharding.theta.json_fields import Fields
+from sharding.theta.mistral_layout import MARK
 
 _MIXTRAL_NAMES = {"gate_proj": "w1", "down_proj": "w2", "up_proj": "w3"}
+_MISTRAL_NAMES = {
+    **_MIXTRAL_NAMES,
+    **{f"{letter}_proj": f"w{letter}" for letter in "qkvo"},
+    "embed_tokens": "tok_embeddings",
+    "lm_head": "output",
+    "self_attn": "attention",
+    "mlp": "feed_forward",
+    "input_layernorm": "attention_norm",
+    "post_attention_layernorm": "ffn_norm",
+}
 
 
 @dataclass(frozen=True)
@@ -51,6 +62,7 @@ class LlamaSettings(Settings):
     attn_logit_softcapping: float = 0.0
     final_logit_softcapping: float = 0.0
     experts: Experts | None = None
+    mistral_layout: bool = False  # other keys, and the features that turn together are neighbours
 
     @property
     def refill_at(self) -> int | None:
@@ -85,6 +97,10 @@ class LlamaSettings(Settings):
         return {"model.norm.weight": (self.hidden,), HEAD: (self.vocab, self.hidden)}
 
     def spellings(self, name: str) -> list[str]:
+        if self.mistral_layout:
+            return [
+                ".".join(_MISTRAL_NAMES.get(part, part) for part in name.removeprefix("model.").split("."))
+            ]
         names = [name]
         if self.family == "mixtral" and ".mlp." in name:
             parts = name.replace(".mlp.", ".block_sparse_moe.").split(".")
@@ -312,6 +328,7 @@ def _read(config: Fields, family: str, activation_key: str = "hidden_act") -> Ll
         rope_parameters=rope,
         local_rope_parameters=local_rope,
         query_pre_attn_scalar=float(head_dim),
+        mistral_layout=config.has(MARK),
     )
 
 

@@ -15,7 +15,12 @@ from sharding.trace.tracer import Subject
 def own_subject(model: nn.Module, factory: Factory, limits: Mapping[str, int]) -> Subject:
     named = {size: limits[size] for spec in factory.inputs for size in spec.shape if isinstance(size, str)}
     return Subject(
-        model, repeated_layers(model, factory), factory.inputs, named, lambda it: run_own(model, it)
+        model,
+        repeated_layers(model, factory),
+        factory.inputs,
+        named,
+        lambda it: run_own(model, it),
+        minimums=factory.minimums,
     )
 
 

@@ -4,23 +4,25 @@ import copy
 import importlib
 import importlib.util
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from sharding.config.types import Factory
 from sharding.errors import InputError, did_you_mean
 from sharding.frontends.stored_weights import FLOATS, bind_names
+from sharding.frontends.unused import check_biases
 from sharding.ir.graph import ModelGraph
 from sharding.ir.homes import layers_needing
 from sharding.ir.outline import Outline, Weight
 from sharding.theta import Lazy, Theta
 from sharding.trace.model_code import blaming_the_model
+from sharding.trace.tracer import Subject
 from sharding.trace.weights import weights_of
 
 
@@ -77,15 +79,26 @@ def _import(factory: Factory) -> ModuleType:
     return module
 
 
-def bind_own(model: nn.Module, theta: Theta, wanted: set[str]) -> dict[str, Lazy]:
+def untie_stored(model: nn.Module, stored: Collection[str]) -> None:
+    """As in transformers, a tied weight that is stored itself wins over the tie."""
+    seen: set[Tensor] = set()
+    for name, parameter in list(model.named_parameters(remove_duplicate=False)):
+        if name in stored and parameter in seen:
+            path, _, leaf = name.rpartition(".")
+            setattr(model.get_submodule(path), leaf, nn.Parameter(torch.empty_like(parameter)))
+        elif name in stored:
+            seen.add(parameter)
+
+
+def bind_own(model: nn.Module, tensors: Mapping[str, Lazy], wanted: set[str]) -> dict[str, Lazy]:
     """The stored tensors of these state-dict entries. Of tied entries, one is stored, and one is bound."""
     names: dict[int, list[str]] = {}
     state = weights_of(model)
     for name, tensor in state.items():
         names.setdefault(id(tensor), []).append(name)
     groups = [group for group in names.values() if wanted.intersection(group)]
-    chosen = [next((name for name in group if name in theta), group[0]) for group in groups]
-    bound = bind_names(theta, {name: tuple(state[name].shape) for name in chosen})
+    chosen = [next((name for name in group if name in tensors), group[0]) for group in groups]
+    bound = bind_names(tensors, {name: tuple(state[name].shape) for name in chosen})
     for name, weight in bound.items():
         stored = weight.dtype.name
         is_float = stored in FLOATS or weight.quantization is not None
@@ -97,15 +110,24 @@ def bind_own(model: nn.Module, theta: Theta, wanted: set[str]) -> dict[str, Lazy
     return bound
 
 
-def outline_own(model: nn.Module, layers: Sequence[nn.Module], theta: Theta, traced: ModelGraph) -> Outline:
-    needed_at, state = layers_needing(traced), weights_of(model)
-    bound = bind_own(model, theta, set(traced.weights))
-    key_of = {state[key]: key for key in bound}
-    in_layers = {tensor for layer in layers for tensor in (*layer.parameters(), *layer.buffers())}
+def outline_own(subject: Subject, theta: Theta, keys: Mapping[str, str], traced: ModelGraph) -> Outline:
+    """`keys` has the checkpoint's key for each name."""
+    needed_at, state = layers_needing(traced), weights_of(subject.module)
+    bound = bind_own(subject.module, {name: theta[key] for name, key in keys.items()}, set(traced.weights))
+    bound_as = {state[name]: name for name in bound}
+    in_layers = {tensor for layer in subject.layers for tensor in (*layer.parameters(), *layer.buffers())}
     weights = []
     for name in traced.weights:
-        key, homes = key_of[state[name]], needed_at[name]
+        stored, homes = bound_as[state[name]], needed_at[name]
         layer = homes[0] if state[name] in in_layers and len(homes) == 1 else None
-        weights.append(Weight(name, bound[key], (key,), homes, layer))
-    unused = tuple(key for key in theta if key not in bound)
-    return Outline("custom", traced.layers, tuple(weights), unused, settings=dict(theta.config))
+        weights.append(Weight(name, bound[stored], (keys[stored],), homes, layer))
+    check_biases((key for name, key in keys.items() if name not in state), {keys[it] for it in bound}, theta)
+    return Outline(
+        "custom",
+        traced.layers,
+        tuple(weights),
+        unused=tuple(key for name, key in keys.items() if name not in bound),
+        stored_twice=tuple(name for name in traced.weights if name in keys and name not in bound),
+        minimums=traced.minimums,
+        settings=dict(theta.checkpoint.config_json),
+    )

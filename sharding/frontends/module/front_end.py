@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING
 from sharding.bundle.manifest import Manifest
 from sharding.bundle.weights import without_bookkeeping
 from sharding.config import Config
-from sharding.config.types import DEFAULT_LIMITS
+from sharding.config.types import DEFAULT_LIMITS, Renaming
 from sharding.errors import InputError
-from sharding.frontends.differences import setting_differences, untied
+from sharding.frontends.differences import setting_differences
+from sharding.frontends.module.renaming import keys_by_name
 from sharding.frontends.protocol import FrontEnd, Reference
 from sharding.ir.outline import Outline
 from sharding.theta import Theta
@@ -31,24 +32,35 @@ class OwnModule(FrontEnd):
     def differences(manifest: Manifest, theta: Theta) -> Iterator[str]:
         """Its code may read any of config.json, and may notice that a key is absent."""
         yield from setting_differences(
-            without_bookkeeping(manifest.model.settings), without_bookkeeping(theta.config)
+            without_bookkeeping(manifest.model.settings), without_bookkeeping(theta.checkpoint.config_json)
         )
-        yield from untied(manifest.weights, theta)
+        factory, weights = manifest.model.factory, manifest.weights
+        keys = keys_by_name(theta, [Renaming(*it) for it in factory.rename] if factory else ())
+        for name in sorted(weights.ties.keys() & keys.keys()):
+            if keys[name] not in weights.tensors:
+                yield f"it stores `{keys[name]}`, which was tied to `{weights.ties[name]}`"
+
+    @cached_property
+    def _keys(self) -> dict[str, str]:
+        assert self.config.model
+        is_whole = bool(self.theta.checkpoint.files)  # a bundle's record holds only the keys that are read
+        return keys_by_name(self.theta, self.config.model.rename, strict=is_whole)
 
     @cached_property
     def outline(self) -> Outline:
         from sharding.frontends.module.factory import outline_own
 
-        return outline_own(self.subject.module, self.subject.layers, self.theta, self.graph)
+        return outline_own(self.subject, self.theta, self._keys, self.graph)
 
     @cached_property
     def subject(self) -> Subject:
         from sharding.frontends.module.calling import own_subject
-        from sharding.frontends.module.factory import build_own
+        from sharding.frontends.module.factory import build_own, untie_stored
 
         factory = self.config.model
         assert factory
-        model = build_own(factory, self.theta.config, self.allow_code)
+        model = build_own(factory, self.theta.checkpoint.config_json, self.allow_code)
+        untie_stored(model, self._keys)
         return own_subject(model, factory, DEFAULT_LIMITS | self.config.limits)
 
     def transformers_reference(self) -> Reference:

@@ -44,24 +44,8 @@ def encoder_subject(model: Any, theta: Theta) -> Subject:
 
     inputs = _inputs(model, theta)
     pooling = read_pooling(theta.checkpoint) if model.main_input_name == "input_ids" else None
-    limits, minimums = {"batch": UNLIMITED, "context": max_context(model) or UNLIMITED}, {}
-    if model.main_input_name == "input_values" and hasattr(model.config, "conv_kernel"):
-        minimums = {"context": _samples_for_two_frames(model.config)}
-    return Subject(
-        model,
-        repeated_layers(model),
-        inputs,
-        limits,
-        pooling.after(call) if pooling else call,
-        minimums=minimums,
-    )
-
-
-def _samples_for_two_frames(config: Any) -> int:
-    length = 2
-    for kernel, stride in zip(config.conv_kernel[::-1], config.conv_stride[::-1], strict=True):
-        length = (length - 1) * stride + kernel
-    return length
+    limits = {"batch": UNLIMITED, "context": max_context(model) or UNLIMITED}
+    return Subject(model, repeated_layers(model), inputs, limits, pooling.after(call) if pooling else call)
 
 
 def max_context(model: Any) -> int | None:

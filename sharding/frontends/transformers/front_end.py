@@ -19,6 +19,7 @@ from sharding.frontends.differences import setting_differences
 from sharding.frontends.pooling import read_pooling
 from sharding.frontends.protocol import FrontEnd, Reference
 from sharding.frontends.transformers.survey import Survey
+from sharding.frontends.unused import check_layers, dropped_biases
 from sharding.ir.outline import Outline
 from sharding.theta import Theta
 
@@ -44,6 +45,9 @@ class Transformers(FrontEnd):
             from sharding.frontends.transformers.settings import spelled_out
 
             yield from setting_differences(spelled_out(recorded), spelled_out(theta.config))
+        for key in dropped_biases(theta.keys() - weights.tensors.keys(), weights.tensors, theta):
+            if not key.endswith("decoder.bias"):  # a masked model's head stores its bias under two keys
+                yield f"it stores the bias `{key}`, which the modules do not read"
         for name, key in weights.ties.items():
             ending = "." + ".".join(name.split(".")[-2:])
             for stored in theta.stored.keys() - weights.tensors.keys():
@@ -70,6 +74,7 @@ class Transformers(FrontEnd):
             survey = take_survey(self._adapted, self.graph, theta)
             cache.put(key, msgspec.json.encode(survey))
         outline = replace(survey.outline(theta), identity=identity, side_files=self._side_files)
+        check_layers(outline, theta, set(survey.optional))
         pooling = read_pooling(theta.checkpoint) if "attention_mask" in outline.input_defaults else None
         return pooling.added_to(outline) if pooling else outline
 

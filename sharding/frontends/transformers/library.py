@@ -4,6 +4,7 @@ The names of single models' classes and methods are in `quirks.py`.
 """
 
 import inspect
+import re
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -81,6 +82,11 @@ def renamed_keys(model: Any, keys: Mapping[str, object]) -> Iterator[tuple[str, 
         if name in wanted:
             converter = converter_of.get(pattern)
             yield key, name, converter, converter.source_patterns.index(pattern) if converter else 0
+
+
+def ignores(model: Any, key: str) -> bool:
+    """Whether the model expects checkpoints to have this key, and has no use for it."""
+    return any(re.search(pattern, key) for pattern in model._keys_to_ignore_on_load_unexpected or ())
 
 
 def mask_parts(function: Callable[..., Any]) -> Iterator[tuple[str, dict[str, Any]]]:

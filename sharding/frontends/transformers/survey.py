@@ -97,6 +97,7 @@ class Survey:
     refill_at: int | None
     input_defaults: dict[str, int]
     notes: tuple[str, ...]
+    optional: tuple[str, ...]  # the unused keys that transformers loads or expects to pass over
 
     def outline(self, theta: Theta) -> Outline:
         weights = tuple(

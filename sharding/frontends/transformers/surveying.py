@@ -10,6 +10,7 @@ from typing import Any
 
 from sharding.errors import InputError
 from sharding.frontends.stored_weights import SAME_MODEL, absent, check_is_float, check_shape, nearest
+from sharding.frontends.transformers import library
 from sharding.frontends.transformers.adapted import Adapted
 from sharding.frontends.transformers.blocks import Cut, find_blocks
 from sharding.frontends.transformers.building import generates
@@ -54,7 +55,11 @@ def take_survey(adapted: Adapted, graph: ModelGraph, theta: Theta) -> Survey:
         and shape[0] == sizes.get("vocab")
     ]
     used = {key for weight in weights for key in weight.recipe.keys}
+    known = {key for it in adapted.recipes.values() if isinstance(it, Recipe) for key in it.keys}
     return Survey(
+        optional=tuple(
+            key for key in theta if key not in used and (key in known or library.ignores(model, key))
+        ),
         kind="decoder" if decodes else "forward",
         layers=graph.layers,
         weights=weights,
@@ -65,7 +70,7 @@ def take_survey(adapted: Adapted, graph: ModelGraph, theta: Theta) -> Survey:
         head=head if decodes else None,
         max_context=max_context(model),
         usual_context=USUAL_SAMPLES if "input_values" in graph.inputs else None,
-        minimums=dict(adapted.subject.minimums),
+        minimums=dict(graph.minimums),
         refill_at=adapted.refill_at,
         input_defaults={name: value for name, value in TEXT_DEFAULTS.items() if name in graph.inputs},
         notes=tuple(_left_out([key for key in theta if key not in used]) if decodes else _headless(model)),

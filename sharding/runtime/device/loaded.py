@@ -34,7 +34,7 @@ class LoadedDevice:
             self._hardware = hardware = Hardware(seat)
             self._collectives = Collectives(hardware, exchange)
             if theta is None:
-                index = archive_index(bundle, device)
+                index = archive_index(bundle, device, on_cpu=hardware.is_cpu)
             else:
                 index = checkpoint_index(theta, device, on_cpu=hardware.is_cpu)
             instance = iree.VmInstance()
@@ -56,6 +56,7 @@ class LoadedDevice:
         }
         # Set last, so freed last: a worker that let go of numpy's memory would need the interpreter's lock.
         self._parameters = index
+        index.check_unchanged()
         for name, function in self._functions.items():
             if function is None:
                 raise ShardcError(f"the module of device {device.id} has no function `{name}`")

@@ -11,8 +11,8 @@ from dataclasses import dataclass
 from sharding.compiler.kernels.buffer import Buffer
 from sharding.compiler.kernels.cpu.vectors import VectorUnit, add_products, sum_each, transposed
 from sharding.compiler.kernels.executable import Kernel
-from sharding.compiler.kernels.weight_parts import WeightParts
-from sharding.compiler.mlir import Register, Size, static
+from sharding.compiler.kernels.weight_parts import Run, WeightParts
+from sharding.compiler.mlir import Register, static
 
 CACHE_LINE = 64
 STREAMS = 4  # sums that one row of x keeps going; enough to hide the latency of an addition
@@ -29,7 +29,7 @@ def panel_width(unit: VectorUnit) -> int:
 
 def block_size(weight: WeightParts, unit: VectorUnit) -> int:
     """How many outputs a workgroup computes: a multiple of every tile's width."""
-    return 2 * STREAMS * unit.lanes if weight.transposed else math.lcm(12, panel_width(unit))
+    return 2 * STREAMS * unit.lanes if weight.lies_by_outputs else math.lcm(12, panel_width(unit))
 
 
 @dataclass(frozen=True)
@@ -57,29 +57,26 @@ class Product:
     def _outputs(self) -> int:
         return static(self.weight.outputs)
 
-    @property
-    def _lanes(self) -> int:
-        """Of a vector along a row of the weight, whose elements must share one scale."""
-        return math.gcd(self.unit.lanes, self.weight.quantization.block[1] if self.weight.quantization else 0)
-
     def multiply(self, count: Register, row_of: RowOf) -> None:
         code = self.kernel.code
-        if self._outputs >= panel_width(self.unit) and self._lanes == self.unit.lanes:
+        if self._outputs >= panel_width(self.unit):
             is_few = count.compare("ult", MANY_ROWS)
             with code.when(count.compare("uge", MANY_ROWS)):
                 self._by_panels(count, row_of)
             count = count.where(is_few, 0)
         # The sums of a tile, a vector for each of its columns and one of x fill the registers.
-        height, width = 4, 4 if self.unit.registers >= 32 else 2 if self.weight.transposed else 3
+        height, width = 4, 4 if self.unit.registers >= 32 else 2 if self.weight.lies_by_outputs else 3
         tall = count // height * height
         for start, stop, rows, columns in ((0, tall, height, width), (tall, count, 1, STREAMS)):
             with code.each(start, stop, rows) as turn:
                 sources, targets = zip(*(row_of(turn + step) for step in range(rows)), strict=True)
-                (self._by_columns if self.weight.transposed else self._by_rows)(sources, targets, columns)
+                (self._by_columns if self.weight.lies_by_outputs else self._by_rows)(
+                    sources, targets, columns
+                )
 
     def _by_rows(self, sources: Sequence[Register], targets: Sequence[Register], width: int) -> None:
         """Dot products along the weight's rows, with the lanes summed at the end."""
-        code, lanes, width = self.kernel.code, self._lanes, min(width, self._outputs)
+        code, lanes, width = self.kernel.code, self.unit.lanes, min(width, self._outputs)
         whole = self._inputs // lanes * lanes
         with code.each(self.first, self.last, width) as nominal:
             output = nominal.min(self.last - width)
@@ -145,7 +142,7 @@ class Product:
     def _pack(self, panel: Buffer, output: Register, begin: Register, end: Register) -> None:
         """Row i of the panel gets the weights of input `begin + i`."""
         code, lanes, width = self.kernel.code, self.unit.lanes, panel_width(self.unit)
-        if self.weight.transposed:
+        if self.weight.lies_by_outputs:
             with code.each(begin, end) as at:
                 panel[at - begin, 0] = self._run(at, output, width)
             return
@@ -158,35 +155,26 @@ class Product:
                     panel[at - begin + lane, half] = column
         if self._inputs % lanes:
             with code.each(whole, end) as at, code.each(0, width) as step:
-                panel[at - begin, step] = self.weight.at((*self.expert, output + step, at), self.parts)
+                panel[at - begin, step] = self._read(output + step, at)
 
     def _prefetch_next_tile(self, output: Register, width: int, at: Register) -> None:
         """The next tile's rows are one run of memory, which is asked for as fast as this one's is used."""
-        per_word = self.weight.quantization.per_word if self.weight.quantization else 1
-        self._prefetch(
-            (*self.expert, output + width), at * width // per_word, math.ceil(width * self._lanes / per_word)
-        )
+        if self.weight.window is None:
+            per_word = self.weight.part("values").per_word
+            values = self.parts["values"]
+            line = CACHE_LINE * 8 // int(values.element.lstrip("bfi"))
+            for ahead in range(0, math.ceil(width * self.unit.lanes / per_word), line):
+                values.prefetch((*self.expert, output + width, at * width // per_word + ahead))
 
-    def _prefetch(self, row: Sequence[Size], start: Register, count: int) -> None:
-        values = self.parts["values"]
-        for ahead in range(0, count, CACHE_LINE * 8 // int(values.element.lstrip("bfi"))):
-            values.prefetch((*row, start + ahead))
+    def _read(self, output: Register, at: Register, lanes: int = 0, aligned: int = 1) -> Register:
+        indices = (*self.expert, *((at, output) if self.weight.transposed else (output, at)))
+        return self.weight.read(Run(indices, lanes, aligned), self.parts)
 
     def _run(self, at: Register, output: Register, count: int) -> Register:
-        self._prefetch([*self.expert, at + ROWS_AHEAD], output, count)
-        return self.parts["values"].vector((*self.expert, at, output), count)
+        return self._read(output, at, count, math.gcd(count, self._outputs))
 
     def _column(self, rows: Sequence[Register], at: Register) -> Register:
-        return self.kernel.code.vector([self.weight.at((*self.expert, row, at), self.parts) for row in rows])
+        return self.kernel.code.vector([self._read(row, at) for row in rows])
 
     def _vector(self, row: Register, column: Register) -> Register:
-        values, lanes = self.parts["values"], self._lanes
-        if self.weight.quantization is None:
-            return values.vector((*self.expert, row, column), lanes)
-        per_word = self.weight.quantization.per_word
-        words = values.vector((*self.expert, row, column // per_word), max(1, lanes // per_word))
-        field = self.kernel.code.constant([lane % per_word for lane in range(lanes)], f"vector<{lanes}xi32>")
-        if lanes < per_word:
-            field += (column % per_word).cast("index_cast", "i32")
-        spread = words.shuffle(words, [lane // per_word for lane in range(lanes)])
-        return self.weight.expand(spread, field, (*self.expert, row, column), self.parts)
+        return self._read(row, column, self.unit.lanes, self.unit.lanes)
