@@ -134,6 +134,12 @@ def upgrade(folder: Path, output: Path, weights: str | None, jobs: int, allow_co
     show_default=True,
     help="The unsharded model on the weights as shardc reads them, or as transformers loads it.",
 )
+@click.option(
+    "--inputs",
+    type=click.Path(path_type=Path),
+    metavar="FILE",
+    help="Real samples in place of random ones: safetensors with a decoder's `input_ids`, or inputs.",
+)
 @weights_option
 @device_option
 @allow_code_option
@@ -141,6 +147,7 @@ def upgrade(folder: Path, output: Path, weights: str | None, jobs: int, allow_co
 def verify(
     folder: Path,
     reference: str,
+    inputs: Path | None,
     weights: str | None,
     devices: tuple[str, ...],
     allow_code: bool,
@@ -158,7 +165,7 @@ def verify(
     from sharding.verify.compare import verify_bundle
 
     with progress() as report:
-        verdict = verify_bundle(open_bundle(folder), reference, weights, devices, allow_code, report)
+        verdict = verify_bundle(open_bundle(folder), reference, weights, devices, allow_code, inputs, report)
     if as_json:
         print_json({"ok": verdict.diverged is None, **asdict(verdict)})
     else:

@@ -47,7 +47,7 @@ def _follow_a_split(node: Node, rank: RankGraph) -> bool:
             continue
         wanted = {
             other: replace(split, dim=dims.index(fate)) for other, dims in fate_of.items() if fate in dims
-        }
+        } | {name: split}  # a sum may take several of its dimensions
         arguments = rank.take_all(node, wanted)
         placement = replace(split, dim=fate) if isinstance(fate, int) else Partial()
         if node.op is aten.expand.default:

@@ -13,7 +13,8 @@ import numpy as np
 from sharding.errors import InputError, ShardcError
 from sharding.theta.layout import Array, DType, Shape, is_contiguous, runs, span
 
-WINDOW_BYTES = 1 << 20  # a gather reads so much at a time, which stays in the cache
+WINDOW_BYTES = 16 << 10  # short runs are picked out of so much at a time
+_LONG_RUN_BYTES = 256
 
 
 @dataclass(frozen=True)
@@ -100,9 +101,22 @@ def _read_range(file: FileIO, position: int, destination: Array) -> None:
         remaining = remaining[count:]
 
 
+def _read_rows(file: FileIO, position: int, step: int, destination: Array) -> None:
+    descriptor = file.fileno()
+    for number, row in enumerate(destination.view(np.uint8)):
+        if os.preadv(descriptor, [row], position + number * step) < len(row):
+            _read_range(file, position + number * step, row)
+
+
 def _gather(file: FileIO, position: int, strides: Shape, destination: Array) -> None:
     shape, width = destination.shape, destination.itemsize
     length = span(shape, strides) * width
+    if strides[1:] == (1,) and destination.strides[1] == width and shape[1] * width >= _LONG_RUN_BYTES:
+        _read_rows(file, position, strides[0] * width, destination)
+        return
+    if length > WINDOW_BYTES and shape[0] == 1:
+        _gather(file, position, strides[1:], destination[0, ...])
+        return
     if length > WINDOW_BYTES:
         dim = max(range(len(shape)), key=lambda dim: strides[dim] * (shape[dim] > 1))
         step = strides[dim] * width

@@ -6,7 +6,17 @@ from typing import Literal
 import torch
 
 from sharding.ir.graph import Node, Op, Value
-from sharding.trace.ops import causal_convolution, look_up, multiply_batches, project, project_by_expert, scan
+from sharding.trace.ops import (
+    accumulated,
+    best_so_far,
+    causal_convolution,
+    look_up,
+    multiply_batches,
+    order_of,
+    project,
+    project_by_expert,
+    scan,
+)
 
 aten = torch.ops.aten
 
@@ -80,11 +90,8 @@ def _convolution(node: Node) -> Fates:
 
 
 _ALONG = [
-    *(aten.cat.default, aten.slice.Tensor, aten.select.int, aten.index_select.default, aten.cumsum.default),
-    *(aten._log_softmax.default, aten.topk.default, aten.argmax.default),
-    *(aten.sum.dim_IntList, aten.mean.dim, aten.var.correction, aten.var_mean.correction),
-    *(aten.amax.default, aten.amin.default, aten.max.dim, aten.min.dim, aten.any.dim),
-    aten.linalg_vector_norm.default,
+    *(aten.cat.default, aten.slice.Tensor, aten.select.int, aten.index_select.default),
+    *(aten.topk.default, aten.sum.dim_IntList, aten.mean.dim, aten.amax.default),
 ]
 _RULES: dict[Op, Callable[[Node], Fates]] = {
     **dict.fromkeys(_ALONG, _along),
@@ -97,4 +104,7 @@ _RULES: dict[Op, Callable[[Node], Fates]] = {
     project_by_expert: _project_by_expert,
     causal_convolution: lambda _: {"weight": [2, None], "x": [None, None, 2], "tail": [None, None, 2]},
     scan: _scan,
+    **dict.fromkeys(
+        [accumulated, best_so_far, order_of], lambda node: {"x": [*range(_rank(node) - 1), None]}
+    ),
 }

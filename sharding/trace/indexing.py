@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from sharding.ir.site import refusal
+from sharding.trace.scattering import into_places
 from sharding.trace.sites import MASK_HINT, current_site
 
 Indices = Sequence[Tensor | None]
@@ -44,10 +45,7 @@ def index_put(x: Tensor, indices: Indices, values: Tensor, accumulate: bool = Fa
     places = torch.ops.aten.index(torch.arange(size).view(x.shape), list(indices))
     while values.dim() > places.dim():
         values = values.select(0, 0)
-    scatter = torch.scatter_add if accumulate else torch.scatter
-    within = places.reshape(-1).clamp(0, size - 1)
-    flat: Tensor = scatter(x.reshape(-1).clone(), 0, within, values.expand(places.shape).reshape(-1))
-    return flat.view(x.shape)
+    return into_places(x, places, values, "sum" if accumulate else "set")
 
 
 def _put_where(x: Tensor, given: dict[int, Tensor], values: Tensor, accumulate: bool) -> Tensor:

@@ -8,7 +8,7 @@ import sympy
 
 from sharding.ir.graph import Graph, LayerCall
 
-_WINDOWED = ("convolution", "pool", "unfold", "im2col")
+_WINDOWED = ("convolution", "pool", "index_select")  # as which a max pool or `unfold` is traced
 
 
 def shortest(program: Graph, limits: Mapping[str, int], given: Mapping[str, int]) -> dict[str, int]:

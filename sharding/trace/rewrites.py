@@ -2,19 +2,27 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from sharding.ir.graph import Op
-from sharding.trace import indexing
+from sharding.trace import further_ops, indexing, ordering, scattering
 from sharding.trace.ops import look_up, multiply_batches, project
-from sharding.trace.torch_private import check, core_decompositions, decomposition_of, schema_of
+from sharding.trace.torch_private import (
+    check,
+    core_decompositions,
+    decomposition_of,
+    further_decompositions,
+    schema_of,
+    without_top_mode,
+)
 
 aten = torch.ops.aten
 
-_FEW = 16
+_WORKING = {torch.float64: torch.float32} | dict.fromkeys([torch.int8, torch.uint8, torch.int16], torch.int32)
 
 
 def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -35,6 +43,8 @@ def _matmul(left: Tensor, right: Tensor) -> Tensor:
 
 
 def _add_product(bias: Tensor, left: Tensor, right: Tensor, *, beta: float = 1, alpha: float = 1) -> Tensor:
+    if not left.is_floating_point():
+        alpha, beta = int(alpha), int(beta)
     product = _matmul(left, right) if alpha == 1 else _matmul(left, right) * alpha
     return product if beta == 0 else product + (bias if beta == 1 else bias * beta)
 
@@ -143,7 +153,7 @@ def _power_by_number(x: Tensor, power: Any) -> Any:
     if not isinstance(power, int | float):
         return x ** torch.full((), power, dtype=dtype)
     if power % 1 != 0 or (power < 0 and not x.is_floating_point()):
-        return NotImplemented
+        return _widened(aten.pow.Tensor_Scalar, x, power)
     if power == 2:
         return x * x
     if power < 2:
@@ -151,20 +161,6 @@ def _power_by_number(x: Tensor, power: Any) -> Any:
     wide = x.float() if x.is_floating_point() else x
     half = wide ** (int(power) // 2)
     return (half * half * wide if power % 2 else half * half).to(dtype)
-
-
-def _power(x: Tensor, power: Tensor) -> Any:
-    """IREE takes the base's logarithm whatever its sign."""
-    if not (dtype := torch.result_type(x, power)).is_floating_point:
-        return NotImplemented
-    x, power = x.float(), power.float()
-    size = torch.where((power == 0) | (x.abs() == 1), 1, (power * x.abs().log()).exp())
-    sign = torch.where(power.floor() == power, 1 - 2 * (power - 2 * (power / 2).floor()), math.nan)
-    return torch.where(x < 0, size * sign, size).to(dtype)
-
-
-def _integer_remainder(x: Tensor, divisor: float) -> Any:
-    return NotImplemented if x.is_floating_point() else x - x.div(divisor, rounding_mode="trunc") * divisor
 
 
 def _pool_whole(x: Tensor, sizes: Sequence[int]) -> Any:
@@ -188,17 +184,6 @@ def _repeat(x: Tensor, repeats: Sequence[int]) -> Tensor:
     for dim, count in enumerate(repeats):
         if not indexing.is_one(count):
             x = x.unsqueeze(dim).expand(*x.shape[:dim], count, *x.shape[dim:]).flatten(dim, dim + 1)
-    return x.clone()
-
-
-def _scatter_number(x: Tensor, dim: int, index: Tensor, value: Any) -> Any:
-    """A few places in each short row, as in a router: comparing is quicker to compile and to run."""
-    is_last = x.dim() > 0 and dim % x.dim() == x.dim() - 1 and str(index.shape[:-1]) == str(x.shape[:-1])
-    if not is_last or not all(isinstance(it.shape[-1], int) for it in (x, index)) or index.shape[-1] > _FEW:
-        return NotImplemented
-    columns, filler = torch.arange(x.shape[-1]), torch.full((), value, dtype=x.dtype)
-    for at in range(index.shape[-1]):
-        x = torch.where(index[..., at : at + 1] == columns, filler, x)
     return x.clone()
 
 
@@ -229,9 +214,7 @@ _OWN: dict[Op, Callable[..., Any]] = {
     aten.group_norm.default: _group_norm,
     aten._softmax.default: _softmax,
     aten.pow.Tensor_Scalar: _power_by_number,
-    aten.pow.Tensor_Tensor: _power,
     aten.pow.Scalar: lambda base, power: torch.full((), base, dtype=torch.result_type(base, power)) ** power,
-    aten.fmod.Scalar: _integer_remainder,
     aten.adaptive_avg_pool2d.default: _pool_whole,
     aten.adaptive_avg_pool3d.default: _pool_whole,
     aten.index.Tensor: indexing.index,
@@ -239,7 +222,6 @@ _OWN: dict[Op, Callable[..., Any]] = {
     aten.roll.default: indexing.roll,
     aten.constant_pad_nd.default: indexing.crop_before_padding,
     aten.split_with_sizes.default: _split,
-    aten.scatter.value: _scatter_number,
     aten.stack.default: _stack,
     aten.repeat.default: _repeat,
     aten.full_like.default: _filled_like,
@@ -251,11 +233,31 @@ _OWN: dict[Op, Callable[..., Any]] = {
     aten.empty_strided.default: _empty,
     aten.new_empty.default: lambda x, shape, dtype=None, **_: _empty(shape, dtype=dtype or x.dtype),
 }
-_REWRITES = core_decompositions() | _OWN
+# torch's rewrites of these go wrong at an edge, and shardc has a kernel for each.
+_KEPT = {aten.trunc, aten.hardtanh, aten.copysign, aten.signbit}
+_REWRITES = {op: it for op, it in core_decompositions().items() if op.overloadpacket not in _KEPT}
+_REWRITES |= (
+    further_decompositions([aten.grid_sampler_2d, aten.eye])
+    | ordering.REWRITES
+    | scattering.REWRITES
+    | further_ops.REWRITES
+    | _OWN
+)
+
+
+def _widened(op: Op, *given: Any, **options: Any) -> Any:
+    """shardc's elementwise kernels take no narrow integers, and float64 is computed in float32 anyway."""
+    if not any(isinstance(it, Tensor) and it.dtype in _WORKING for it in given):
+        return NotImplemented
+    with without_top_mode():
+        like = op(*given, **options)
+    wider = (it.to(_WORKING.get(it.dtype, it.dtype)) if isinstance(it, Tensor) else it for it in given)
+    return op(*wider, **options).to(like.dtype) if isinstance(like, Tensor) else NotImplemented
 
 
 def rewrite_of(op: Op) -> Callable[..., Any] | None:
     """A function that computes `op` from other operators, or returns NotImplemented."""
-    if op in _REWRITES and not schema_of(op).is_mutable:
-        return _REWRITES[op]
-    return decomposition_of(op)
+    if schema_of(op).is_mutable:
+        return decomposition_of(op)
+    is_elementwise = torch.Tag.pointwise in op.tags and op is not aten.clone.default
+    return _REWRITES.get(op) or decomposition_of(op) or (partial(_widened, op) if is_elementwise else None)

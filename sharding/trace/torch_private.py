@@ -8,6 +8,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 from torch._decomp import _core_aten_decompositions_post_autograd as core_decompositions
+from torch._decomp import get_decompositions as further_decompositions
 from torch._dispatch.python import enable_python_dispatcher
 from torch._guards import Source
 from torch._subclasses.fake_tensor import (
@@ -26,6 +27,7 @@ __all__ = [
     "FakeTensor",
     "TorchDispatchMode",
     "core_decompositions",
+    "further_decompositions",
     "pytree",
     "without_modes",
     "without_top_mode",

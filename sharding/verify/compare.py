@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 
@@ -14,9 +15,12 @@ from sharding.frontends.fit import open_weights
 from sharding.ir.paging import Room
 from sharding.runtime.device.assignment import find_seat, parse_device_map
 from sharding.runtime.device.threaded_stage import load_stage
+from sharding.runtime.engine.forward import check_inputs
+from sharding.runtime.tensor_files import read_inputs
 from sharding.theta.layout import Array
-from sharding.verify.references import Expected, expected_of_decoder, expected_of_forward
-from sharding.verify.trials import Trial, decoder_trials, forward_trials
+from sharding.verify.graph_facts import exact_outputs, widest_window
+from sharding.verify.references import Expected, expected_of_decoder, first_taken
+from sharding.verify.trials import Trial, forward_choices, given_passages, seeded_passages
 
 TOLERANCES = {"float32": 1e-3, "float16": 2e-2, "bfloat16": 1e-1}
 
@@ -54,6 +58,7 @@ def verify_bundle(
     weights: str | None,
     devices: Sequence[str],
     allow_code: bool,
+    inputs: Path | None,
     report: Callable[[str], None],
 ) -> Verdict:
     manifest = bundle.manifest
@@ -63,6 +68,7 @@ def verify_bundle(
         if bundle.packed:
             bundle.archive_of(device)
         bundle.checked(device.module)
+    given = read_inputs(inputs) if inputs else None
     theta = open_weights(bundle, weights)
     fetch_for(theta, manifest.devices)
     report("running the unsharded model")
@@ -71,12 +77,20 @@ def verify_bundle(
         front_end.transformers_reference() if reference == "transformers" else front_end.own_reference()
     )
     if manifest.model.kind == "decoder":
-        tokens, trials = decoder_trials(manifest)
-        expected = expected_of_decoder(bundle, unsharded, tokens, trials)
-        room = Room(trials[0].inputs["page_table"].size, len(tokens))
+        window = widest_window(front_end.graph.program)
+        passages = seeded_passages(manifest, window) if given is None else given_passages(manifest, given)
+        trials = [trial for passage in passages for trial in passage.trials]
+        expected = [it for passage in passages for it in expected_of_decoder(bundle, unsharded, passage)]
+        room = Room(max(it.inputs["page_table"].size for it in trials), len(passages[0].tokens))
     else:
-        trials = forward_trials(manifest)
-        expected, room = expected_of_forward(bundle, unsharded, trials), Room()
+        groups = (
+            forward_choices(manifest)
+            if given is None
+            else [[Trial("forward", check_inputs(manifest, given))]]
+        )
+        taken = [first_taken(bundle, unsharded, choices) for choices in groups]
+        trials, expected, room = [it for it, _ in taken], [it for _, it in taken], Room()
+    exact = exact_outputs(front_end.graph)
     widths = {front_end.outline.sizes.get(name) for name in ("hidden", "vocab")}
     tolerance = TOLERANCES[manifest.model.dtype]
     handed: list[dict[str, Array]] = [{} for _ in trials]
@@ -85,11 +99,12 @@ def verify_bundle(
         report(f"running stage {index}{' on its packed weights' if bundle.packed else ''}")
         with load_stage(bundle, index, None if bundle.packed else theta, device_map, room) as loaded:
             handed = [
-                loaded.call(it.function, it.inputs | given) for it, given in zip(trials, handed, strict=True)
+                loaded.call(it.function, it.inputs | before)
+                for it, before in zip(trials, handed, strict=True)
             ]
         errors: dict[tuple[str, str], float] = {}
         for trial, got, wanted in zip(trials, handed, expected, strict=True):
-            for name, error in _errors(trial, got, wanted, widths):
+            for name, error in _errors(trial, got, wanted, widths, exact):
                 errors[trial.function, name] = max(error, errors.get((trial.function, name), 0))
         checks += [
             Check(index, stage.layers, *what, error, error <= tolerance) for what, error in errors.items()
@@ -99,7 +114,7 @@ def verify_bundle(
 
 
 def _errors(
-    trial: Trial, got: Expected, wanted: Expected, widths: Collection[int | None]
+    trial: Trial, got: Expected, wanted: Expected, widths: Collection[int | None], exact: Collection[str]
 ) -> Iterator[tuple[str, float]]:
     """One token's huge activations would hide every other's errors, so rows of `widths` count singly."""
     for name in (name for name in got if name in wanted):
@@ -107,7 +122,8 @@ def _errors(
         if trial.function != "forward" and mine.ndim == 3:
             real = np.arange(mine.shape[1]) < trial.inputs["count"][:, None]
             mine, theirs = mine[real], theirs[real]
-        yield name, relative_error(mine, theirs, -1 if mine.ndim and mine.shape[-1] in widths else None)
+        error = relative_error(mine, theirs, -1 if mine.ndim and mine.shape[-1] in widths else None)
+        yield name, max(error, float(name in exact and not np.array_equal(mine.ravel(), theirs.ravel())))
 
 
 def relative_error(got: Array, wanted: Array, axis: int | None) -> float:

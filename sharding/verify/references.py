@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -17,15 +18,25 @@ from sharding.theta.layout import Array
 from sharding.trace.model_code import blaming_the_model
 from sharding.trace.torch_private import pytree
 from sharding.verify.streaming import as_torch, streamed
-from sharding.verify.trials import Trial
+from sharding.verify.trials import Passage, Trial
 
 Expected = dict[str, Array]
 
+_SHORT = 256  # tokens
+_LARGEST = {
+    "float32": 1e15,
+    "bfloat16": 1e4,
+    "float16": 1e4,
+}  # so that a square can still be held, or the number
 
-def expected_of_decoder(
-    bundle: Bundle, reference: Reference, tokens: Array, trials: Sequence[Trial]
-) -> list[Expected]:
+
+def expected_of_decoder(bundle: Bundle, reference: Reference, passage: Passage) -> list[Expected]:
     """Each trial's rows are run from their first token, so the reference keeps no state between calls."""
+    if passage.tokens.shape[1] > _SHORT and passage.trials[1:]:  # one at a time, to spare memory
+        return [
+            expected_of_decoder(bundle, reference, replace(passage, trials=[it]))[0] for it in passage.trials
+        ]
+    tokens, trials = passage.tokens, passage.trials
     ends = torch.from_numpy(np.concatenate([it.inputs["start"] + it.inputs["count"] for it in trials]))
     rows, slots = torch.from_numpy(tokens).repeat(len(trials), 1), torch.arange(len(ends), dtype=torch.int32)
     table = torch.arange(len(rows) * pages_for(rows.shape[1]), dtype=torch.int32).view(len(rows), -1)
@@ -56,14 +67,28 @@ def expected_of_decoder(
     return expected
 
 
-def expected_of_forward(bundle: Bundle, reference: Reference, trials: Sequence[Trial]) -> list[Expected]:
-    expected = []
-    for trial in trials:
-        with _watching(bundle, reference) as seen:
-            outputs = reference.subject.call({name: as_torch(it.copy()) for name, it in trial.inputs.items()})
-            expected.append(seen | {name: tensor.clone().numpy() for name, tensor in outputs.items()})
+def first_taken(bundle: Bundle, reference: Reference, choices: Sequence[Trial]) -> tuple[Trial, Expected]:
+    """The first call that the model takes, and whose results its dtype can hold; else the last that runs."""
+    ran, failures = [], []
+    for trial in choices:
+        try:
+            with _watching(bundle, reference) as seen:
+                outputs = reference.subject.call(
+                    {name: as_torch(it.copy()) for name, it in trial.inputs.items()}
+                )
+                expected = seen | {name: tensor.clone().numpy() for name, tensor in outputs.items()}
+        except InputError as failure:
+            failures.append(failure)
+            continue
         _check_same_outputs(bundle, outputs)
-    return expected
+        ran.append((trial, expected))
+        floats = (it for it in expected.values() if it.dtype.kind == "f")
+        if all(np.abs(it).max(initial=0) < _LARGEST[bundle.manifest.model.dtype] for it in floats):
+            return ran[-1]
+    if not ran:
+        failures[0].hint = failures[0].hint or "if it needs inputs of a certain kind, give some with --inputs"
+        raise failures[0]
+    return ran[-1]
 
 
 def _check_same_outputs(bundle: Bundle, outputs: Mapping[str, Tensor]) -> None:

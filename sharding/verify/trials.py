@@ -1,15 +1,18 @@
-"""The seeded inputs that a bundle and its reference are both given."""
+"""The inputs that a bundle and its reference are both given."""
 
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 import numpy as np
 
 from sharding.bundle.manifest import InputSpec, Manifest
+from sharding.errors import InputError
 from sharding.ir.paging import PAGE_SIZE, pages_for
 from sharding.theta.layout import Array
 
 LENGTH = PAGE_SIZE + 3
 DECODE_STEPS = 3
+_INTEGER_BITS = (63, 31, 15, 7, 3, 2)  # the sizes of integers to try, until a model takes them
 
 
 @dataclass(frozen=True)
@@ -18,13 +21,55 @@ class Trial:
     inputs: dict[str, Array]
 
 
-def decoder_trials(manifest: Manifest) -> tuple[Array, list[Trial]]:
-    """Rows of tokens, and calls that go through them: a prefill of unequal lengths, then single steps."""
-    model, limits = manifest.model, manifest.limits
-    total = min(LENGTH + DECODE_STEPS, limits["context"], model.refill_at or limits["context"])
-    steps, rows = min(DECODE_STEPS, total - 1), min(2, limits["batch"])
-    vocabulary = next(spec.below for spec in model.inputs if spec.name == "tokens")
-    tokens = np.random.default_rng(0).integers(vocabulary or 1, size=(rows, total), dtype=np.int32)
+@dataclass(frozen=True)
+class Passage:
+    """Rows of tokens, and the calls that go through them."""
+
+    tokens: Array
+    trials: list[Trial]
+
+
+def seeded_passages(manifest: Manifest, window: int) -> list[Passage]:
+    """Short rows of unequal length, and one that goes well past the model's window, if it has one."""
+    limits, random = manifest.limits, np.random.default_rng(0)
+    short = min(LENGTH + DECODE_STEPS, _longest(manifest))
+    shapes = [((min(2, limits["batch"]), short), DECODE_STEPS)]
+    if short < 2 * window and window < _longest(manifest):
+        shapes.append(((1, min(2 * window, _longest(manifest))), 1))
+    below = _vocabulary(manifest)
+    return [_passage(random.integers(below, size=shape, dtype=np.int32), steps) for shape, steps in shapes]
+
+
+def given_passages(manifest: Manifest, given: Mapping[str, Array]) -> list[Passage]:
+    name = next((it for it in ("input_ids", "tokens") if it in given), None)
+    if name is None or given[name].ndim not in (1, 2) or given[name].dtype.kind not in "iu":
+        raise InputError("for a decoder, --inputs holds `input_ids`: whole numbers, as [rows, length]")
+    rows = np.atleast_2d(given[name])
+    kept = np.atleast_2d(given.get("attention_mask", np.ones_like(rows))) != 0
+    if kept.shape != rows.shape or not rows.size or not kept.any(1).all():
+        raise InputError(f"`{name}` of --inputs is empty, or its `attention_mask` does not fit it")
+    if rows[kept].min() < 0 or rows[kept].max() >= _vocabulary(manifest):
+        raise InputError(
+            f"`{name}` of --inputs has a token outside the vocabulary of {_vocabulary(manifest)}"
+        )
+    if kept.sum(1).max() > _longest(manifest):
+        raise InputError(
+            f"a row of --inputs is longer than {_longest(manifest)} tokens, the most that is verified"
+        )
+    return [_passage(row[own][None].astype(np.int32), 1) for row, own in zip(rows, kept, strict=True)]
+
+
+def _longest(manifest: Manifest) -> int:
+    return min(manifest.limits["context"], manifest.model.refill_at or manifest.limits["context"])
+
+
+def _vocabulary(manifest: Manifest) -> int:
+    return next(spec.below for spec in manifest.model.inputs if spec.name == "tokens") or 1
+
+
+def _passage(tokens: Array, steps: int) -> Passage:
+    """A prefill, then single steps."""
+    (rows, total), steps = tokens.shape, min(steps, tokens.shape[1] - 1)
     # The second row crosses a page boundary as it decodes, and no page is where its number suggests.
     lengths = np.minimum([total - steps, PAGE_SIZE - 1][:rows], total - steps).astype(np.int32)
     page_table = np.arange(rows * pages_for(total), dtype=np.int32)[::-1].reshape(rows, -1)
@@ -37,24 +82,40 @@ def decoder_trials(manifest: Manifest) -> tuple[Array, list[Trial]]:
         )
 
     decodes = [trial("decode", lengths + step, np.ones_like(lengths)) for step in range(steps)]
-    return tokens, [trial("prefill", np.zeros_like(lengths), lengths), *decodes]
+    return Passage(tokens, [trial("prefill", np.zeros_like(lengths), lengths), *decodes])
 
 
-def forward_trials(manifest: Manifest) -> list[Trial]:
-    """One call with modest sizes, and one with every dynamic size at its least."""
-    random = np.random.default_rng(0)
+def forward_choices(manifest: Manifest) -> Iterator[list[Trial]]:
+    """Groups of calls. Of each, the first that the model takes is used.
+
+    Nothing says what an integer input means, so it is tried as a mask and over the widest range that works.
+    """
     least = dict.fromkeys(manifest.limits, 1) | (manifest.model.minimums or {})
     modest = {
         name: min(limit, least[name] * (2 if name == "batch" else LENGTH))
         for name, limit in manifest.limits.items()
     }
-    return [
-        Trial("forward", {spec.name: _random(spec, sizes, random) for spec in manifest.model.inputs})
-        for sizes in (modest, least)
-    ]
+
+    def trial(sizes: Mapping[str, int], bits: int, signed: bool = False) -> Trial:
+        random = np.random.default_rng(0)
+        return Trial(
+            "forward", {it.name: _random(it, sizes, bits, signed, random) for it in manifest.model.inputs}
+        )
+
+    yield from ([trial(sizes, 0), trial(sizes, 1)] for sizes in (modest, least))
+    if any(map(_is_free_integer, manifest.model.inputs)):
+        yield [trial(modest, bits, signed) for bits in _INTEGER_BITS for signed in (True, False)] + [
+            trial(modest, 1)
+        ]
 
 
-def _random(spec: InputSpec, sizes: dict[str, int], random: np.random.Generator) -> Array:
+def _is_free_integer(spec: InputSpec) -> bool:
+    return np.dtype(spec.dtype).kind in "iu" and not spec.below and "mask" not in spec.name.lower()
+
+
+def _random(
+    spec: InputSpec, sizes: Mapping[str, int], bits: int, signed: bool, random: np.random.Generator
+) -> Array:
     shape, dtype = (
         [sizes[size] if isinstance(size, str) else size for size in spec.shape],
         np.dtype(spec.dtype),
@@ -63,7 +124,14 @@ def _random(spec: InputSpec, sizes: dict[str, int], random: np.random.Generator)
         return np.asarray(random.integers(spec.below, size=shape)).astype(dtype)
     if dtype.kind not in "iub":
         return np.asarray(random.standard_normal(shape)).astype(dtype)
-    # Most likely a mask: it hides some positions, but never a row's first.
+    if bits and _is_free_integer(spec):
+        # Of every order of size, and never 0, which may be a divisor.
+        most = min(bits, np.iinfo(dtype).bits - 1)
+        numbers = np.maximum(random.integers(2**most, size=shape) >> random.integers(most, size=shape), 1)
+        return np.asarray(
+            numbers * random.choice([1, -1 if signed and dtype.kind == "i" else 1], shape)
+        ).astype(dtype)
+    # As a mask, it hides some positions, but never a row's first.
     mask = np.asarray(random.random(shape) < 0.8)
     np.atleast_1d(mask)[..., 0] = True
     return mask.astype(dtype)

@@ -1,5 +1,6 @@
 """Lines of torch that IREE alone computes wrongly or not at all, through really compiled modules."""
 
+import random
 import runpy
 
 import pytest
@@ -7,6 +8,7 @@ import torch
 from safetensors.torch import save_model
 
 from tests.support.bundles import export
+from tests.support.op_samples import CLAIMED, cases_of, faults
 from tests.support.running import run_forward
 
 NET = """\
@@ -64,6 +66,32 @@ LINES = {
         "y = (ids + 1) ** -0.5",
         "y = functional.adaptive_avg_pool1d(x.mT, 1)",
     ],
+    "edges": [
+        "y = (ids * 0 + 123456789) // 10 + (ids * 0 + 2**60 + 1) // length % 1000",
+        "y = ids.new_full((24,), 2**40 + 5) % (torch.arange(24).int() + 3 + ids[0, 0].int())",
+        "y = (ids * 0 + 5.0) // 0.1 + (2.0 ** (ids + 15)).long()",
+        "y = (x - 3000).asinh() + torch.atan2(x * 0, x * 0) + (x.abs() + 1).log10()",
+        "y = (ids * 2.0**33 + 2**20).sin() + (ids * -(2.0**100)).cos()",
+        "y = 1 / torch.stack([(x * 0).ceil(), (x / 9).trunc(), (x / 9).round(), (x * 0).sin()])",
+        "y = ids | 12",
+        "y = torch.eye(length) @ x",
+        "y = x.sum() + x.mean() + x.max()",
+    ],
+    "NaN": [
+        "y = torch.maximum(x.log(), x) + functional.hardtanh(x.sqrt())",
+        "y = x.log().argmax(1) + x.log().argmin(-1).sum()",
+        "y = x.log().sort(1, descending=True).values",
+        "y = x.log().cummax(1).values",
+    ],
+    "ordering": [
+        "y = ids.sort(dim=1, stable=True).indices",
+        "y = x.median(1).values + x.median()",
+        "y = torch.searchsorted(ids.sort(1).values, ids)",
+        "y = functional.adaptive_max_pool1d(x.mT, 3)",
+        "y = x.scatter_reduce(2, ids[..., None].expand(-1, -1, 3), x, 'amax', include_self=False)",
+        "y = functional.embedding_bag(ids, self.blocks[0].weight)",
+        "y = functional.grid_sample(x[:, None], x.view(batch, length, 4, 2), align_corners=False)",
+    ],
     "layers": [
         "y = self.encoder(x)",
         "y = self.lstm(x[:, 0, :2, None])[0]",
@@ -87,4 +115,22 @@ def test_lines_give_what_torch_gives(tmp_path, lines):
             "ids": torch.randint(8, shape),
             "mask": torch.rand(shape) < 0.7,
         }
-        torch.testing.assert_close(run_forward(bundle, inputs), model(**inputs), rtol=1e-4, atol=1e-5)
+        torch.testing.assert_close(
+            run_forward(bundle, inputs), model(**inputs), rtol=1e-4, atol=1e-5, equal_nan=True
+        )
+
+
+def test_a_seeded_slice_of_torchs_own_samples_whole_and_split(tmp_path):
+    """`scripts/check-ops` runs them all."""
+    cases = [case for op in random.Random(0).sample(CLAIMED, 16) for case in cases_of(op, 1)]
+    assert len(cases) > 16
+    for ranks in (1, 2):
+        assert not list(faults(tmp_path, cases, ranks))
+
+
+def test_an_operator_that_the_compiler_cannot_take_is_refused_at_its_line(tmp_path):
+    ((_, result, remark),) = faults(tmp_path, cases_of("lgamma", 1)[:1], 1)
+    assert (result, remark) == (
+        "refused",
+        "cannot export `Case.compute`: IREE cannot compile `lgamma` with these arguments",
+    )

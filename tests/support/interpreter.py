@@ -27,7 +27,8 @@ def run_plan(plan, traced, inputs, sizes):
             ]
             ranks.append(interpret(own.program, tensors, sizes))
         first, *others = in_step(ranks)
-        assert all(torch.allclose(a, b) for other in others for a, b in zip(first, other, strict=True))
+        for other in others:
+            torch.testing.assert_close(other, first, equal_nan=True)
         handed = dict(zip(graph.results, first, strict=True))
     return handed, gathers
 

@@ -35,7 +35,7 @@ def folder(save):
 def copied(monkeypatch):
     """The size of every copy out of a file or a clone."""
     sizes = []
-    for name in ("_read_range", "_copy_strided"):
+    for name in ("_read_range", "_read_rows", "_copy_strided"):
         real = getattr(storage, name)
         monkeypatch.setattr(storage, name, lambda *a, real=real: (sizes.append(a[-1].nbytes), real(*a)))
     return sizes

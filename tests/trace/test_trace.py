@@ -40,7 +40,10 @@ def plan_of(folder, body, *flags, prelude=NET, **model):
         ),
         ("x = x * 2 if x.shape[1] - 1 else x", "does something else at context = 1"),
         ("x = x * 2 if x.shape[1] > 100 else x", "does something else at context = 101"),
-        ("x = sum(x[:, at] for at in range(x.shape[1]))", "it holds only where Eq(context"),
+        (
+            "x = sum(x[:, at] for at in range(x.shape[1]))",
+            "it turns the dynamic size `context` into one fixed number",
+        ),
         ("x = x + torch.ones(50, 24)[: x.shape[1]]", "`limits` allow context = 51"),
         ("x = x[:, -2:]", "its slice keeps 2 of context indices, which is wrong where dynamic sizes are 1"),
         ("x = x[:, 2:]", "its slice keeps context - 2 of context"),

@@ -39,8 +39,8 @@ def test_a_refusal_names_the_cause_and_the_models_line(tmp_path, model_type, cau
     error = json.loads(result.stdout)["error"]
     assert result.exit_code == 2
     assert cause in error["message"]
-    assert "modeling_" in error["file"]
-    assert error["line"] > 1
+    assert "modeling_" in error["at"]["file"]
+    assert error["at"]["line"] > 1
 
 
 def test_a_decoder_that_looks_ahead_is_refused(tmp_path):

@@ -51,7 +51,7 @@ def test_a_row_that_outgrows_its_short_frequencies_starts_over(tmp_path):
 
 
 def test_verify_and_upgrade_in_bfloat16(tmp_path):
-    write_tiny(tmp_path / "model", "granitemoehybrid")
+    write_tiny(tmp_path / "model", "bamba")
     bundle = export(tmp_path, "model", parallel={"tensor": 2}, dtype="bfloat16")
     assert shardc("upgrade", bundle, "-o", tmp_path / "again").exit_code == 0
     for flags in ([], ["--reference", "transformers"]):

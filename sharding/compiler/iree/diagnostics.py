@@ -23,6 +23,10 @@ _DIAGNOSTIC = re.compile(r"^(?:(.*?):(\d+):(?:(\d+):)? )?error: (.*)", re.MULTIL
 _FATAL = re.compile(r"^(?:LLVM ERROR: |.*Assertion )(.*)", re.MULTILINE)
 
 
+class CompilerError(ShardcError):
+    """The compiler failed or crashed on its input."""
+
+
 def flag_error(log: str) -> InputError | None:
     """The error, if the compiler stopped at its command line."""
     if not (bad := _BAD_FLAG.search(log)):
@@ -54,7 +58,7 @@ def failure(label: str, source: bytes, flags: Sequence[str], status: int, log: s
         message = f"the compiler crashed on {label} ({signal.strsignal(-status)}){cause}"
     else:
         message = f"the compiler failed on {label}: {summary(log) or f'exit status {status}'}"
-    return ShardcError(message, at=_python_position(log), hint=_keep(source, flags, log))
+    return CompilerError(message, at=_python_position(log), hint=_keep(source, flags, log))
 
 
 def _python_position(log: str) -> Position | None:

@@ -10,10 +10,12 @@ from threading import Lock
 from typing import TYPE_CHECKING
 
 from sharding.cache import CompileCache
+from sharding.compiler.iree.diagnostics import CompilerError
 from sharding.compiler.iree.driver import Compiler
 from sharding.compiler.lower.parameter_names import with_names
 from sharding.errors import ShardcError
 from sharding.files import key_of
+from sharding.ir.site import refusal
 
 if TYPE_CHECKING:
     from sharding.compiler.lower.module import ModuleText
@@ -73,9 +75,29 @@ class ModuleBuilder:
         try:
             code = self._compiler.run(source.text.encode(), [*FLAGS, *flags, f"--compile-to={_PHASE}"], label)
         except ShardcError as error:
-            raise _at_its_site(error, source) from None
+            raise self._culprit(error, source, flags) or _at_its_site(error, source) from None
         self._cache.put(key, code)
         return code
+
+    def _culprit(self, error: ShardcError, source: ModuleText, flags: Sequence[str]) -> ShardcError | None:
+        """A crash names no line, so the operators that IREE lowers are tried one by one."""
+        if not isinstance(error, CompilerError):
+            return None
+        line = error.at and error.at.line
+        alone = [
+            *FLAGS,
+            *(it for it in flags if it not in FLAGS and "compile-to" not in it),
+            f"--compile-to={_PHASE}",
+        ]
+        for operator in sorted(source.operators, key=lambda it: not it.site or it.site.line != line):
+            try:
+                self._compiler.run(operator.text.encode(), alone, f"`{operator.name}`")
+            except CompilerError as cause:
+                hint = f"write it with other operators; {cause.hint}"
+                return refusal(
+                    f"IREE cannot compile `{operator.name}` with these arguments", operator.site, hint
+                )
+        return None
 
     def _key(self, digest: str, listing: str | None, flags: Sequence[str]) -> str:
         return key_of(self._version, digest, listing, [*FLAGS, *flags])

@@ -4,8 +4,6 @@ from sharding.compiler.kernels.executable import Kernel
 from sharding.compiler.kernels.interface import Kernels, Task
 from sharding.compiler.mlir import Register, Tensor, static
 
-MOST_PICKS = 64  # each takes a pass over the row
-
 _INT32_MAX = 2**31 - 1
 
 
@@ -19,7 +17,7 @@ def largest(kernels: Kernels, rows: Tensor, count: int) -> list[Tensor]:
 
         def pick(turn: Register, last: list[Register]) -> list[Register]:
             def compare(at: Register, best: list[Register]) -> list[Register]:
-                own = [_in_order(source[*row, at]), at.cast("index_cast", "i32")]
+                own = [in_order(source[*row, at]), at.cast("index_cast", "i32")]
                 wins = _precedes(last, own) & _precedes(own, best)
                 return [new.where(wins, old) for new, old in zip(own, best, strict=True)]
 
@@ -33,8 +31,10 @@ def largest(kernels: Kernels, rows: Tensor, count: int) -> list[Tensor]:
     return kernels.for_each(Task("largest", rows.shape[:-1], run, [values, columns], cost=width * count))
 
 
-def _in_order(value: Register) -> Register:
-    """An integer that sorts as the float does."""
+def in_order(value: Register) -> Register:
+    """An integer that sorts as the number does."""
+    if not value.is_float:
+        return value
     bits = value.cast("bitcast", "i32")
     size = bits & _INT32_MAX
     return size.where(bits.compare("sge", 0), size * -1).where(value.compare("oeq", value), _INT32_MAX)

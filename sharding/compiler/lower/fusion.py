@@ -5,6 +5,7 @@ from dataclasses import replace
 from itertools import accumulate
 from typing import Any
 
+import sympy
 import torch
 
 from sharding.compiler import mlir
@@ -62,35 +63,45 @@ def _broadcast(reader: Reader, source: Formula, place: Place) -> mlir.Register:
 
 def _pointwise(function: Function, node: Node) -> Formula | None:
     (result,), arguments = node.results, list(node.arguments.values())
-    if not all(isinstance(it, Value | int | float | str | None) for it in arguments):
+    if not all(isinstance(it, Value | int | float | str | None) or _is_size(it) for it in arguments):
         return None
     working = WORKING[_promoted(arguments) if node.op in COMPARISONS else result.dtype]
     operation = (COMPARISONS | ARITHMETIC)[node.op]
-    if working == "i1" or (working != "f32" and not operation.on_integers):
+    if working not in operation.elements:
         return None
     sources = {value: _operand(function, value, value.shape != result.shape) for value in node.operands}
+    sizes = {it: function.code.index(function.size(it)) for it in arguments if _is_size(it)}
 
     def compute(reader: Reader, place: Place) -> mlir.Register:
+        code = reader.kernel.code
         read = {value: _broadcast(reader, source, place) for value, source in sources.items()}
+        read |= {size: code.index(reader.kernel.size(it)) for size, it in sizes.items()}
         lanes = max(value.lanes for value in read.values())
         operands: list[Any] = []
         for name, it in node.arguments.items():
-            if isinstance(it, Value):
+            if it in read:
                 operands.append(spread(read[it] if name == "condition" else cast(read[it], working), lanes))
             else:
-                operands.append(
-                    spread(reader.kernel.code.constant(it, working), lanes) if name == "self" else it
-                )
+                operands.append(spread(code.constant(it, working), lanes) if name == "self" else it)
         return operation.compute(*operands)
 
     return _derived(function, node, list(sources.values()), compute, operation.cost)
 
 
+def _is_size(argument: object) -> bool:
+    return isinstance(argument, sympy.Expr) and bool(argument.is_integer)
+
+
 def _promoted(arguments: Sequence[Any]) -> torch.dtype:
-    examples = (
-        torch.empty([1] * len(it.shape), dtype=it.dtype) if isinstance(it, Value) else it for it in arguments
+    first, *others = (
+        torch.empty([1] * len(it.shape), dtype=it.dtype)
+        if isinstance(it, Value)
+        else 1
+        if _is_size(it)
+        else it
+        for it in arguments
     )
-    return torch.result_type(*examples)
+    return torch.result_type(first, others[0] if others else first)
 
 
 def _convert(function: Function, node: Node) -> Formula:

@@ -31,12 +31,22 @@ _STORED_ELEMENTS = {"float32": "f32", "float16": "f16", "bfloat16": "bf16", "boo
 
 
 @dataclass(frozen=True)
+class LeftToIree:
+    """An operator that shardc does not lower itself."""
+
+    name: str
+    site: Site | None
+    text: str  # of a module that holds it alone
+
+
+@dataclass(frozen=True)
 class ModuleText:
     """A module's text. It lacks the listing, so stages that differ only in weights' names are equal."""
 
     text: str
     parameters: tuple[Slot, ...]
     sites: frozenset[Site]
+    operators: tuple[LeftToIree, ...] = ()
 
     @property
     def digest(self) -> str:
@@ -64,6 +74,7 @@ class _Module:
         self._layers: dict[object, str] = {}
         self._imports: set[str] = set()
         self._sites: set[Site] = set()
+        self._operators: list[LeftToIree] = []
 
     def write(
         self,
@@ -89,7 +100,9 @@ class _Module:
             *self._functions,
             *(define_entry(entry, arguments, results, body) for entry in entries),
         ]
-        return ModuleText("\n".join(parts) + "\n", tuple(self._slots), frozenset(self._sites))
+        return ModuleText(
+            "\n".join(parts) + "\n", tuple(self._slots), frozenset(self._sites), tuple(self._operators)
+        )
 
     def _number(self, key: object, slot: Slot, size: int) -> int:
         if key not in self._parameters:
@@ -165,6 +178,9 @@ class _Module:
             return [made] if isinstance(made, Tensor) else made
         results, definition = lower_with_torch(function, node, f"operator{len(self._functions)}")
         self._functions.append(definition)
+        self._operators.append(
+            LeftToIree(op.overloadpacket.__name__, node.site, definition.replace(" private", "", 1))
+        )
         return results
 
     def _call_layer(self, caller: Function, node: Node, varying: set[tuple[Graph, int]]) -> None:

@@ -2,10 +2,11 @@
 
 from collections.abc import Callable
 from dataclasses import fields, replace
+from functools import partial
 
 import torch
 
-from sharding.compiler.kernels import recurrent, selection
+from sharding.compiler.kernels import recurrent, selection, serial
 from sharding.compiler.kernels.interface import Attending, Rows
 from sharding.compiler.kernels.weight_parts import WeightParts
 from sharding.compiler.lower.calls import VIEW
@@ -13,20 +14,23 @@ from sharding.compiler.lower.function import Function, Lowered, element_of
 from sharding.compiler.mlir import ON_THE_DEVICE, Code, Tensor
 from sharding.ir.graph import ALL_GATHER, ALL_REDUCE, Constant, Node, Op, Value
 from sharding.trace.ops import (
+    accumulated,
+    best_so_far,
     causal_convolution,
     multiply_batches,
+    order_of,
     paged_attention,
     project,
     project_by_expert,
     read_slots,
     scan,
+    scatter_into,
     write_cache,
     write_slots,
 )
 
 aten = torch.ops.aten
 
-_FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 _UNLESS_RESIZED = {aten.view.default, aten.clone.default, aten.slice.Tensor, aten.expand.default}
 
 
@@ -78,8 +82,8 @@ def _result_like(function: Function, node: Node, tensor: Tensor) -> Tensor:
     return function.convert(function.code.reshape(tensor, function.shape(result)), element_of(result.dtype))
 
 
-def _as_rows(function: Function, value: Value) -> Tensor:
-    code, tensor = function.code, function.tensor(value, "f32")
+def _as_rows(function: Function, value: Value, element: str | None = "f32") -> Tensor:
+    code, tensor = function.code, function.tensor(value, element)
     return code.reshape(tensor, (code.product(tensor.shape[:-1]), tensor.shape[-1]))
 
 
@@ -163,15 +167,20 @@ def _scan(function: Function, node: Node) -> list[Tensor]:
     return recurrent.scan(function.kernels, values, queries, keys, decay, beta, memory, count)
 
 
-def _largest(function: Function, node: Node) -> list[Tensor] | None:
-    source, count, dim, is_largest, _ = node.arguments.values()
-    is_usual = is_largest and len(source.shape) > 1 and dim % len(source.shape) == len(source.shape) - 1
-    if not (is_usual and source.dtype in _FLOATS and isinstance(source.shape[-1], int)):
-        return None
-    if not isinstance(count, int) or not 0 < count <= selection.MOST_PICKS:
-        return None
+def _largest(function: Function, node: Node) -> list[Tensor]:
+    source, count, *_ = node.arguments.values()
     values, columns = selection.largest(function.kernels, function.tensor(source), count)
     return [values, function.code.map([columns], "i64", lambda column: column.cast("extsi", "i64"))]
+
+
+def _along_rows(kernel: Callable[..., Tensor], function: Function, node: Node) -> Tensor:
+    rows, setting = node.arguments.values()
+    return _result_like(function, node, kernel(function.kernels, _as_rows(function, rows, None), setting))
+
+
+def _scatter_into(function: Function, node: Node) -> Tensor:
+    target, places, values = map(function.tensor, node.operands)
+    return serial.scatter_into(function.kernels, target, places, values, node.arguments["how"])
 
 
 def _collective(function: Function, node: Node) -> Tensor:
@@ -190,6 +199,10 @@ def _view(function: Function, node: Node) -> Tensor:
 # One that gives None leaves the node to IREE.
 LOWERINGS: dict[Op, Callable[[Function, Node], Tensor | list[Tensor] | None]] = {
     aten.topk.default: _largest,
+    order_of: partial(_along_rows, serial.order_of),
+    best_so_far: partial(_along_rows, serial.best_so_far),
+    accumulated: partial(_along_rows, serial.accumulated),
+    scatter_into: _scatter_into,
     project: _project,
     multiply_batches: _multiply_batches,
     project_by_expert: _project_by_expert,

@@ -125,6 +125,8 @@ class _Operation:
             return self._number(_DTYPE_NUMBERS[self._working(argument)])
         if kind == "Tensor":
             return self._number_as_tensor(argument)
+        if kind == "number" and isinstance(argument, bool):
+            argument = int(argument)
         return self._number(float(argument) if kind == "float" and isinstance(argument, int) else argument)
 
     def _number(self, number: Any) -> Register:

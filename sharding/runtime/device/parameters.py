@@ -41,8 +41,7 @@ class Parameters:
                 to_read.append(tensor)
                 continue
             if storage.file not in self._files:
-                with storage.file.open(storage.key) as file:
-                    self._files[storage.file] = iree.FileHandle.wrap_fd(file.fileno())
+                self._files[storage.file] = _streamed(storage)
             start = storage.start + tensor.offset * tensor.dtype.itemsize
             self._index.add_from_file_handle(
                 tensor.name, self._files[storage.file], tensor.nbytes, offset=start
@@ -79,6 +78,14 @@ class Parameters:
         """
         self._index = None
         self._released.wait(_RELEASE_SECONDS)
+
+
+def _streamed(storage: FileStorage) -> Any:
+    """GPU drivers need an asynchronous handle, which IREE gives only with an index of the file."""
+    with storage.file.open(storage.key) as file:
+        index, name = iree.ParameterIndex(), str(file.name)
+        index.load(name, format="irpa" if name.endswith(".irpa") else "safetensors", mode="file_async")
+        return index[0].file_storage[0]
 
 
 def archive_index(bundle: Bundle, device: Device, *, on_cpu: bool) -> Parameters:
