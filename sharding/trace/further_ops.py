@@ -113,7 +113,7 @@ def _convolution(
     extra: Sequence[int],
     groups: int,
 ) -> Any:
-    """A transposed one is a plain one, with the kernel turned round, over x with zeros between its elements."""
+    """A transposed one is a plain one with the kernel turned round, over x with zeros put between."""
     if not transposed:
         return NotImplemented
     dims = list(range(2, x.dim()))
