@@ -107,7 +107,6 @@ def run(
     _check_usage(context)
 
     from sharding.bundle import open_bundle
-    from sharding.runtime.engine.sampling import Sampling
     from sharding.runtime.run_command import Prompts, Setup, complete, run_inputs, takes_text
 
     setup = Setup(open_bundle(folder), weights, devices, outputs, progress, warn)
@@ -117,7 +116,12 @@ def run(
             _print_results(results, as_json)
         return
     prompts = Prompts(
-        texts, tokens, chat, max_new_tokens, ignore_eos, Sampling.asked(temperature, top_p, seed)
+        texts,
+        tokens,
+        chat,
+        max_new_tokens,
+        ignore_eos,
+        {"temperature": temperature, "top_p": top_p, "seed": seed},
     )
     if completion := complete(setup, prompts, None if as_json else _print_text):
         _print_completion(completion, as_json)

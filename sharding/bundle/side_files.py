@@ -8,19 +8,27 @@ from sharding.bundle.reading import Bundle
 from sharding.theta import Theta
 from sharding.theta.json_file import read_json_file
 
-VOCABULARIES = ("vocab.json", "vocab.txt")
-NAMES = (
+VOCABULARIES = (
+    "sentencepiece.bpe.model",
+    "spiece.model",
+    "spm.model",
+    "tekken.json",
+    "tokenizer.json",
+    "tokenizer.model",
+    "vocab.json",
+    "vocab.txt",
+)
+TOKENIZER_NAMES = (
     *VOCABULARIES,
     "added_tokens.json",
-    "merges.txt",
+    "bpe.codes",
     "chat_template.jinja",
-    "chat_template.json",
     "config.json",
-    "generation_config.json",
+    "merges.txt",
     "special_tokens_map.json",
-    "tokenizer.json",
     "tokenizer_config.json",
 )
+NAMES = tuple(sorted((*TOKENIZER_NAMES, "chat_template.json", "generation_config.json")))
 _MAX_JSON_BYTES = 50_000_000
 
 

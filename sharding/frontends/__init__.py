@@ -1,16 +1,13 @@
 """Where models come from. Each folder here is a `FrontEnd`, and nothing after it asks which."""
 
-from collections.abc import Mapping
 from importlib import import_module
-from pathlib import Path
-from typing import Any
 
 from sharding.config import Config
 from sharding.errors import InputError
 from sharding.frontends.protocol import FrontEnd
 from sharding.theta import Theta
 
-__all__ = ["FrontEnd", "assembled_tokenizer", "choose_front_end", "front_end_named"]
+__all__ = ["FrontEnd", "choose_front_end", "front_end_named"]
 
 # By the name that a manifest records. They are asked in this order, and the last takes whatever is left.
 FRONT_ENDS = {
@@ -35,10 +32,3 @@ def choose_front_end(
     names = FRONT_ENDS if config.implementation == "auto" else [config.implementation]
     *asked, last = map(front_end_named, names)
     return next((it for it in asked if it.takes(config, theta)), last)(config, theta, allow_code, use_cache)
-
-
-def assembled_tokenizer(files: Mapping[str, Path], location: str) -> Any:
-    """For a checkpoint without a tokenizer.json. Only then is transformers imported."""
-    from sharding.frontends.transformers import tokenizer
-
-    return tokenizer.assembled_tokenizer(files, location)

@@ -1,6 +1,6 @@
 """What `shardc run` does: from a request in words and files to its results."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
@@ -15,11 +15,12 @@ from sharding.ir.paging import Room
 from sharding.runtime.device.assignment import parse_device_map
 from sharding.runtime.device.loaded import Values
 from sharding.runtime.distributed.world import current_world
+from sharding.runtime.engine.chat import Chat
+from sharding.runtime.engine.defaults import read_defaults
 from sharding.runtime.engine.forward import forward
 from sharding.runtime.engine.generate import Generation, Request, check_decoder, generate
 from sharding.runtime.engine.pipeline import Launch, Pipeline, load_pipeline
-from sharding.runtime.engine.sampling import Sampling
-from sharding.runtime.engine.text import Codec, end_tokens
+from sharding.runtime.engine.text import Codec, TextStream
 from sharding.runtime.tensor_files import check_outputs, read_inputs, write_outputs
 from sharding.theta import Theta
 
@@ -46,7 +47,7 @@ class Prompts:
     chat: bool = False
     max_new_tokens: int | None = None
     ignore_eos: bool = False
-    sampling: Sampling = field(default_factory=Sampling)
+    sampling: Mapping[str, float | None] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -63,26 +64,44 @@ def complete(setup: Setup, prompts: Prompts, show: Callable[[str], None] | None 
         if setup.outputs:
             check_outputs(setup.outputs)
         files = SideFiles(setup.bundle, theta)
-        codec = Codec(files, chat=prompts.chat) if prompts.texts else None
-        rows = codec.encode(prompts.texts) if codec else prompts.tokens
-        stop = () if prompts.ignore_eos else end_tokens(files).union(codec.end_of_turn() if codec else ())
-        request = Request(rows, prompts.max_new_tokens, stop, prompts.sampling, setup.outputs is not None)
-        if codec and show:
-            stream = codec.stream()
-            generation = generate(
-                setup.bundle,
-                request,
-                launch,
-                lambda row, token: show(stream.add(token)) if row == 0 else None,
-            )
-            show(stream.rest())
-        else:
-            generation = generate(setup.bundle, request, launch)
+        codec, defaults = Codec(files) if prompts.texts else None, read_defaults(files)
+        for message in defaults.warnings:
+            setup.warn(message)
+        rows = _encode(codec, prompts.texts, prompts.chat) if codec else prompts.tokens
+        stop = defaults.ends.union(codec.end_of_turn() if codec and prompts.chat else ())
+        sampling = defaults.greedy.but(**prompts.sampling)
+        request = Request(
+            rows,
+            prompts.max_new_tokens,
+            () if prompts.ignore_eos else stop,
+            sampling,
+            setup.outputs is not None,
+        )
+        streams = [TextStream(codec, () if prompts.chat else row) for row in rows] if codec else []
+        texts = [""] * len(streams)
+
+        def add(row: int, text: str) -> None:
+            texts[row] += text
+            if show and row == 0:
+                show(text)
+
+        generation = generate(
+            setup.bundle,
+            request,
+            launch,
+            lambda row, token: add(row, streams[row].add(token)) if streams else None,
+        )
+        for row, stream in enumerate(streams):
+            add(row, stream.rest())
         if setup.outputs and generation.logits is not None:
             write_outputs(setup.outputs, {"tokens": generation.padded_tokens(), "logits": generation.logits})
-        return Completion(generation, [codec.decode(row) for row in generation.tokens] if codec else None)
+        return Completion(generation, texts or None)
 
     return _do(setup, job)
+
+
+def _encode(codec: Codec, texts: Sequence[str], chat: bool) -> list[list[int]]:
+    return [codec.encode(Chat.asking(it) if chat else it, f"prompt {n}") for n, it in enumerate(texts, 1)]
 
 
 def takes_text(manifest: Manifest) -> bool:
@@ -101,11 +120,12 @@ def run_inputs(
         if inputs:
             given = read_inputs(inputs)
         else:
-            encoded = Codec(SideFiles(setup.bundle, theta), chat=chat).encode_padded(texts)
+            codec = Codec(SideFiles(setup.bundle, theta))
+            encoded = codec.padded(_encode(codec, texts, chat))
             given = {
                 it.name: encoded[it.name] for it in setup.bundle.manifest.model.inputs if it.name in encoded
             }
-        results = forward(setup.bundle, given, launch)
+        results = forward(setup.bundle, given, launch, setup.warn)
         if setup.outputs:
             write_outputs(setup.outputs, results)
         return results

@@ -2,15 +2,17 @@ import json
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 import transformers
 from safetensors.numpy import load_file, save_file
 
 from tests.runtime import handmade
-from tests.support.bundles import exported
-from tests.support.checkpoints import reference_logits, write_checkpoint
+from tests.support.bundles import export, exported
+from tests.support.checkpoints import reference_logits, reference_model, write_checkpoint
 from tests.support.cli import SHARDC, shardc
 
 
@@ -59,6 +61,62 @@ def test_a_row_ends_at_its_end_token_and_is_padded_in_the_outputs(copy, tmp_path
     assert (outputs["logits"].dtype, outputs["logits"].shape) == (np.float32, (2, 4, 101))
     assert outputs["logits"].any(-1).tolist() == [[True, False, False, False], [True] * 4]
     assert run_json(copy, *rows, "--ignore-eos")["tokens"] == [first, second]
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        lambda plain: {"repetition_penalty": 1.7},
+        lambda plain: {"no_repeat_ngram_size": 1},
+        lambda plain: {"no_repeat_ngram_size": 2},
+        lambda plain: {"suppress_tokens": [plain[2]], "begin_suppress_tokens": [plain[0]]},
+        lambda plain: {"bad_words_ids": [plain[1:3], [plain[5]]]},
+        lambda plain: {"eos_token_id": plain[1], "min_new_tokens": 4},
+        lambda plain: {"eos_token_id": plain[1], "min_length": 7},
+    ],
+)
+def test_the_checkpoints_settings_give_the_tokens_of_transformers_generate(copy, settings):
+    checkpoint, asked = copy.parent / "checkpoint", ["--tokens", "5,6,7", "--max-new-tokens", 40]
+    (plain,) = run_json(copy, *asked, "--ignore-eos")["tokens"]
+    (checkpoint / "generation_config.json").write_text(json.dumps(settings(plain)))
+    wanted = (
+        reference_model(checkpoint).generate(torch.tensor([[5, 6, 7]]), max_new_tokens=40)[0, 3:].tolist()
+    )
+    assert run_json(copy, *asked)["tokens"] == [wanted]
+    assert wanted != plain[: len(wanted)]
+
+
+def test_a_setting_that_is_not_applied_or_makes_no_sense_is_named(copy):
+    path = copy.parent / "checkpoint/generation_config.json"
+    path.write_text('{"num_beams": 4}')
+    assert "warning: `num_beams` in" in shardc("run", copy, "--tokens", "1").stderr
+    path.write_text('{"repetition_penalty": "high"}')
+    result = shardc("run", copy, "--tokens", "1")
+    assert (result.exit_code, "repetition_penalty" in result.stderr) == (2, True)
+
+
+def test_an_overflow_of_float16_is_an_error_that_names_the_way_out(tmp_path):
+    path = write_checkpoint(tmp_path / "bert", "bert", tokenizer=True) / "model.safetensors"
+    large = {
+        key: it * 1e6 if "intermediate.dense.weight" in key else it for key, it in load_file(path).items()
+    }
+    save_file(large, path, {"format": "pt"})
+    assert reference_model(path.parent)(torch.tensor([[5, 6]])).last_hidden_state.isfinite().all()
+    bundle = export(tmp_path, "bert", dtype="float16")
+    result = shardc("run", bundle, "--prompt", "ab", "--outputs", tmp_path / "out")
+    assert (result.exit_code, (tmp_path / "out").exists()) == (3, False)
+    assert "are NaN: activations have likely overflowed `dtype: float16`" in result.stderr
+    assert "hint: export with `dtype: bfloat16` or `dtype: float32`" in result.stderr
+
+
+def test_nan_from_an_own_module_is_handed_over_with_a_warning(tmp_path):
+    release = Path(__file__).parents[1] / "released/1"
+    inputs = load_file(release / "own-inputs.safetensors")
+    name = next(name for name, it in inputs.items() if it.dtype.kind == "f")
+    save_file(inputs | {name: inputs[name] * np.nan}, tmp_path / "in")
+    result = shardc("run", release / "own", "--inputs", tmp_path / "in", "--outputs", tmp_path / "out")
+    assert (result.exit_code, f"are NaN: the input `{name}` is not finite" in result.stderr) == (0, True)
+    assert any(np.isnan(it).any() for it in load_file(tmp_path / "out").values())
 
 
 def test_sampling_follows_its_seed(bundle):

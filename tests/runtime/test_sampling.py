@@ -1,15 +1,17 @@
 import numpy as np
 import pytest
+import torch
+import transformers
 
 from sharding.errors import InputError
-from sharding.runtime.engine.sampling import Sampling
+from sharding.runtime.engine.sampling import Chooser, Sampling
 
 SHARES = np.array([0.05, 0.5, 0.15, 0.3])
 LOGITS = np.log(SHARES).astype(np.float32) + 7
 
 
 def draws(sampling, row=0, count=3000):
-    choose = sampling.chooser(row)
+    choose = Chooser(sampling, [0], row)
     return [choose(LOGITS) for _ in range(count)]
 
 
@@ -26,7 +28,9 @@ def draws(sampling, row=0, count=3000):
     ],
 )
 def test_tokens_come_as_often_as_they_should(temperature, top_p, weights):
-    found = np.bincount(draws(Sampling.asked(temperature, top_p, seed=0)), minlength=4) / 3000
+    found = (
+        np.bincount(draws(Sampling().but(temperature=temperature, top_p=top_p, seed=0)), minlength=4) / 3000
+    )
     np.testing.assert_allclose(found, np.divide(weights, sum(weights)), atol=0.03)
     assert list(found > 0) == [weight > 0 for weight in weights]
 
@@ -42,3 +46,33 @@ def test_a_seed_repeats_and_rows_differ():
 def test_nonsense_is_refused(options):
     with pytest.raises(InputError):
         Sampling(**options)
+
+
+@pytest.mark.parametrize(
+    ("top_k", "top_p", "min_p"), [(5, 1, 0), (40, 0.6, 0), (1000, 0.9, 0.2), (1000, 1, 0)]
+)
+def test_a_large_vocabulary_is_cut_and_drawn_from_as_in_transformers(top_k, top_p, min_p):
+    logits = 3 * np.random.default_rng(0).standard_normal(700, np.float32)
+    warpers = transformers.LogitsProcessorList(
+        [
+            transformers.TemperatureLogitsWarper(0.8),
+            transformers.TopKLogitsWarper(top_k),
+            transformers.TopPLogitsWarper(top_p),
+            transformers.MinPLogitsWarper(min_p),
+        ]
+    )
+    wanted = warpers(None, torch.tensor(logits)[None]).softmax(-1)[0].numpy()
+    choose = Chooser(Sampling(0.8, top_p, top_k, min_p, seed=0), [0])
+    found = np.bincount([choose(logits) for _ in range(3000)], minlength=700) / 3000
+    np.testing.assert_allclose(found, wanted, atol=0.03)
+    assert not found[wanted == 0].any()
+    assert found[wanted > 0.005].all()
+
+
+def test_openais_penalties_count_only_new_tokens():
+    logits = np.float32([3, 1.9, 0])
+    presence, frequency = (
+        Chooser(Sampling(**{f"{it}_penalty": 0.6}), [0, 0]) for it in ("presence", "frequency")
+    )
+    assert [presence(logits) for _ in range(4)] == [0, 0, 0, 0]
+    assert [frequency(logits) for _ in range(4)] == [0, 0, 1, 0]

@@ -1,21 +1,43 @@
-"""A checkpoint's chat template, rendered as transformers renders it, in a sandbox."""
+"""A checkpoint's chat template, rendered as transformers renders it, in a sandbox.
+
+transformers' own renderer cannot be imported without torch, where torch is installed.
+"""
 
 import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from datetime import datetime
+from functools import lru_cache
 from typing import Any, ClassVar, NoReturn
 
-from jinja2 import TemplateError, nodes
+from jinja2 import Template, TemplateError, nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from sharding.bundle.side_files import SideFiles
 from sharding.errors import InputError
-from sharding.files import decode_text
+
+Message = Mapping[str, Any]
 
 # A template is a program, and fails as one.
 _TEMPLATE_FAILURES = (TemplateError, ArithmeticError, LookupError, RecursionError, TypeError, ValueError)
-_WITHOUT = "leave out --chat, and give the prompt in the form that the model expects"
+
+
+@dataclass(frozen=True)
+class Chat:
+    """A conversation that awaits the assistant's next message."""
+
+    messages: Sequence[Message]
+    tools: Sequence[Mapping[str, Any]] | None = None
+    variables: Mapping[str, Any] = field(default_factory=dict)  # the template's own switches
+
+    @classmethod
+    def asking(cls, text: str, system: str | None = None) -> "Chat":
+        opening = [] if system is None else [{"role": "system", "content": system}]
+        return cls([*opening, {"role": "user", "content": text}])
+
+    def options(self) -> dict[str, Any]:
+        return {"documents": None, **self.variables, "tools": self.tools, "add_generation_prompt": True}
 
 
 class _GenerationTag(Extension):
@@ -28,42 +50,40 @@ class _GenerationTag(Extension):
         return parser.parse_statements(("name:endgeneration",), drop_needle=True)
 
 
-def special_tokens(files: SideFiles) -> dict[str, str]:
-    """By role, such as `eos_token`."""
-    settings = files.json("special_tokens_map.json") | files.json("tokenizer_config.json")
-    tokens = {name: it.get("content") if isinstance(it, dict) else it for name, it in settings.items()}
-    return {
-        name: token for name, token in tokens.items() if name.endswith("_token") and isinstance(token, str)
-    }
+def render(chat: Chat, templates: Mapping[str, str], special_tokens: Mapping[str, str], location: str) -> str:
+    source = (chat.tools is not None and templates.get("tool_use")) or templates.get("default")
+    if not source:
+        raise InputError(
+            f"{location} has no chat template",
+            hint="give a plain prompt, in the form that the model expects",
+        )
+    messages = [_normalized(message) for message in chat.messages]
+    try:
+        return _compiled(source).render({**special_tokens, **chat.options(), "messages": messages})
+    except _TEMPLATE_FAILURES as error:
+        raise InputError(
+            f"the chat template of {location} failed: {error}",
+            hint="change the messages, or give a plain prompt in the form that the model expects",
+        ) from None
 
 
-def as_chat(files: SideFiles, prompts: list[str]) -> list[str]:
-    """Each prompt as a user's message, followed by the start of the assistant's."""
+def _normalized(message: Message) -> Message:
+    kept = {key: it for key, it in message.items() if it is not None}
+    if said := [kept[key] for key in ("reasoning_content", "thinking", "reasoning") if key in kept]:
+        return {"thinking": said[0], **kept, "reasoning_content": said[0]}
+    return kept
+
+
+@lru_cache(maxsize=8)
+def _compiled(source: str) -> Template:
     environment = ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
     )
     environment.filters["tojson"] = _to_json
-    environment.globals.update(raise_exception=_refuse, strftime_now=datetime.now().strftime)
-    variables = {**special_tokens(files), "add_generation_prompt": True, "tools": None, "documents": None}
-    source = _template(files)
-    try:
-        template = environment.from_string(source)
-        return [template.render(variables, messages=[{"role": "user", "content": it}]) for it in prompts]
-    except _TEMPLATE_FAILURES as error:
-        raise InputError(f"the chat template of {files.location} failed: {error}", hint=_WITHOUT) from None
-
-
-def _template(files: SideFiles) -> str:
-    if path := files.path("chat_template.jinja"):
-        return decode_text(path.read_bytes(), "replace").replace("\r\n", "\n")
-    for name in ("tokenizer_config.json", "chat_template.json"):
-        template = files.json(name).get("chat_template")
-        if isinstance(template, list):
-            named = {it.get("name"): it.get("template") for it in template if isinstance(it, dict)}
-            template = named.get("default")
-        if isinstance(template, str):
-            return template
-    raise InputError(f"{files.location} has no chat template", hint=_WITHOUT)
+    environment.globals.update(
+        raise_exception=_refuse, strftime_now=lambda format: datetime.now().strftime(format)
+    )
+    return environment.from_string(source)
 
 
 def _to_json(value: Any, **options: Any) -> str:

@@ -1,6 +1,7 @@
 """Running a model that has `forward`."""
 
 import warnings
+from collections.abc import Callable
 from functools import partial
 
 import numpy as np
@@ -11,17 +12,22 @@ from sharding.errors import InputError, did_you_mean
 from sharding.frontends.fit import weights_unless_packed
 from sharding.ir.paging import Room
 from sharding.runtime.device.loaded import Values
+from sharding.runtime.engine.not_numbers import check_results
 from sharding.runtime.engine.pipeline import Launch, load_pipeline
 from sharding.theta.layout import Array
 
 
-def forward(bundle: Bundle, given: Values, launch: Launch | None = None) -> dict[str, Array]:
+def forward(
+    bundle: Bundle, given: Values, launch: Launch | None = None, warn: Callable[[str], None] = warnings.warn
+) -> dict[str, Array]:
     """The model's outputs by name. By default it runs in this process."""
     inputs = check_inputs(bundle.manifest, given)
     launch = launch or partial(load_pipeline, bundle, weights_unless_packed(bundle, None), {})
     with launch(Room()) as pipeline:
         results = pipeline.submit("forward", inputs).result()
-    return {spec.name: results[spec.name] for spec in bundle.manifest.model.outputs}
+    outputs = {spec.name: results[spec.name] for spec in bundle.manifest.model.outputs}
+    check_results(bundle.manifest.model, inputs, outputs, warn)
+    return outputs
 
 
 def check_inputs(manifest: Manifest, given: Values) -> dict[str, Array]:

@@ -11,14 +11,15 @@ from itertools import accumulate, pairwise
 import numpy as np
 
 from sharding.bundle import Bundle
-from sharding.bundle.manifest import Manifest
-from sharding.errors import InputError, ShardcError
+from sharding.bundle.manifest import Manifest, Model
+from sharding.errors import InputError
 from sharding.frontends.fit import weights_unless_packed
 from sharding.ir.paging import Room
 from sharding.runtime.device.loaded import Values
 from sharding.runtime.engine.batching import Call, Row, next_calls
+from sharding.runtime.engine.not_numbers import not_numbers
 from sharding.runtime.engine.pipeline import Launch, Pipeline, load_pipeline
-from sharding.runtime.engine.sampling import Sampling
+from sharding.runtime.engine.sampling import Chooser, Sampling
 from sharding.theta.layout import Array
 
 DEFAULT_NEW_TOKENS = 64
@@ -59,7 +60,7 @@ def generate(
     sizes = (-(-(len(prompt) + budget) // model.page_size) for prompt in request.prompts)
     pages = [range(*bounds) for bounds in pairwise(accumulate(sizes, initial=0))]
     rows = [Row(i, list(prompt), len(prompt), pages[i]) for i, prompt in enumerate(request.prompts)]
-    choosers = [request.sampling.chooser(row.index) for row in rows]
+    choosers = [Chooser(request.sampling, row.tokens, row.index, request.stop) for row in rows]
     kept: list[list[Array]] = [[] for _ in rows]
     times: list[float] = []
     prefilled = 0.0
@@ -72,7 +73,7 @@ def generate(
         began = time.perf_counter()
         plan = partial(next_calls, page_size=model.page_size, refill_at=model.refill_at)
         for row, logits in _serve(pipeline, rows, plan, is_done):
-            _check_finite(logits, row, model.dtype)
+            _check_finite(logits, row, model)
             row.tokens.append(choosers[row.index](logits))
             if request.keep_logits:
                 kept[row.index].append(logits)
@@ -158,13 +159,10 @@ def _check(manifest: Manifest, request: Request) -> int:
     return request.max_new_tokens or min(DEFAULT_NEW_TOKENS, context - max(map(len, request.prompts)))
 
 
-def _check_finite(logits: Array, row: Row, dtype: str) -> None:
+def _check_finite(logits: Array, row: Row, model: Model) -> None:
     if not np.isfinite(logits.max()):
-        overflow = "float16 may have overflowed: export with `dtype: float32`; " if dtype == "float16" else ""
-        raise ShardcError(
-            f"the logits of prompt {row.index + 1} at position {len(row.tokens) - 1} are not finite",
-            hint=f"{overflow}`shardc verify` names the first stage that goes wrong",
-        )
+        where = f"of prompt {row.index + 1} at position {len(row.tokens) - 1}"
+        raise not_numbers(f"the logits {where} are not finite", model)
 
 
 def _stack(kept: Sequence[list[Array]]) -> Array:

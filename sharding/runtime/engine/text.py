@@ -1,105 +1,160 @@
-"""Between text and tokens."""
+"""Between text and tokens, with transformers' results."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Collection, Mapping, Sequence
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 from tokenizers import Tokenizer
-from tokenizers.decoders import DecodeStream
 
-from sharding.bundle.side_files import NAMES, VOCABULARIES, SideFiles
+from sharding.bundle.side_files import TOKENIZER_NAMES, VOCABULARIES, SideFiles
 from sharding.errors import InputError
-from sharding.frontends import assembled_tokenizer
-from sharding.runtime.engine.chat import as_chat, special_tokens
+from sharding.frontends.tokenizing import GIVE_IDS, live_tokenizer, saved_tokenizer
+from sharding.runtime.engine.chat import Chat, render
 from sharding.theta.layout import Array
 
-
-def end_tokens(files: SideFiles) -> set[int]:
-    """The tokens that end a text, where transformers looks for them."""
-    config = files.json("config.json")
-    for settings in (files.json("generation_config.json"), config, config.get("text_config")):
-        found = settings.get("eos_token_id") if isinstance(settings, dict) else None
-        if found is not None:
-            return {token for token in (found if isinstance(found, list) else [found]) if type(token) is int}
-    return set()
+REPLACEMENT = "\N{REPLACEMENT CHARACTER}"
+_BYTE_TOKEN = re.compile(r"<0x[0-9A-Fa-f]{2}>")
+_CONTEXT_TOKENS = 4  # what a token reads as depends on those just before it
+_TIDIED_CHARACTERS = 12  # so far back, a tokenizer that tidies spaces may change its mind
 
 
-def _load_tokenizer(files: SideFiles) -> Tokenizer:
-    if path := files.path("tokenizer.json"):
-        try:
-            return Tokenizer.from_buffer(path.read_bytes())
-        except ValueError as error:
-            raise InputError(f"{path} is not a tokenizer: {error}", hint="download the file again") from None
-    if not any(map(files.path, VOCABULARIES)):
-        raise InputError(
-            f"{files.location} has no tokenizer.json or vocabulary, which --prompt needs",
-            hint="give ids with --tokens, or write that file with transformers' `save_pretrained`",
-        )
-    return assembled_tokenizer({name: path for name in NAMES if (path := files.path(name))}, files.location)
+def has_tokenizer(files: SideFiles) -> bool:
+    return any(map(files.path, VOCABULARIES))
 
 
 class Codec:
-    def __init__(self, files: SideFiles, *, chat: bool) -> None:
-        self._tokenizer = _load_tokenizer(files)
-        self._tokenizer.no_truncation()  # a prompt that is too long is refused, never cut
-        self._tokenizer.no_padding()
-        self._files, self._chat = files, chat
+    def __init__(self, files: SideFiles) -> None:
+        if not has_tokenizer(files):
+            raise InputError(
+                f"{files.location} has no tokenizer.json or vocabulary, which text needs",
+                hint=f"{GIVE_IDS}, or write that file with transformers' `save_pretrained`",
+            )
+        self._files = files
+        self._paths = {name: path for name in TOKENIZER_NAMES if (path := files.path(name))}
+        try:
+            self.saved = saved_tokenizer(self._paths, files.location)
+        except InputError:
+            self._name_damaged_file()
+            raise
+        self._backend: Any = self.saved.backend and Tokenizer.from_str(self.saved.backend)
+
+    def _name_damaged_file(self) -> None:
+        if path := self._paths.get("tokenizer.json"):
+            try:
+                Tokenizer.from_buffer(path.read_bytes())
+            except ValueError as error:
+                hint = "download the file again"
+                raise InputError(f"{path} is not a tokenizer: {error}", hint=hint) from None
+        for name in self._paths:
+            if name.endswith(".json"):
+                self._files.json(name)
+
+    @cached_property
+    def _live(self) -> Any:
+        return live_tokenizer(self._paths, self._files.location)
+
+    @cached_property
+    def templates(self) -> Mapping[str, str]:
+        # Models that also take images keep theirs with their processor.
+        beside = self._files.json("chat_template.json").get("chat_template")
+        return self.saved.templates or ({"default": beside} if isinstance(beside, str) else {})
 
     def end_of_turn(self) -> set[int]:
         """Some chat models name it only in their tokenizer's settings."""
-        word = special_tokens(self._files).get("eos_token") if self._chat else None
-        token = self._tokenizer.token_to_id(word) if word else None
-        return set() if token is None else {token}
+        return {id for role, id in self.saved.role_ids.items() if role == "eos_token"}
 
-    def encode(self, prompts: Sequence[str]) -> list[list[int]]:
-        for number, prompt in enumerate(prompts, start=1):
-            try:
-                prompt.encode()
-            except UnicodeEncodeError:
-                raise InputError(f"prompt {number} is not valid UTF-8 text") from None
-        texts = as_chat(self._files, list(prompts)) if self._chat else prompts
+    def render(self, chat: Chat) -> str:
+        return render(chat, self.templates, self.saved.special_tokens, self._files.location)
+
+    def encode(self, prompt: str | Chat, name: str = "the prompt") -> list[int]:
+        text = prompt if isinstance(prompt, str) else self.render(prompt)
         try:
-            # A template writes its own special tokens.
-            return [self._tokenizer.encode(text, add_special_tokens=not self._chat).ids for text in texts]
+            text.encode()
+        except UnicodeEncodeError:
+            raise InputError(f"{name} is not valid UTF-8 text") from None
+        try:
+            if not self.saved.encodes:
+                return self._encode_live(prompt, text)
+            # A template writes its own special tokens. Only the call for a batch lets other threads run.
+            return list(self._backend.encode_batch_fast([text], add_special_tokens=text is prompt)[0].ids)
         except Exception as error:
             if type(error) is not Exception:  # the library raises exactly that; anything else is a bug
                 raise
             raise InputError(
                 f"the tokenizer of {self._files.location} cannot encode the prompt: {error}",
-                hint="check its tokenizer.json, or give ids with --tokens",
+                hint=f"check its tokenizer.json, or {GIVE_IDS}",
             ) from None
 
-    def encode_padded(self, prompts: Sequence[str]) -> dict[str, Array]:
+    def _encode_live(self, prompt: str | Chat, text: str) -> list[int]:
+        if isinstance(prompt, str) or not self.saved.templates:
+            return list(self._live.encode(text, add_special_tokens=text is prompt))
+        return list(self._live.apply_chat_template(list(prompt.messages), **prompt.options())["input_ids"])
+
+    def padded(self, rows: Sequence[Sequence[int]]) -> dict[str, Array]:
         """An encoder's inputs, padded on the right."""
-        rows, padding = self.encode(prompts), self._files.json("config.json").get("pad_token_id")
-        if type(padding) is not int:
-            padding = self._tokenizer.token_to_id(special_tokens(self._files).get("pad_token", "")) or 0
         longest = max(map(len, rows))
         return {
-            "input_ids": np.array([row + [padding] * (longest - len(row)) for row in rows], np.int32),
+            "input_ids": np.array([[*row, *[self._padding] * (longest - len(row))] for row in rows]),
             "attention_mask": np.array([np.arange(longest) < len(row) for row in rows], np.int32),
         }
 
-    def decode(self, tokens: Sequence[int]) -> str:
-        return str(self._tokenizer.decode(tokens, skip_special_tokens=True))
+    @cached_property
+    def _padding(self) -> int:
+        named = self._files.json("config.json").get("pad_token_id")
+        return named if type(named) is int else self.saved.role_ids.get("pad_token", 0)
 
-    def stream(self) -> "TextStream":
-        return TextStream(self._tokenizer)
+    def decode(self, tokens: Sequence[int]) -> str:
+        """With special tokens written out."""
+        if self.saved.decodes:
+            return str(self._backend.decode(tokens, skip_special_tokens=False))
+        return str(self._live.decode([token for token in tokens if self.word(token) is not None]))
+
+    def word(self, token: int) -> str | None:
+        """Its entry in the vocabulary. A model may have more logits than the tokenizer has entries."""
+        if self._backend:
+            return self._backend.id_to_token(token)  # type: ignore[no-any-return]
+        return self._live.convert_ids_to_tokens(token) if token < len(self._live) else None
 
 
 class TextStream:
-    """Text as its tokens come. A character that takes several tokens waits for the last."""
+    """Text as its tokens come. Its pieces add up to what decoding all at once puts after `before`."""
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        self._tokenizer = tokenizer
-        self._stream = DecodeStream(skip_special_tokens=True)
-        self._tokens: list[int] = []
-        self._shown = 0
+    def __init__(self, codec: Codec, before: Sequence[int] = (), shown: Collection[int] = ()) -> None:
+        """Special tokens are left out, but for those `shown`."""
+        self._codec, self._hidden = codec, codec.saved.special_ids.difference(shown)
+        self._margin = 0 if codec.saved.decodes else _TIDIED_CHARACTERS
+        self._start_after(before)
 
     def add(self, token: int) -> str:
+        if not self._counts(token):
+            return ""
         self._tokens.append(token)
-        text: str = self._stream.step(self._tokenizer, token) or ""
-        self._shown += len(text)
-        return text
+        text = self._codec.decode(self._tokens)
+        # A character may lack its last bytes, and one stray byte spoils the whole run of bytes before it.
+        if text.endswith(REPLACEMENT) or self._is_byte(token):
+            return ""
+        new = text[self._given : max(0, len(text) - self._margin)]
+        self._given += len(new)
+        if not self._margin and len(self._tokens) > 4 * _CONTEXT_TOKENS:
+            self._start_after(self._tokens)
+        return new
 
     def rest(self) -> str:
-        return str(self._tokenizer.decode(self._tokens, skip_special_tokens=True))[self._shown :]
+        return self._codec.decode(self._tokens)[self._given :]
+
+    def _start_after(self, tokens: Sequence[int]) -> None:
+        kept: list[int] = []
+        for token in filter(self._counts, reversed(tokens)):
+            kept.append(token)
+            if len(kept) >= _CONTEXT_TOKENS and not self._is_byte(token):
+                break
+        self._tokens = kept[::-1]
+        self._given = len(self._codec.decode(self._tokens))
+
+    def _counts(self, token: int) -> bool:
+        return token not in self._hidden and self._codec.word(token) is not None
+
+    def _is_byte(self, token: int) -> bool:
+        return bool(_BYTE_TOKEN.fullmatch(self._codec.word(token) or ""))
