@@ -17,6 +17,7 @@ COMMANDS = {
     "export": "exporting",
     "verify": "exporting",
     "run": "running",
+    "serve": "serving",
     "pack": "running",
     "upgrade": "exporting",
     "targets": "housekeeping",

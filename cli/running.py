@@ -1,6 +1,8 @@
 """`run` and `pack`."""
 
 import re
+import sys
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -11,6 +13,7 @@ from .terminal import err, inert, json_option, print_json, progress, warn
 
 if TYPE_CHECKING:
     from sharding.runtime.device.loaded import Values
+    from sharding.runtime.engine.prompting import Prompt
     from sharding.runtime.run_command import Completion
 
 weights_option = click.option(
@@ -25,7 +28,9 @@ device_option = click.option(
 )
 bundle_argument = click.argument("folder", metavar="DIR", type=click.Path(path_type=Path))
 
-_GENERATION_ONLY = ("max_new_tokens", "ignore_eos", "temperature", "top_p", "seed")
+_SAMPLING = ("temperature", "top_p", "top_k", "seed", "repetition_penalty")
+_GENERATION_ONLY = ("max_new_tokens", "ignore_eos", "stop", *_SAMPLING)
+_SOURCES = ("texts", "tokens", "inputs", "prompts", "messages", "interactive")
 
 
 def _token_rows(_context: click.Context, _: click.Parameter, rows: tuple[str, ...]) -> list[list[int]]:
@@ -57,6 +62,9 @@ def _device_ids(_context: click.Context, _: click.Parameter, text: str | None) -
 @click.option(
     "--tokens", metavar="1,2,3", multiple=True, callback=_token_rows, help="Token ids. Repeats for a batch."
 )
+@click.option("--prompts", metavar="FILE", help="Prompts as JSON lines; - is stdin.")
+@click.option("--messages", metavar="FILE", help="A conversation to answer, as JSON; - is stdin.")
+@click.option("--interactive", is_flag=True, help="Hold a conversation, a line at a time.")
 @click.option("--inputs", type=click.Path(path_type=Path), metavar="FILE", help="Named inputs of `forward`.")
 @click.option(
     "--outputs",
@@ -65,83 +73,109 @@ def _device_ids(_context: click.Context, _: click.Parameter, text: str | None) -
     help="Write tokens and logits, or the results of `forward`, as safetensors.",
 )
 @click.option("--chat", is_flag=True, help="Put each prompt into the checkpoint's chat template.")
+@click.option("--system", metavar="TEXT", help="The system message. Implies --chat.")
 @click.option("--max-new-tokens", type=int, metavar="N", help="Stop after N tokens.  [default: 64]")
+@click.option("--stop", metavar="TEXT", multiple=True, help="Stop before this text. Repeats.")
 @click.option("--ignore-eos", is_flag=True, help="Go on past the end-of-text token.")
 @click.option("--temperature", type=float, metavar="T", help="Sample at this temperature.  [default: greedy]")
 @click.option("--top-p", type=float, metavar="P", help="Sample among the likeliest tokens that add up to P.")
+@click.option("--top-k", type=int, metavar="K", help="Sample among the K likeliest tokens.")
+@click.option(
+    "--repetition-penalty",
+    type=float,
+    metavar="R",
+    help="Above 1, avoid tokens that came before.  [default: the checkpoint's]",
+)
 @click.option("--seed", type=int, metavar="N", help="Make sampling repeatable.")
 @weights_option
 @device_option
 @json_option
-@click.pass_context
 def run(
-    context: click.Context,
     folder: Path,
     texts: tuple[str, ...],
     tokens: list[list[int]],
+    prompts: str | None,
+    messages: str | None,
+    interactive: bool,
     inputs: Path | None,
     outputs: Path | None,
     chat: bool,
+    system: str | None,
     max_new_tokens: int | None,
+    stop: tuple[str, ...],
     ignore_eos: bool,
-    temperature: float | None,
-    top_p: float | None,
-    seed: int | None,
     weights: str | None,
     devices: tuple[str, ...],
     as_json: bool,
+    **sampling: float | None,
 ) -> None:
     """Run a bundle: generate text or tokens, or call `forward` on a file of inputs.
 
     \b
     Example:
       shardc run bundle --chat --prompt "Why is the sky blue?"
+      shardc run bundle --interactive --system "Answer briefly."
+      shardc run bundle --prompts prompts.jsonl --json
       shardc run bundle --tokens 1,2,3 --tokens 4,5 --outputs logits.safetensors
       shardc run bundle --inputs in.safetensors --outputs out.safetensors
       torchrun --nproc-per-node 4 --no-python shardc run bundle --prompt Hello
     """
     from sharding.runtime.distributed.world import LEADER, current_world
 
+    context = click.get_current_context()
     if (world := current_world()) and world.process != LEADER:
         context.meta[WANTS_JSON] = False  # stdout is the leader's, also on a failure
     _check_usage(context)
 
     from sharding.bundle import open_bundle
-    from sharding.runtime.run_command import Prompts, Setup, complete, run_inputs, takes_text
+    from sharding.runtime.engine.forward import takes_text
+    from sharding.runtime.hosting import Setup
+    from sharding.runtime.prompt_files import read_messages, read_prompts
+    from sharding.runtime.run_command import Asked, complete, converse, run_forward
 
-    setup = Setup(open_bundle(folder), weights, devices, outputs, progress, warn)
-    if inputs or (texts and outputs and takes_text(setup.bundle.manifest)):
+    def read() -> Sequence["Prompt"]:
+        return (
+            read_prompts(prompts) if prompts else [read_messages(messages)] if messages else texts or tokens
+        )
+
+    setup = Setup(open_bundle(folder), weights, devices, progress, warn)
+    asked = Asked(chat, system, max_new_tokens, ignore_eos, stop, sampling)
+    if interactive:
+        converse(setup, _typed_lines(), asked, _print_text)
+    elif outputs and (inputs or (not tokens and takes_text(setup.bundle.manifest))):
         _refuse_generation_options(context, "a model that generates nothing")
-        if results := run_inputs(setup, inputs, texts, chat):
+        if results := run_forward(setup, inputs or read, asked, outputs):
             _print_results(results, as_json)
-        return
-    prompts = Prompts(
-        texts,
-        tokens,
-        chat,
-        max_new_tokens,
-        ignore_eos,
-        {"temperature": temperature, "top_p": top_p, "seed": seed},
-    )
-    if completion := complete(setup, prompts, None if as_json else _print_text):
+    elif completion := complete(setup, read, asked, outputs, None if as_json else _print_text):
         _print_completion(completion, as_json)
 
 
 def _check_usage(context: click.Context) -> None:
     given = context.params
-    if sum(bool(given[name]) for name in ("texts", "tokens", "inputs")) != 1:
-        context.fail("give one of --prompt, --tokens and --inputs")
+    if sum(bool(given[name]) for name in _SOURCES) != 1:
+        context.fail("give one of --prompt, --tokens and --inputs, or --prompts, --messages or --interactive")
     if given["inputs"]:
         if not given["outputs"]:
             context.fail("--inputs needs --outputs")
         _refuse_generation_options(context, "--inputs")
-    if given["chat"] and not given["texts"]:
-        context.fail("--chat needs --prompt")
+    if (given["chat"] or given["system"] is not None) and (given["tokens"] or given["inputs"]):
+        context.fail(f"--{'chat' if given['chat'] else 'system'} needs --prompt")
+    if given["interactive"] and (given["outputs"] or given["as_json"]):
+        context.fail("--interactive does not go with --outputs or --json")
+
+
+def _typed_lines() -> Iterator[str]:
+    while True:
+        if sys.stdin.isatty():
+            click.echo("> ", nl=False, err=True)
+        if not (line := sys.stdin.readline()):
+            return
+        yield line.rstrip("\r\n")
 
 
 def _refuse_generation_options(context: click.Context, other: str) -> None:
     for name in _GENERATION_ONLY:
-        if context.params[name] is not None and context.params[name] is not False:
+        if context.params[name] not in (None, ()) and context.params[name] is not False:
             context.fail(f"--{name.replace('_', '-')} does not go with {other}")
 
 
@@ -150,13 +184,12 @@ def _print_text(text: str) -> None:
 
 
 def _print_completion(completion: "Completion", as_json: bool) -> None:
-    generation, texts = completion.generation, completion.texts
-    seconds, speed = generation.prefill_seconds, generation.decode_tokens_per_second
+    texts, seconds, speed = completion.texts, completion.prefill_seconds, completion.decode_tokens_per_second
     if as_json:
         words = {} if texts is None else {"text": texts}
         print_json(
             {
-                "tokens": generation.tokens,
+                "tokens": completion.tokens,
                 **words,
                 "prefill_seconds": seconds,
                 "decode_tokens_per_second": speed,
@@ -164,9 +197,9 @@ def _print_completion(completion: "Completion", as_json: bool) -> None:
         )
         return
     if texts is None:
-        click.echo("\n".join(",".join(map(str, row)) for row in generation.tokens))
+        click.echo("\n".join(",".join(map(str, row)) for row in completion.tokens))
     else:
-        _print_text("".join(f"\n\n{text}" for text in texts[1:]) + "\n")  # the first has been streamed
+        click.echo()  # the texts have been streamed
     err.print(f"prefill {seconds:.2f} s" + (f", decode {speed:.1f} tokens/s" if speed else ""), style="dim")
 
 

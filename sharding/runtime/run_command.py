@@ -1,159 +1,201 @@
 """What `shardc run` does: from a request in words and files to its results."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from dataclasses import dataclass, field
-from functools import partial
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import closing
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TypeVar
 
-from sharding.bundle import Bundle
+import numpy as np
+
 from sharding.bundle.manifest import Manifest
-from sharding.bundle.side_files import SideFiles
-from sharding.frontends.fit import weights_unless_packed
+from sharding.errors import InputError
 from sharding.ir.paging import Room
-from sharding.runtime.device.assignment import parse_device_map
 from sharding.runtime.device.loaded import Values
-from sharding.runtime.distributed.world import current_world
-from sharding.runtime.engine.chat import Chat
-from sharding.runtime.engine.defaults import read_defaults
-from sharding.runtime.engine.forward import forward
-from sharding.runtime.engine.generate import Generation, Request, check_decoder, generate
-from sharding.runtime.engine.pipeline import Launch, Pipeline, load_pipeline
-from sharding.runtime.engine.text import Codec, TextStream
+from sharding.runtime.engine.capacity import TooLong, check_decoder
+from sharding.runtime.engine.chat import Chat, Message
+from sharding.runtime.engine.forward import check_inputs, checked_outputs, takes_text, text_inputs
+from sharding.runtime.engine.generation import Generation, Options
+from sharding.runtime.engine.prompting import Prompt, Prompter
+from sharding.runtime.engine.service import Service
+from sharding.runtime.engine.text import Codec
+from sharding.runtime.hosting import Host, Setup, host_job
 from sharding.runtime.tensor_files import check_outputs, read_inputs, write_outputs
-from sharding.theta import Theta
 
-T = TypeVar("T")
-Progress = Callable[[], AbstractContextManager[Callable[[str], None]]]  # yields what names the current step
-
-
-@dataclass(frozen=True)
-class Setup:
-    bundle: Bundle
-    weights: str | None = None  # in place of the bundle's own
-    devices: Sequence[str] = ()  # as `--device` takes them
-    outputs: Path | None = None
-    progress: Progress = lambda: nullcontext(lambda step: None)
-    warn: Callable[[str], None] = lambda message: None
+NO_TOKEN = -1
+BETWEEN_TEXTS = "\n\n"
+Show = Callable[[str], None]
+ReadPrompts = Callable[[], Sequence[Prompt]]  # under torchrun, only the leader calls it
 
 
 @dataclass(frozen=True)
-class Prompts:
-    """Texts or rows of tokens, and how to continue them."""
+class Asked:
+    """How to continue the prompts."""
 
-    texts: Sequence[str] = ()
-    tokens: Sequence[Sequence[int]] = ()
     chat: bool = False
+    system: str | None = None
     max_new_tokens: int | None = None
     ignore_eos: bool = False
+    stop: Sequence[str] = ()
     sampling: Mapping[str, float | None] = field(default_factory=dict)
+
+    def options(self, prompter: Prompter) -> Options:
+        if self.max_new_tokens is not None and self.max_new_tokens < 1:
+            raise InputError(f"--max-new-tokens must be at least 1, not {self.max_new_tokens}")
+        sampling = prompter.defaults.greedy.but(**self.sampling)
+        return Options(sampling, self.max_new_tokens, stop=self.stop, ignore_eos=self.ignore_eos)
+
+    def framed(self, prompt: Prompt) -> Prompt:
+        """As a conversation, if one is asked for."""
+        if not self.chat and self.system is None:
+            return prompt
+        if isinstance(prompt, str):
+            return Chat.asking(prompt, self.system)
+        if not isinstance(prompt, Chat):
+            raise InputError("--chat and --system do not go with token ids")
+        if self.system is None:
+            return prompt
+        if prompt.messages[0]["role"] == "system":
+            raise InputError("the conversation has a system message already", hint="leave out --system")
+        return replace(prompt, messages=[{"role": "system", "content": self.system}, *prompt.messages])
 
 
 @dataclass(frozen=True)
 class Completion:
-    generation: Generation
+    tokens: list[list[int]]  # the new ones
     texts: list[str] | None
+    prefill_seconds: float  # until every row of the first batch had its first token
+    decode_tokens_per_second: float  # from then on, over all rows
 
 
-def complete(setup: Setup, prompts: Prompts, show: Callable[[str], None] | None = None) -> Completion | None:
-    """Continue the prompts, and `show` the first one's text as it comes. None in torchrun's followers."""
+def complete(
+    setup: Setup, read: ReadPrompts, asked: Asked, outputs: Path | None = None, show: Show | None = None
+) -> Completion | None:
+    """Continue the prompts, and `show` their texts in order as they come. None in torchrun's followers."""
     check_decoder(setup.bundle.manifest)
 
-    def job(theta: Theta | None, launch: Launch) -> Completion:
-        if setup.outputs:
-            check_outputs(setup.outputs)
-        files = SideFiles(setup.bundle, theta)
-        codec, defaults = Codec(files) if prompts.texts else None, read_defaults(files)
-        for message in defaults.warnings:
-            setup.warn(message)
-        rows = _encode(codec, prompts.texts, prompts.chat) if codec else prompts.tokens
-        stop = defaults.ends.union(codec.end_of_turn() if codec and prompts.chat else ())
-        sampling = defaults.greedy.but(**prompts.sampling)
-        request = Request(
-            rows,
-            prompts.max_new_tokens,
-            () if prompts.ignore_eos else stop,
-            sampling,
-            setup.outputs is not None,
+    def job(host: Host) -> Completion:
+        if outputs:
+            check_outputs(outputs)
+        prompter, prompts = host.prompter(), [asked.framed(prompt) for prompt in read()]
+        as_text = bool(asked.stop) or any(isinstance(prompt, str | Chat) for prompt in prompts)
+        options = replace(asked.options(prompter), as_text=as_text, keep_logits=outputs is not None)
+        rows = prompter.prepare_all(prompts, options)
+        capacity = prompter.capacity.just_for(
+            len(it.request.prompt) + it.request.max_new_tokens for it in rows
         )
-        streams = [TextStream(codec, () if prompts.chat else row) for row in rows] if codec else []
-        texts = [""] * len(streams)
+        with host.service(capacity, prompts_first=True) as service:
+            began = time.perf_counter()
+            _generate(service, rows, show if as_text else None)
+        if outputs:
+            write_outputs(outputs, _padded(rows))
+        prefilled = max(row.times[0] for row in rows[: capacity.batch])
+        later = [moment for row in rows for moment in row.times if moment > prefilled]
+        speed = len(later) / (max(later) - prefilled) if later else 0.0
+        texts = [row.text for row in rows] if as_text else None
+        return Completion([row.tokens for row in rows], texts, prefilled - began, speed)
 
-        def add(row: int, text: str) -> None:
-            texts[row] += text
-            if show and row == 0:
-                show(text)
-
-        generation = generate(
-            setup.bundle,
-            request,
-            launch,
-            lambda row, token: add(row, streams[row].add(token)) if streams else None,
-        )
-        for row, stream in enumerate(streams):
-            add(row, stream.rest())
-        if setup.outputs and generation.logits is not None:
-            write_outputs(setup.outputs, {"tokens": generation.padded_tokens(), "logits": generation.logits})
-        return Completion(generation, texts or None)
-
-    return _do(setup, job)
+    return host_job(setup, job)
 
 
-def _encode(codec: Codec, texts: Sequence[str], chat: bool) -> list[list[int]]:
-    return [codec.encode(Chat.asking(it) if chat else it, f"prompt {n}") for n, it in enumerate(texts, 1)]
+def _generate(service: Service, rows: Sequence[Generation], show: Show | None) -> None:
+    unshown, finished, current = dict.fromkeys(rows, ""), set(), 0
+    with closing(service.pieces(rows, streams=show is not None)) as pieces:
+        for piece in pieces:
+            unshown[piece.generation] += piece.text
+            if piece.finish:
+                finished.add(piece.generation)
+            while show and current < len(rows):
+                row = rows[current]
+                show(unshown[row] + BETWEEN_TEXTS * (row in finished and row is not rows[-1]))
+                unshown[row] = ""
+                if row not in finished:
+                    break
+                current += 1
 
 
-def takes_text(manifest: Manifest) -> bool:
-    """Whether it has a `forward` that --prompt can call."""
-    return manifest.model.kind == "forward" and any(it.name == "input_ids" for it in manifest.model.inputs)
+def _padded(rows: Sequence[Generation]) -> Values:
+    tokens = np.full((len(rows), max(len(row.tokens) for row in rows)), NO_TOKEN, np.int64)
+    logits = np.zeros((*tokens.shape, len(rows[0].logits[0])), np.float32)
+    for place, row in enumerate(rows):
+        tokens[place, : len(row.tokens)] = row.tokens
+        np.stack(row.logits, out=logits[place, : len(row.logits)])
+    return {"tokens": tokens, "logits": logits}
 
 
-def run_inputs(
-    setup: Setup, inputs: Path | None, texts: Sequence[str] = (), chat: bool = False
-) -> Values | None:
+def converse(setup: Setup, lines: Iterable[str], asked: Asked, show: Show) -> None:
+    """Answer each line in turn: as one conversation, or without a chat template each by itself."""
+    check_decoder(setup.bundle.manifest)
+
+    def job(host: Host) -> None:
+        prompter = host.prompter()
+        options, turns = asked.options(prompter), list[Message]()
+        is_chat = asked.chat or asked.system is not None or bool(prompter.codec.templates)
+        if is_chat:
+            options = replace(options, usual_new_tokens=None)
+            prompter.codec.encode(Chat.asking("", asked.system))  # a template's refusal need not wait
+
+        def prepare(line: str) -> Generation:
+            while True:
+                chat = asked.framed(Chat([*turns, {"role": "user", "content": line}]))
+                try:
+                    return prompter.prepare(chat if is_chat else line, options)[0]
+                except TooLong:
+                    if not turns:
+                        raise
+                    del turns[:2]
+                    host.warn("the conversation is past the context, so its oldest turn is forgotten")
+
+        with host.service(prompter.capacity.just_for([prompter.capacity.longest])) as service:
+            for line in filter(str.strip, lines):
+                before = list(turns)
+                try:
+                    row = prepare(line)
+                except InputError as error:
+                    turns[:] = before
+                    host.warn(f"{error.message}; the line is left out")
+                    continue
+                _generate(service, [row], show)
+                show("\n")
+                if is_chat:
+                    turns += [{"role": "user", "content": line}, {"role": "assistant", "content": row.text}]
+
+    host_job(setup, job)
+
+
+def run_forward(setup: Setup, source: Path | ReadPrompts, asked: Asked, outputs: Path) -> Values | None:
     """Call `forward` on a file's tensors, or on texts. Under torchrun, only the leader has results."""
 
-    def job(theta: Theta | None, launch: Launch) -> Values:
-        if setup.outputs:
-            check_outputs(setup.outputs, inputs)
-        if inputs:
-            given = read_inputs(inputs)
+    def job(host: Host) -> Values:
+        check_outputs(outputs, source if isinstance(source, Path) else None)
+        if isinstance(source, Path):
+            calls: list[Values] = [check_inputs(host.manifest, read_inputs(source))]
         else:
-            codec = Codec(SideFiles(setup.bundle, theta))
-            encoded = codec.padded(_encode(codec, texts, chat))
-            given = {
-                it.name: encoded[it.name] for it in setup.bundle.manifest.model.inputs if it.name in encoded
-            }
-        results = forward(setup.bundle, given, launch, setup.warn)
-        if setup.outputs:
-            write_outputs(setup.outputs, results)
+            calls = _text_calls(host.manifest, Codec(host.files), [asked.framed(it) for it in source()])
+        with host.launch(Room()) as pipeline:
+            futures = [pipeline.submit("forward", inputs) for inputs in calls]
+            parts = [future.result() for future in futures]
+        whole = (
+            parts[0]
+            if len(parts) == 1
+            else {name: np.concatenate([it[name] for it in parts]) for name in parts[0]}
+        )
+        results = checked_outputs(host.manifest.model, calls[0], whole, host.warn)
+        write_outputs(outputs, results)
         return results
 
-    return _do(setup, job)
+    return host_job(setup, job)
 
 
-def _do(setup: Setup, job: Callable[[Theta | None, Launch], T]) -> T | None:
-    def announced(theta: Theta | None, launch: Launch) -> T:
-        for message in theta.checkpoint.warnings if theta is not None else ():
-            setup.warn(message)
-        return job(theta, partial(_with_progress, setup.progress, launch))
-
-    bundle = setup.bundle
-    device_map = parse_device_map(setup.devices, bundle.manifest)
-    if world := current_world():
-        world.device_ids(bundle.manifest)  # a wrong size need not wait for torch
-        from sharding.runtime.distributed.cluster import run_in_world
-
-        return run_in_world(world, bundle, setup.weights, device_map, announced)
-    theta = weights_unless_packed(bundle, setup.weights)
-    return announced(theta, partial(load_pipeline, bundle, theta, device_map))
-
-
-@contextmanager
-def _with_progress(progress: Progress, launch: Launch, room: Room) -> Iterator[Pipeline]:
-    with ExitStack() as loaded:
-        with progress() as report:
-            report("loading the model")
-            pipeline = loaded.enter_context(launch(room))
-        yield pipeline
+def _text_calls(manifest: Manifest, codec: Codec, prompts: Sequence[Prompt]) -> list[Values]:
+    """All are padded alike, so that their results can be joined."""
+    assert takes_text(manifest)
+    rows = [
+        codec.encode(it, f"prompt {number}") if isinstance(it, str | Chat) else it
+        for number, it in enumerate(prompts, start=1)
+    ]
+    by_row = all(spec.shape[:1] == ("batch",) for spec in manifest.model.outputs)
+    size, width = manifest.limits["batch"] if by_row else len(rows), max(map(len, rows))
+    return [
+        text_inputs(manifest, codec.padded(rows[at : at + size], width)) for at in range(0, len(rows), size)
+    ]

@@ -9,6 +9,7 @@ import pytest
 import torch
 import transformers
 from safetensors.numpy import load_file, save_file
+from shardc_cli.terminal import inert
 
 from tests.runtime import handmade
 from tests.support.bundles import export, exported
@@ -26,8 +27,8 @@ def copy(bundle, tmp_path):
     return shutil.copytree(bundle.parent, tmp_path / "copy") / "bundle"
 
 
-def run_json(*args):
-    result = shardc("run", *args, "--json")
+def run_json(*args, stdin=None):
+    result = shardc("run", *args, "--json", stdin=stdin)
     assert result.exit_code == 0, result.output
     return json.loads(result.stdout)
 
@@ -48,6 +49,59 @@ def test_prompts_are_continued_and_streamed_as_text(bundle, chat):
         ids = tokenizer.apply_chat_template(turn, add_generation_prompt=True) if chat else tokenizer(prompt)
         by_ids = shardc("run", bundle, "--tokens", ",".join(map(str, ids["input_ids"])), *options)
         assert by_ids.stdout == ",".join(map(str, tokens)) + "\n"
+
+
+def test_any_number_of_prompts_of_every_form_come_from_a_file_or_stdin(bundle, tmp_path):
+    turn = [{"role": "user", "content": "hi"}]
+    lines = ["a", {"prompt": "é\u2028"}, [5, 6], {"tokens": [7]}, turn, {"messages": turn}] * 2
+    text = "\r\n".join(json.dumps(line, ensure_ascii=False) for line in lines) + "\r\n\r\n"
+    (tmp_path / "prompts").write_text(text, "utf-8-sig")
+    options = [bundle, "--max-new-tokens", 5, "--ignore-eos"]
+    plain = run_json(*options, "--prompt", "a", "--prompt", "é\u2028")["tokens"]
+    ids = run_json(*options, "--tokens", "5,6", "--tokens", "7")["tokens"]
+    chat = run_json(*options, "--chat", "--prompt", "hi")["tokens"]
+    found = run_json(*options, "--prompts", tmp_path / "prompts")
+    assert found["tokens"] == (plain + ids + chat * 2) * 2
+    assert (
+        shardc("run", *options, "--prompts", "-", stdin=text).stdout
+        == inert("\n\n".join(found["text"])) + "\n"
+    )
+    refused = shardc("run", bundle, "--prompts", "-", stdin='"a"\n{"promt": "b"}')
+    assert (refused.exit_code, "stdin:2" in refused.stderr, "`promt`" in refused.stderr) == (2, True, True)
+
+
+def test_a_system_message_and_an_interactive_conversation_go_through_the_template(bundle):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(bundle.parent / "checkpoint")
+    options, turns, answers = [bundle, "--max-new-tokens", 6], [{"role": "system", "content": "Be brief"}], []
+    for line in ("one", "two"):
+        turns.append({"role": "user", "content": line})
+        ids = tokenizer.apply_chat_template(turns, add_generation_prompt=True)["input_ids"]
+        found = run_json(*options, "--messages", "-", stdin=json.dumps(turns))
+        assert found["tokens"] == run_json(*options, "--tokens", ",".join(map(str, ids)))["tokens"]
+        answers += found["text"]
+        turns.append({"role": "assistant", "content": answers[-1]})
+    options += ["--system", "Be brief"]
+    assert run_json(*options, "--prompt", "one")["text"] == answers[:1]
+    result = shardc("run", *options, "--interactive", stdin=f"one\n\n{'x' * 300}\ntwo\n{'y' * 190}\n")
+    assert result.stdout.startswith(inert("\n".join(answers)) + "\n")
+    assert "the line is left out" in result.stderr
+    assert "its oldest turn is forgotten" in result.stderr
+
+
+def test_stop_top_k_and_the_repetition_penalty(bundle):
+    asked = [bundle, "--prompt", "Hello", "--max-new-tokens", 30, "--ignore-eos"]
+    plain = run_json(*asked)
+    (text,) = plain["text"]
+    stop, never = text[9:12], text[2:4] + "é"
+    assert run_json(*asked, "--stop", never, "--stop", stop)["text"] == [text[: text.index(stop)]]
+    assert run_json(*asked, "--stop", never)["text"] == [text]
+    assert run_json(*asked, "--top-k", 1)["text"] == [text] != run_json(*asked, "--top-k", 50)["text"]
+    checkpoint = bundle.parent / "checkpoint"
+    ids = transformers.AutoTokenizer.from_pretrained(checkpoint)("Hello", return_tensors="pt").input_ids
+    wanted = reference_model(checkpoint).generate(
+        ids, max_new_tokens=30, repetition_penalty=2.0, eos_token_id=[]
+    )
+    assert run_json(*asked, "--repetition-penalty", 2)["tokens"] == wanted[:, 5:].tolist() != plain["tokens"]
 
 
 def test_a_row_ends_at_its_end_token_and_is_padded_in_the_outputs(copy, tmp_path):
@@ -166,7 +220,16 @@ def test_a_request_past_the_context_is_refused_with_the_limit(bundle):
     [
         ("--tokens 1,101", "token 101 of prompt 1 is outside the vocabulary of 101 tokens"),
         ("--tokens 1 --tokens -1", "token -1 of prompt 2 is outside"),
-        ("--tokens 1 " * 5, "there are 5 prompts, but the bundle's `limits.batch` is 4"),
+        ("--tokens 1 --system a", "--system needs --prompt"),
+        ("--prompt a --stop=", "a stop string cannot be empty"),
+        ("--prompt a --top-k -1", "top-k must be 0 or more"),
+        ("--prompt a --repetition-penalty 0", "the repetition penalty must be above 0"),
+        ("--prompts absent", "absent: no such file"),
+        ("--prompts manifest.json", "manifest.json:1"),
+        ("--prompts device0.vmfb", "is not text"),
+        ("--prompts -", "holds no prompt"),
+        ("--messages manifest.json", "is not a conversation"),
+        ("--interactive --outputs b", "--interactive does not go with"),
         ("--tokens 1;2", "is not a list of token ids"),
         ("--prompt=", "prompt 1 has no tokens"),
         ("--prompt \udcff", "is not valid UTF-8"),

@@ -2,52 +2,27 @@
 
 import json
 import multiprocessing
-import os
 import shutil
 import signal
-import socket
-import subprocess
-import sys
-from contextlib import contextmanager, suppress
-from pathlib import Path
 
 import psutil
 import pytest
 
 from sharding.bundle import open_bundle
-from sharding.runtime.run_command import Prompts, Setup, complete
+from sharding.runtime.hosting import Setup
+from sharding.runtime.run_command import Asked, complete
 from tests.runtime import forked_rank
 from tests.support.bundles import exported
 from tests.support.checkpoints import write_checkpoint
-from tests.support.cli import SHARDC, shardc
+from tests.support.cli import shardc
+from tests.support.processes import LOOPBACK, PATIENCE, free_port, torchrun
 
-LOOPBACK = {"GLOO_SOCKET_IFNAME": next(name for _, name in socket.if_nameindex() if name.startswith("lo"))}
 BATCH = ["--prompt", "A long prompt. " * 9, "--prompt", "b", "--prompt", "cd", "--max-new-tokens", "4"]
-PATIENCE = 180  # only so that a hang ends
 
 
 @pytest.fixture(scope="module")
 def bundle():
     return exported("llama", pipeline=2, tensor=2)
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return str(server.getsockname()[1])
-
-
-@contextmanager
-def torchrun(*args):
-    options = ["--nproc-per-node=4", "--master-addr=127.0.0.1", f"--master-port={free_port()}", "--no-python"]
-    command = [Path(sys.executable).with_name("torchrun"), *options, SHARDC, "run", *args]
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-    with psutil.Popen(command, env=os.environ | LOOPBACK, text=True, **pipes) as agent:
-        try:
-            yield agent
-        finally:
-            with suppress(psutil.NoSuchProcess):
-                for process in (*agent.children(), agent):
-                    process.kill()
 
 
 def run_forked(scratch, folders, *args, frozen=None):
@@ -84,7 +59,7 @@ def pack_shares(bundle, folder, *second_options):
 def test_torchrun_gives_the_results_of_one_process(bundle, tmp_path):
     # With a core for each device, one process makes the same micro-batches.
     alone = shardc("run", bundle, *BATCH, "--json", "--outputs", tmp_path / "one", "--device", "local-sync")
-    with torchrun(bundle, *BATCH, "--json", "--outputs", tmp_path / "four") as agent:
+    with torchrun(4, "run", bundle, *BATCH, "--json", "--outputs", tmp_path / "four") as agent:
         stdout, stderr = agent.communicate(timeout=PATIENCE)
     assert agent.returncode == 0, stderr
     assert json.loads(stdout)["text"] == json.loads(alone.stdout)["text"]
@@ -92,7 +67,9 @@ def test_torchrun_gives_the_results_of_one_process(bundle, tmp_path):
 
 
 def test_when_a_rank_is_killed_the_others_end_and_name_it(bundle):
-    with torchrun(bundle, *["--prompt", "a"] * 4, "--max-new-tokens", "255", "--ignore-eos") as agent:
+    with torchrun(
+        4, "run", bundle, *["--prompt", "a"] * 4, "--max-new-tokens", "255", "--ignore-eos"
+    ) as agent:
         assert agent.stdout.read(1)
         (victim,) = (process for process in agent.children() if process.environ()["RANK"] == "2")
         victim.send_signal(signal.SIGKILL)
@@ -147,8 +124,9 @@ def test_without_torchrun_no_socket_is_open(bundle):
     before, during = psutil.Process().net_connections("inet"), []
     complete(
         Setup(open_bundle(bundle)),
-        Prompts(["a"], max_new_tokens=2),
-        lambda _: during.append(psutil.Process().net_connections("inet")),
+        lambda: ["a"],
+        Asked(max_new_tokens=2),
+        show=lambda _: during.append(psutil.Process().net_connections("inet")),
     )
     assert during
     assert all(set(connections) <= set(before) for connections in during)

@@ -10,7 +10,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from sharding.bundle import open_bundle
+import sharding
 from sharding.errors import InputError, ShardcError
 from sharding.export.pack import pack
 from sharding.frontends.fit import open_weights
@@ -20,7 +20,7 @@ from sharding.runtime.device.assignment import find_seat, parse_device_map
 from sharding.runtime.device.hal import Hardware, Seat, count_devices
 from sharding.runtime.device.parameters import checkpoint_index
 from sharding.runtime.device.threaded_stage import load_stage
-from sharding.runtime.engine.forward import forward
+from sharding.runtime.engine.forward import check_inputs
 from sharding.runtime.engine.pipeline import load_pipeline
 from sharding.theta import Dense
 from tests.runtime import handmade
@@ -39,7 +39,8 @@ def run_on(bundle, *choices):
         theta = open_weights(bundle, None)
         return load_pipeline(bundle, theta, parse_device_map(choices, bundle.manifest), room)
 
-    return forward(bundle, inputs(), launch)["output"]
+    with launch(Room()) as pipeline:
+        return pipeline.submit("forward", check_inputs(bundle.manifest, inputs())).result()["output"]
 
 
 def with_target(bundle, **changes):
@@ -63,7 +64,7 @@ def test_vulkan_whose_buffers_cannot_be_mapped_runs_or_is_said_to_be_absent(tmp_
     pack(bundle, tmp_path / "packed")
     for output in (
         run_on(bundle, "1=vulkan://0"),
-        forward(open_bundle(tmp_path / "packed"), inputs())["output"],
+        sharding.load(tmp_path / "packed").forward(**inputs())["output"],
     ):
         np.testing.assert_allclose(output, expected(weights(2), inputs()), rtol=1e-6, atol=1e-6)
     with pytest.raises(InputError, match="vulkan://99, but the last is"):

@@ -2,21 +2,24 @@
 
 import subprocess
 import sys
-from functools import partial
+from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 
+import sharding
 from sharding.bundle import open_bundle
 from sharding.export.pack import pack
-from sharding.frontends.fit import open_weights
-from sharding.ir.paging import Room
-from sharding.runtime.engine.generate import Request, generate
-from sharding.runtime.engine.pipeline import load_pipeline
+from sharding.runtime.engine.generation import Options
+from sharding.runtime.engine.scheduler import Engine
+from sharding.runtime.hosting import Host, Setup
 from sharding.theta.storage import FileStorage
-from tests.support.bundles import exported
-from tests.support.checkpoints import reference_logits
+from tests.support.bundles import export, exported
+from tests.support.checkpoints import reference_logits, reference_model
 from tests.support.manual import blocks
+from tests.support.tiny_models import write_tiny
 
 PROMPTS = [np.random.default_rng(n).integers(101, size=n).tolist() for n in (1, 15, 40, 150)]
 
@@ -26,16 +29,65 @@ def bundle():
     return open_bundle(exported("llama", pipeline=2, tensor=2))
 
 
-@pytest.mark.parametrize(("device_map", "depth"), [({}, 1), (dict.fromkeys(range(4), "local-sync"), 2)])
-def test_unequal_rows_in_chunks_and_micro_batches_match_transformers(bundle, device_map, depth):
-    launch = partial(load_pipeline, bundle, open_weights(bundle, None), device_map)
-    with launch(Room(1)) as pipeline:
-        assert pipeline.depth == depth
-    generation = generate(bundle, Request(PROMPTS, 6, keep_logits=True), launch)
-    for prompt, tokens, logits in zip(PROMPTS, generation.tokens, generation.logits, strict=True):
-        wanted = reference_logits(bundle.folder.parent / "checkpoint", prompt + tokens[:-1])[-6:].numpy()
-        assert np.abs(logits - wanted).max() <= 1e-3 * np.abs(wanted).max()
-        assert tokens == logits.argmax(-1).tolist()
+def assert_scored_as(model, row, tolerance=1e-3):
+    """Every token after the first, of the prompt too, has the reference's probability."""
+    tokens = [*row.request.prompt, *row.tokens]
+    wanted = model(torch.tensor([tokens[:-1]])).logits[0].log_softmax(-1).detach().numpy()
+    scores = row.take().scores
+    assert [score.token for score in scores] == tokens[-len(scores) :]
+    right = wanted[np.arange(len(wanted)), tokens[1:]][-len(scores) :]
+    np.testing.assert_allclose([score.logprob for score in scores], right, atol=tolerance)
+    return len(scores)
+
+
+def crowd(bundle, devices, model):
+    """More rows than the batch, in a pool too small for them, with a common start, and some to be scored."""
+    host = Host.here(Setup(bundle, devices=devices))
+    prompter = host.prompter(cache_tokens=176)
+    prompts = [*PROMPTS, PROMPTS[2], PROMPTS[2] + PROMPTS[1], PROMPTS[1], PROMPTS[3][:70]]
+    options = Options(max_new_tokens=24, ignore_eos=True, as_text=False, logprobs=0)
+    rows = prompter.prepare_all(prompts, options)
+    scored = prompter.prepare_all(PROMPTS[:3], replace(options, scores_prompt=True))
+    by_request = {row.request: row for row in (*rows, *scored)}
+    with host.launch(prompter.capacity.room) as pipeline:
+        engine = Engine(pipeline, bundle.manifest.model, prompter.capacity)
+        for request in by_request:
+            engine.add(request)
+        while engine.is_busy:
+            for event in engine.step():
+                by_request[event.request].advance(event)
+    assert [assert_scored_as(model, row) for row in rows] == [24] * len(rows)
+    assert [assert_scored_as(model, row) for row in scored] == [len(it) + 23 for it in PROMPTS[:3]]
+    assert engine.totals.preemptions
+    assert engine.pool.free == engine.pool.size
+    return pipeline.depth, engine.totals.reused_tokens
+
+
+@pytest.mark.parametrize(("devices", "depth"), [((), 1), (["local-sync"], 2)])
+def test_a_crowd_of_rows_matches_transformers(bundle, devices, depth):
+    found, reused = crowd(bundle, devices, reference_model(bundle.folder.parent / "checkpoint"))
+    assert (found, reused > 0) == (depth, True)
+
+
+def test_a_hybrid_models_rows_match_transformers_and_share_nothing(tmp_path):
+    model = write_tiny(tmp_path / "checkpoint", "lfm2")
+    bundle = open_bundle(export(tmp_path, "checkpoint", parallel={"pipeline": 2}))
+    assert crowd(bundle, ["local-sync"], model) == (2, 0)
+
+
+def test_a_released_bundle_takes_a_crowd_too():
+    release = Path(__file__).parents[1] / "released/1"
+    with sharding.load(release / "decoder", cache_tokens=64) as model:
+        prompts = [[5] * 17 + list(range(3, 3 + n)) for n in range(1, 9)]
+        answers = model.generate(prompts, max_new_tokens=20, ignore_eos=True)
+    for prompt, answer in zip(prompts, answers, strict=True):
+        wanted = reference_logits(release / "llama", prompt + answer.tokens[:-1])[-20:]
+        assert answer.tokens == wanted.argmax(-1).tolist()
+
+
+def generate(bundle, prompt, count):
+    with sharding.load(bundle.folder) as model:
+        return model.generate([prompt], max_new_tokens=count, ignore_eos=True)[0].tokens
 
 
 def test_a_load_reads_each_byte_of_each_devices_shards_once(bundle, monkeypatch):
@@ -46,7 +98,7 @@ def test_a_load_reads_each_byte_of_each_devices_shards_once(bundle, monkeypatch)
         copy(storage, offset, strides, destination)
 
     monkeypatch.setattr(FileStorage, "copy", counted)
-    generate(bundle, Request([[1]], 2))
+    generate(bundle, [1], 2)
     parameters = [it for device in bundle.manifest.devices for it in device.parameters if it.pieces]
     assert sum(copied) == sum(np.prod(it.shape) * np.dtype(it.dtype).itemsize for it in parameters)
 
@@ -58,5 +110,5 @@ def test_the_manuals_host_needs_only_iree_and_gives_the_same_tokens(bundle, tmp_
     pack(bundle, tmp_path / "packed")
     command = [sys.executable, "host.py", "packed", ",".join(map(str, PROMPTS[1]))]
     result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=120)
-    wanted = ",".join(map(str, generate(bundle, Request([PROMPTS[1]], 8)).tokens[0]))
+    wanted = ",".join(map(str, generate(bundle, PROMPTS[1], 8)))
     assert (result.stdout.strip(), result.stderr, result.returncode) == (wanted, "", 0)

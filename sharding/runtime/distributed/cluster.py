@@ -19,6 +19,7 @@ from sharding.runtime.device.assignment import DeviceMap, find_seat
 from sharding.runtime.device.loaded import LoadedDevice, Values
 from sharding.runtime.device.worker import Worker
 from sharding.runtime.distributed.gloo import Group, Message, joined
+from sharding.runtime.distributed.stopping import Stopping
 from sharding.runtime.distributed.watch import Watch
 from sharding.runtime.distributed.world import LEADER, World
 from sharding.runtime.engine.pipeline import Lane, Launch, Pipeline
@@ -35,11 +36,12 @@ def run_in_world(
     weights: str | None,
     device_map: DeviceMap,
     job: Callable[[Theta | None, Launch], T],
+    stopping: Stopping | None = None,
 ) -> T | None:
     """The leader does `job` and gives its result. Every other process serves it, and gives None."""
     ids = world.device_ids(bundle.manifest)
     with joined(world):
-        watch = Watch(world, ids)
+        watch = Watch(world, ids, stopping)
 
         def work() -> T | None:
             _check_same_bundle(world, bundle)

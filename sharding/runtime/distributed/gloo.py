@@ -20,8 +20,8 @@ from sharding.runtime.distributed.world import World
 from sharding.theta.layout import Array
 
 JOIN_SECONDS = 120
-# The watch decides when a peer is lost, so a wait for data may be as long as any computation.
-_NO_TIMEOUT = timedelta(days=7)
+# The watch decides when a peer is lost, so a wait for data may be as long as a server is idle.
+_NO_TIMEOUT = timedelta(days=3650)
 
 
 class Disconnected(ShardcError):

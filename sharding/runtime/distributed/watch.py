@@ -18,6 +18,7 @@ from typing import Any, TypeVar
 from sharding.errors import ShardcError
 from sharding.runtime.device.worker import Worker
 from sharding.runtime.distributed.gloo import Disconnected, Group, Message
+from sharding.runtime.distributed.stopping import SIGNALS, Stopping
 from sharding.runtime.distributed.world import LEADER, World
 
 T = TypeVar("T")
@@ -29,8 +30,9 @@ _GRACE_SECONDS = 2  # for news of a failure to go round
 
 
 class Watch:
-    def __init__(self, world: World, ids: Sequence[int]) -> None:
+    def __init__(self, world: World, ids: Sequence[int], stopping: Stopping | None) -> None:
         self._own, self._ids = world.process, ids
+        self._stopping, self._ends_itself = stopping or Stopping(), stopping is not None
         self._group = Group(world)
         peers = range(1, world.size) if self._own == LEADER else [LEADER]
         self._heard = dict.fromkeys(peers, time.monotonic())  # of those still to be heard from
@@ -44,10 +46,11 @@ class Watch:
         for peer in list(self._heard):
             self._heard[peer] = time.monotonic()
         self._patience = SILENCE_SECONDS
+        self._stopping.has_work = self._ends_itself
 
     def supervise(self, work: Callable[[], T]) -> T:
         """Do `work` on a thread, since a wait inside gloo cannot be interrupted."""
-        for number in (signal.SIGINT, signal.SIGTERM):
+        for number in SIGNALS:
             signal.signal(number, self._note_signal)
         links = [Worker("watch").submit(partial(self._link, peer)) for peer in list(self._heard)]
         result = self.alongside(work)
@@ -71,7 +74,8 @@ class Watch:
         return next(filter(None, (future.exception() for future in self._work if future.done())), None)
 
     def _note_signal(self, number: int, _: object) -> None:
-        self._signal = number
+        if not self._stopping.absorbs(number):
+            self._signal = number
 
     def _check_silence(self) -> None:
         for peer, heard in list(self._heard.items()):
@@ -116,7 +120,11 @@ class Watch:
             del self._heard[peer]
 
     def _tell(self, peer: int) -> dict[str, Any]:
-        news = {"finished": self._finished.is_set(), "failures": self._failures[:1]}
+        news = {
+            "finished": self._finished.is_set(),
+            "failures": self._failures[:1],
+            "signal": self._stopping.signal if self._stopping.has_work else None,
+        }
         self._group.send(peer, Message(news))
         return news
 
@@ -124,6 +132,7 @@ class Watch:
         news = self._group.receive(peer).fields
         self._heard[peer] = time.monotonic()
         self._failures.extend(news["failures"])
+        self._stopping.signal = self._stopping.signal or news["signal"]
         return news
 
 

@@ -1,60 +1,77 @@
-"""From the rows of a batch to the calls of `prefill` and `decode` that bring them one token further."""
+"""Which tokens of which rows go into one call of `prefill` or `decode`."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
+from sharding.runtime.engine.capacity import Capacity
+from sharding.runtime.engine.rows import Row
 from sharding.theta.layout import Array
 
 CHUNK_TOKENS = 256  # in one call of `prefill`, over all its rows; this bounds the activations' memory
-SHORTEST_CHUNK = 32  # below this, padding a row costs less than another pass over the weights
+SHORTEST_CHUNK = 64  # below this, a call spends its time on reading the weights
+PADDING_TOKENS = 16  # so many cost less than another call
+_CHUNKS_A_STAGE = 4  # while a pipeline fills and empties, some stages are idle
 
 
-@dataclass(frozen=True, eq=False)
-class Row:
-    index: int
-    tokens: list[int]  # the prompt, and then what is generated
-    prompt_length: int
-    pages: range
-
-    @property
-    def new_tokens(self) -> list[int]:
-        return self.tokens[self.prompt_length :]
+class Span(NamedTuple):
+    row: Row
+    start: int
+    stop: int
 
 
-@dataclass(frozen=True)
-class Call:
-    function: str
-    inputs: dict[str, Array]
-    ends: dict[int, Row]  # the rows that it takes to their last token, by their place in the call
+def chunk_tokens(rows: Sequence[Row], depth: int) -> int:
+    """How many of these rows' tokens a call should take."""
+    if depth == 1:
+        return CHUNK_TOKENS
+    even = sum(len(row.tokens) for row in rows) // (_CHUNKS_A_STAGE * depth)
+    return min(CHUNK_TOKENS, max(SHORTEST_CHUNK, (1 << even.bit_length()) // 2))
 
 
-def next_calls(rows: Sequence[Row], page_size: int, refill_at: int | None) -> Iterator[Call]:
-    """The calls after which each row has the logits of its last token."""
-    afresh = [row for row in rows if len(row.tokens) == row.prompt_length or len(row.tokens) - 1 == refill_at]
-    if growing := [row for row in rows if row not in afresh]:
-        yield _call("decode", growing, [len(row.tokens) - 1 for row in growing], 1, page_size)
-    start = 0
-    while afresh:
-        left = [len(row.tokens) - start for row in afresh]
-        length = min(max(left), max(SHORTEST_CHUNK, min(*left, CHUNK_TOKENS // len(afresh))))
-        yield _call("prefill", afresh, [start] * len(afresh), length, page_size)
-        start += length
-        afresh = [row for row in afresh if len(row.tokens) > start]
+def prompt_spans(rows: Sequence[Row], budget: int, capacity: Capacity) -> list[Span]:
+    """A chunk of the first row, and of each other that fits beside it with little padding."""
+    spans: list[Span] = []
+    being_filled = set()
+    for row in rows:
+        tried = [*spans, Span(row, row.sent, row.sent + min(row.unsent, budget))]
+        counts = [span.stop - span.start for span in tried]
+        padded, key = len(tried) * max(counts), row.next_key()
+        if (
+            padded <= min(budget, sum(counts) + PADDING_TOKENS * len(spans))
+            and max(span.start for span in tried) + max(counts) <= capacity.context
+            and (key is None or key not in being_filled)  # it can share that page after this call
+        ):
+            spans = tried
+            being_filled.add(key)
+    return spans
 
 
-def _call(function: str, rows: Sequence[Row], starts: Sequence[int], length: int, page_size: int) -> Call:
-    taken = [row.tokens[start : start + length] for row, start in zip(rows, starts, strict=True)]
+def step_spans(rows: Sequence[Row], most: int, capacity: Capacity) -> list[Span]:
+    """One token of up to `most` rows. Prompts that are being scored fill the rest of the batch."""
+    spans = [Span(row, row.sent, row.sent + 1) for row in rows if row.unsent][:most]
+    for row in (row for row in rows if not row.unsent):
+        positions = range(row.wanted, row.sent)[: capacity.batch - len(spans)]
+        spans += [Span(row, position, position + 1) for position in positions]
+    return spans
+
+
+def call_of(spans: Sequence[Span], capacity: Capacity) -> tuple[str, dict[str, Array]]:
+    """The function's name, and its inputs."""
+    starts, counts = [span.start for span in spans], [span.stop - span.start for span in spans]
+    tokens = np.zeros((len(spans), max(counts)), np.int32)
     # Only as wide as the tokens in use, so that a step costs the same whatever the context.
-    used = np.arange(-(-(max(starts) + length) // page_size))
-    inputs = {
-        "tokens": [tokens + [0] * (length - len(tokens)) for tokens in taken],
+    table = np.empty((len(spans), capacity.pages_for(max(starts) + max(counts))), np.int32)
+    for place, (row, start, stop) in enumerate(spans):
+        tokens[place, : stop - start] = row.tokens[start:stop]
+        pages = row.pages[: table.shape[1]]
+        table[place] = pages + pages[-1:] * (table.shape[1] - len(pages))
+    by_row = {
         "start": starts,
-        "count": [len(tokens) for tokens in taken],
-        "total": [len(row.tokens) for row in rows],
-        "slots": [row.index for row in rows],
-        "page_table": [np.minimum(row.pages.start + used, row.pages[-1]) for row in rows],
+        "count": counts,
+        "total": [len(span.row.tokens) for span in spans],
+        "slots": [span.row.slot for span in spans],
     }
-    ends = {place: row for place, row in enumerate(rows) if starts[place] + length >= len(row.tokens)}
-    return Call(function, {name: np.array(value, np.int32) for name, value in inputs.items()}, ends)
+    inputs = {name: np.array(values, np.int32) for name, values in by_row.items()}
+    function = "decode" if max(counts) == 1 and min(starts) else "prefill"
+    return function, inputs | {"tokens": tokens, "page_table": table}

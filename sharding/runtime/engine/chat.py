@@ -40,6 +40,42 @@ class Chat:
         return {"documents": None, **self.variables, "tools": self.tools, "add_generation_prompt": True}
 
 
+def chat_of(messages: Any, tools: Sequence[Mapping[str, Any]] | None = None) -> Chat:
+    """From messages as OpenAI's API or transformers has them."""
+    if not isinstance(messages, list | tuple) or not messages:
+        raise InputError("`messages` must be a list of at least one message")
+    return Chat([_checked(it, f"messages[{place}]") for place, it in enumerate(messages)], tools)
+
+
+def _checked(given: Any, name: str) -> Message:
+    """With its content as one text and its calls' arguments as objects, which is what templates expect."""
+    if not isinstance(given, Mapping) or not isinstance(given.get("role"), str):
+        raise InputError(f"{name} must be an object with a `role` and a `content`")
+    message = {key: value for key, value in given.items() if value is not None}
+    if message["role"] == "developer":
+        message["role"] = "system"
+    try:
+        if calls := message.pop("tool_calls", None):
+            message = {"content": "", **message, "tool_calls": list(map(_with_parsed_arguments, calls))}
+    except (TypeError, LookupError, ValueError, RecursionError):
+        raise InputError(f"each tool call of {name} needs a `function` whose `arguments` are JSON") from None
+    content = message.get("content")
+    if isinstance(content, list):
+        texts = [it.get("text") if isinstance(it, Mapping) else None for it in content]
+        if all(isinstance(text, str) for text in texts):
+            return message | {"content": "\n".join(map(str, texts))}
+    if not isinstance(content, str):
+        raise InputError(f"the `content` of {name} must be a text, or parts of type `text`")
+    return message
+
+
+def _with_parsed_arguments(call: Any) -> Any:
+    arguments = call["function"]["arguments"]
+    if isinstance(arguments, str):
+        arguments = json.loads(arguments or "{}")
+    return {**call, "function": {**call["function"], "arguments": arguments}}
+
+
 class _GenerationTag(Extension):
     """`{% generation %}` marks the assistant's words for training, and changes no text."""
 

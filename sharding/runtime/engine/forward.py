@@ -1,32 +1,34 @@
-"""Running a model that has `forward`."""
+"""The inputs and outputs of a model that has `forward`."""
 
 import warnings
 from collections.abc import Callable
-from functools import partial
 
 import numpy as np
 
-from sharding.bundle import Bundle
-from sharding.bundle.manifest import InputSpec, Manifest
+from sharding.bundle.manifest import InputSpec, Manifest, Model
 from sharding.errors import InputError, did_you_mean
-from sharding.frontends.fit import weights_unless_packed
-from sharding.ir.paging import Room
 from sharding.runtime.device.loaded import Values
 from sharding.runtime.engine.not_numbers import check_results
-from sharding.runtime.engine.pipeline import Launch, load_pipeline
 from sharding.theta.layout import Array
 
 
-def forward(
-    bundle: Bundle, given: Values, launch: Launch | None = None, warn: Callable[[str], None] = warnings.warn
+def takes_text(manifest: Manifest) -> bool:
+    """Whether it has a `forward` that a tokenizer can feed."""
+    return manifest.model.kind == "forward" and any(it.name == "input_ids" for it in manifest.model.inputs)
+
+
+def text_inputs(manifest: Manifest, encoded: Values) -> dict[str, Array]:
+    """Those of a tokenizer's results that the model takes."""
+    taken = {spec.name for spec in manifest.model.inputs}
+    return check_inputs(manifest, {name: array for name, array in encoded.items() if name in taken})
+
+
+def checked_outputs(
+    model: Model, inputs: Values, results: Values, warn: Callable[[str], None]
 ) -> dict[str, Array]:
-    """The model's outputs by name. By default it runs in this process."""
-    inputs = check_inputs(bundle.manifest, given)
-    launch = launch or partial(load_pipeline, bundle, weights_unless_packed(bundle, None), {})
-    with launch(Room()) as pipeline:
-        results = pipeline.submit("forward", inputs).result()
-    outputs = {spec.name: results[spec.name] for spec in bundle.manifest.model.outputs}
-    check_results(bundle.manifest.model, inputs, outputs, warn)
+    """The model's outputs among the last stage's results."""
+    outputs = {spec.name: results[spec.name] for spec in model.outputs}
+    check_results(model, inputs, outputs, warn)
     return outputs
 
 

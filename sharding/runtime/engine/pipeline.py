@@ -1,9 +1,10 @@
 """All the stages as one model, which takes several calls at a time."""
 
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 
 from sharding.bundle import Bundle
@@ -37,12 +38,14 @@ class Lane:
 class Pipeline:
     lanes: Sequence[Lane]
     depth: int  # so many calls keep every stage's hardware busy
+    _order: threading.Lock = field(default_factory=threading.Lock)
 
     def submit(self, function: str, inputs: Values) -> Future[Values]:
         """Every stage sees the calls in the order given, so each finds the cache as the last left it."""
         future = None
-        for lane in self.lanes:
-            future = lane.worker.submit(partial(lane.run, function, inputs, future))
+        with self._order:
+            for lane in self.lanes:
+                future = lane.worker.submit(partial(lane.run, function, inputs, future))
         assert future is not None
         return future
 

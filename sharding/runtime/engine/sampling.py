@@ -63,6 +63,8 @@ class Constraint(Protocol):
 
     def accept(self, token: int) -> None: ...
 
+    def is_complete(self) -> bool: ...
+
 
 class Chooser:
     """Chooses one row's tokens in turn."""

@@ -15,6 +15,7 @@ from sharding.runtime.engine.chat import Chat, render
 from sharding.theta.layout import Array
 
 REPLACEMENT = "\N{REPLACEMENT CHARACTER}"
+LONGEST_TOKEN = 128  # characters; no real text averages more
 _BYTE_TOKEN = re.compile(r"<0x[0-9A-Fa-f]{2}>")
 _CONTEXT_TOKENS = 4  # what a token reads as depends on those just before it
 _TIDIED_CHARACTERS = 12  # so far back, a tokenizer that tidies spaces may change its mind
@@ -92,12 +93,11 @@ class Codec:
             return list(self._live.encode(text, add_special_tokens=text is prompt))
         return list(self._live.apply_chat_template(list(prompt.messages), **prompt.options())["input_ids"])
 
-    def padded(self, rows: Sequence[Sequence[int]]) -> dict[str, Array]:
+    def padded(self, rows: Sequence[Sequence[int]], width: int) -> dict[str, Array]:
         """An encoder's inputs, padded on the right."""
-        longest = max(map(len, rows))
         return {
-            "input_ids": np.array([[*row, *[self._padding] * (longest - len(row))] for row in rows]),
-            "attention_mask": np.array([np.arange(longest) < len(row) for row in rows], np.int32),
+            "input_ids": np.array([[*row, *[self._padding] * (width - len(row))] for row in rows]),
+            "attention_mask": np.array([np.arange(width) < len(row) for row in rows], np.int32),
         }
 
     @cached_property

@@ -1,0 +1,35 @@
+"""A signal that asks for an orderly end."""
+
+import signal
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+SIGNALS = (signal.SIGINT, signal.SIGTERM)
+
+
+class Stopping:
+    def __init__(self) -> None:
+        self.signal: int | None = None  # that this process got, or under torchrun any of them
+        self.has_work = False  # until the job sets this, there is nothing to finish
+        self._was_signalled = False
+
+    def absorbs(self, number: int) -> bool:
+        """Note a signal. Only the first is left to the job."""
+        is_first, self._was_signalled = not self._was_signalled, True
+        self.signal = self.signal or number
+        return is_first and self.has_work
+
+    @contextmanager
+    def on_signals(self) -> Iterator[None]:
+        """A signal that is not absorbed does what it did before."""
+        before = {number: signal.getsignal(number) for number in SIGNALS}
+
+        def handle(number: int, _: object) -> None:
+            if not self.absorbs(number):
+                signal.signal(number, before[signal.Signals(number)])
+                signal.raise_signal(number)
+
+        with ExitStack() as restore:
+            for number in SIGNALS:
+                restore.callback(signal.signal, number, signal.signal(number, handle))
+            yield

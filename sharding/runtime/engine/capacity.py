@@ -1,0 +1,92 @@
+"""What a decoder's bundle can take. The modules check no bounds, so whatever does not fit is refused here."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+
+from sharding.bundle.manifest import Manifest
+from sharding.errors import InputError
+from sharding.ir.paging import SLOTS, Room
+
+
+class TooLong(InputError):
+    """A request is past the context."""
+
+
+def check_decoder(manifest: Manifest) -> None:
+    if manifest.model.kind != "decoder":
+        raise InputError(
+            f"this {manifest.model.family} model has `forward` and generates no tokens",
+            hint="run it with --inputs FILE --outputs FILE; a text model also takes --prompt TEXT as input",
+        )
+
+
+@dataclass(frozen=True)
+class Capacity:
+    batch: int  # rows at a time
+    context: int  # tokens in a row
+    pages: int  # for all rows
+    page_size: int
+    vocabulary: int
+    refill_at: int | None = None
+    has_slots: bool = False  # some state sums up a row's past, and so cannot be shared or visited again
+
+    @classmethod
+    def of(cls, manifest: Manifest, cache_tokens: int | None = None) -> "Capacity":
+        check_decoder(manifest)
+        model, limits = manifest.model, manifest.limits
+        vocabulary = next(spec.below for spec in model.inputs if spec.name == "tokens")
+        assert vocabulary
+        assert model.page_size
+        if cache_tokens is not None and cache_tokens < 1:
+            raise InputError(f"the cache must hold at least 1 token, not {cache_tokens}")
+        has_slots = any(cache.shape[0] == SLOTS for device in manifest.devices for cache in device.caches)
+        sizes = cls(
+            limits["batch"], limits["context"], 0, model.page_size, vocabulary, model.refill_at, has_slots
+        )
+        tokens = cache_tokens or limits.get("tokens")
+        pages = sizes.pages_for(tokens) if tokens else sizes.batch * sizes.pages_for(sizes.context)
+        return replace(sizes, pages=pages)
+
+    @property
+    def room(self) -> Room:
+        return Room(self.pages, self.batch)
+
+    @property
+    def longest(self) -> int:
+        """A row must fit into the pool by itself."""
+        return min(self.context, self.pages * self.page_size)
+
+    def pages_for(self, tokens: int) -> int:
+        return -(-tokens // self.page_size)
+
+    def just_for(self, lengths: Iterable[int]) -> "Capacity":
+        """With no more room than rows that grow to these lengths can use."""
+        longest = sorted(lengths, reverse=True)[: self.batch]
+        return replace(self, batch=len(longest), pages=min(self.pages, sum(map(self.pages_for, longest))))
+
+    def check(self, prompt: Sequence[int], new_tokens: int, name: str) -> None:
+        if not len(prompt):
+            raise InputError(f"{name} has no tokens", hint="a model needs one to continue from")
+        if len(prompt) + new_tokens > self.longest:
+            room = self.longest - len(prompt)
+            raise self.too_long(
+                f"{name} has {len(prompt)} tokens, and with {new_tokens} new that is",
+                f"ask for at most {room} new tokens" if room > 0 else "shorten the prompt",
+            )
+        self.check_tokens(prompt, name)
+
+    def check_tokens(self, tokens: Iterable[int], name: str) -> None:
+        if (outside := next((it for it in tokens if not 0 <= it < self.vocabulary), None)) is not None:
+            raise InputError(
+                f"token {outside} of {name} is outside the vocabulary of {self.vocabulary} tokens",
+                hint=f"ids go from 0 to {self.vocabulary - 1}",
+            )
+
+    def too_long(self, what: str, way_out: str) -> TooLong:
+        if self.longest < self.context:
+            hint = f"{way_out}, or make the cache larger"
+            return TooLong(f"{what} past the {self.longest} tokens that the cache holds", hint=hint)
+        return TooLong(
+            f"{what} past the bundle's `limits.context` of {self.context}",
+            hint=f"{way_out}, or export with a larger limit",
+        )

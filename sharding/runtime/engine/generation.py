@@ -1,0 +1,115 @@
+"""One request as its asker sees it: text, stop strings and log-probabilities over the engine's tokens."""
+
+import time
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from sharding.runtime.engine.rows import Event, Finish, Request
+from sharding.runtime.engine.sampling import Constraint, Sampling
+from sharding.runtime.engine.text import TextStream
+from sharding.theta.layout import Array
+
+
+@dataclass(frozen=True)
+class Options:
+    sampling: Sampling = field(default_factory=Sampling)
+    max_new_tokens: int | None = None
+    usual_new_tokens: int | None = 64  # without `max_new_tokens`, if so many fit; None is all that fit
+    stop: Sequence[str] = ()
+    ignore_eos: bool = False
+    as_text: bool = True
+    shown: Collection[int] = ()  # the special tokens that stay in the text
+    logprobs: int | None = None  # how many of the likeliest tokens to list beside each chosen one
+    scores_prompt: bool = False
+    keep_logits: bool = False
+    constraint: Callable[[], Constraint] | None = None
+
+
+class Score(NamedTuple):
+    token: int
+    logprob: float
+    likeliest: list[tuple[int, float]]
+
+
+class Piece(NamedTuple):
+    """What a generation has gained since its last piece."""
+
+    generation: "Generation"
+    text: str
+    scores: list[Score]
+    finish: Finish | None
+
+
+class Generation:
+    def __init__(
+        self, request: Request, options: Options, stream: TextStream | None, constraint: Constraint | None
+    ) -> None:
+        self.request = request
+        self.tokens: list[int] = []  # the new ones
+        self.times: list[float] = []  # at which each came
+        self.logits: list[Array] = []
+        self.text = ""  # without what may yet turn out to begin a stop string
+        self.finish: Finish | None = None
+        self.reused = 0
+        self._options, self._stream, self._constraint = options, stream, constraint
+        self._held, self._taken = "", 0
+        self._scores: list[Score] = []
+
+    def advance(self, event: Event) -> None:
+        if event.error:
+            raise event.error
+        self.finish, self.reused = event.finish, event.reused
+        if event.token is None:
+            return
+        if self._options.logprobs is not None:
+            self._scores.append(_score(event.logits, event.token, self._options.logprobs))
+        if event.position + 1 < len(self.request.prompt):
+            return
+        self.tokens.append(event.token)
+        self.times.append(time.perf_counter())
+        if self._options.keep_logits:
+            self.logits.append(event.logits.copy())
+        if self._constraint and self._constraint.is_complete():
+            self.finish = "stop"
+        if self._stream:
+            self._write(self._stream, event.token)
+
+    @property
+    def has_news(self) -> bool:
+        return bool(self.finish) or len(self.text) > self._taken
+
+    def take(self) -> Piece:
+        piece = Piece(self, self.text[self._taken :], self._scores, self.finish)
+        self._taken, self._scores = len(self.text), []
+        return piece
+
+    def _write(self, stream: TextStream, token: int) -> None:
+        stops, settled = self._options.stop, self._held + stream.add(token)
+        whole = settled + stream.rest() if stops or self.finish else settled
+        if found := [at for stop in stops if (at := whole.find(stop)) >= 0]:
+            self.text, self.finish = self.text + whole[: min(found)], "stop"
+        elif self.finish:
+            self.text += whole
+        else:
+            safe = before_any_start(settled, stops)
+            self.text, self._held = self.text + settled[:safe], settled[safe:]
+
+
+def before_any_start(text: str, words: Collection[str]) -> int:
+    """The length of the text without an ending that one of the words begins with."""
+    first = max(0, len(text) - max(map(len, words), default=0))
+    starts = (at for at in range(first, len(text)) if any(word.startswith(text[at:]) for word in words))
+    return next(starts, len(text))
+
+
+def _score(logits: Array, token: int, count: int) -> Score:
+    """The model's own probabilities, before penalties and temperature."""
+    shifted = logits - logits.max()
+    logprobs = np.maximum(shifted - np.log(np.exp(shifted).sum()), -9999)  # JSON has no infinity
+    count = min(count, len(logits))
+    best = np.argpartition(logits, -count)[-count:].tolist() if count else []
+    best.sort(key=lambda it: (-logits[it], it))
+    return Score(token, float(logprobs[token]), [(it, float(logprobs[it])) for it in best])

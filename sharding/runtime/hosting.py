@@ -1,0 +1,86 @@
+"""Giving a job a bundle's weights and devices: in this process, or in torchrun's."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
+from dataclasses import dataclass
+from functools import partial
+from typing import TypeVar
+
+from sharding.bundle import Bundle
+from sharding.bundle.side_files import SideFiles
+from sharding.frontends.fit import weights_unless_packed
+from sharding.ir.paging import Room
+from sharding.runtime.device.assignment import parse_device_map
+from sharding.runtime.distributed.stopping import Stopping
+from sharding.runtime.distributed.world import current_world
+from sharding.runtime.engine.capacity import Capacity
+from sharding.runtime.engine.pipeline import Launch, Pipeline, load_pipeline
+from sharding.runtime.engine.prompting import Prompter
+from sharding.runtime.engine.scheduler import Engine
+from sharding.runtime.engine.service import Service
+from sharding.theta import Theta
+
+T = TypeVar("T")
+Progress = Callable[[], AbstractContextManager[Callable[[str], None]]]  # yields what names the current step
+
+
+@dataclass(frozen=True)
+class Setup:
+    bundle: Bundle
+    weights: str | None = None  # in place of the bundle's own
+    devices: Sequence[str] = ()  # as `--device` takes them
+    progress: Progress = lambda: nullcontext(lambda step: None)
+    warn: Callable[[str], None] = lambda message: None
+
+
+class Host:
+    """A model that is checked, and not yet loaded."""
+
+    def __init__(self, setup: Setup, theta: Theta | None, launch: Launch) -> None:
+        self.manifest, self.warn = setup.bundle.manifest, setup.warn
+        self.files = SideFiles(setup.bundle, theta)
+        self._progress, self._launch = setup.progress, launch
+        for message in theta.checkpoint.warnings if theta is not None else ():
+            self.warn(message)
+
+    @classmethod
+    def here(cls, setup: Setup) -> "Host":
+        """With every device in this process."""
+        device_map = parse_device_map(setup.devices, setup.bundle.manifest)
+        theta = weights_unless_packed(setup.bundle, setup.weights)
+        return cls(setup, theta, partial(load_pipeline, setup.bundle, theta, device_map))
+
+    def prompter(self, cache_tokens: int | None = None) -> Prompter:
+        prompter = Prompter(self.files, Capacity.of(self.manifest, cache_tokens))
+        for message in prompter.defaults.warnings:
+            self.warn(message)
+        return prompter
+
+    @contextmanager
+    def launch(self, room: Room) -> Iterator[Pipeline]:
+        with ExitStack() as loaded:
+            with self._progress() as report:
+                report("loading the model")
+                pipeline = loaded.enter_context(self._launch(room))
+            yield pipeline
+
+    @contextmanager
+    def service(self, capacity: Capacity, prompts_first: bool = False) -> Iterator[Service]:
+        with self.launch(capacity.room) as pipeline:
+            engine = Engine(pipeline, self.manifest.model, capacity, prompts_first)
+            with closing(Service(engine)) as service:
+                yield service
+
+
+def host_job(setup: Setup, job: Callable[[Host], T], stopping: Stopping | None = None) -> T | None:
+    """The job's result, or None in torchrun's followers. With `stopping`, the job ends itself on a signal."""
+    if (world := current_world()) is None:
+        with stopping.on_signals() if stopping else nullcontext():
+            return job(Host.here(setup))
+    device_map = parse_device_map(setup.devices, setup.bundle.manifest)
+    world.device_ids(setup.bundle.manifest)  # a wrong size need not wait for torch
+    from sharding.runtime.distributed.cluster import run_in_world
+
+    return run_in_world(
+        world, setup.bundle, setup.weights, device_map, lambda *given: job(Host(setup, *given)), stopping
+    )

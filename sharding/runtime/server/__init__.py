@@ -1,0 +1,1 @@
+"""`shardc serve`: OpenAI's HTTP API over the engine."""

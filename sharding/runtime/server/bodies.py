@@ -1,0 +1,131 @@
+"""What a client may ask. A parameter that is not known here, or as harmless, is refused."""
+
+import re
+from collections.abc import Sequence
+from typing import Annotated, Any, Literal, TypeVar
+
+import msgspec
+from msgspec import Meta, Struct
+
+from sharding.errors import did_you_mean
+from sharding.runtime.server.failures import Refusal
+
+Count = Annotated[int, Meta(ge=0)]
+Share = Annotated[float, Meta(ge=0, le=1)]
+Penalty = Annotated[float, Meta(ge=-2, le=2)]
+Likeliest = Annotated[int, Meta(ge=0, le=20)]
+Stop = Annotated[str, Meta(max_length=256)]
+Prompts = str | list[Any]  # a text or token ids, or a list of either
+
+_HARMLESS = {
+    "metadata",
+    "prompt_cache_key",
+    "prompt_cache_retention",
+    "safety_identifier",
+    "service_tier",
+    "store",
+    "user",
+}
+_NEUTRAL = {"best_of": 1, "suffix": "", "modalities": ["text"]}  # not supported, but for this value
+
+
+class Body(Struct, kw_only=True):
+    model: str | None = None
+
+
+class StreamOptions(Struct):
+    include_usage: bool | None = None
+
+
+class JsonSchema(Struct):
+    schema: dict[str, Any]
+
+
+class ResponseFormat(Struct, forbid_unknown_fields=True):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: JsonSchema | None = None
+
+
+class Generating(Body, kw_only=True):
+    max_tokens: Count | None = None
+    n: Annotated[int, Meta(ge=1, le=128)] = 1
+    stream: bool = False
+    stream_options: StreamOptions = msgspec.field(default_factory=StreamOptions)
+    stop: Stop | Annotated[list[Stop], Meta(max_length=32)] = []
+    ignore_eos: bool = False
+    seed: int | None = None
+    temperature: Annotated[float, Meta(ge=0, le=2)] | None = None
+    top_p: Share | None = None
+    top_k: Annotated[int, Meta(ge=-1)] | None = None
+    min_p: Share | None = None
+    presence_penalty: Penalty | None = None
+    frequency_penalty: Penalty | None = None
+    repetition_penalty: float | None = None
+    logit_bias: dict[int, Annotated[float, Meta(ge=-100, le=100)]] | None = None
+    response_format: ResponseFormat | None = None
+
+
+class TextBody(Generating, kw_only=True):
+    prompt: Prompts
+    echo: bool = False
+    logprobs: Likeliest | None = None
+
+
+class Function(Struct):
+    name: Annotated[str, Meta(min_length=1)]
+    parameters: dict[str, Any] | None = None
+    strict: bool | None = None
+
+
+class Tool(Struct):
+    type: Literal["function"]
+    function: Function
+
+
+class ChatBody(Generating, kw_only=True):
+    messages: list[Any]
+    max_completion_tokens: Count | None = None
+    logprobs: bool = False
+    top_logprobs: Likeliest = 0
+    tools: Annotated[list[dict[str, Any]], Meta(max_length=128)] = []
+    tool_choice: Literal["none", "auto", "required"] | Tool = "auto"
+    parallel_tool_calls: bool = True
+    chat_template_kwargs: dict[str, Any] = {}
+
+
+class EmbeddingBody(Body, kw_only=True):
+    input: Prompts
+    encoding_format: Literal["float", "base64"] = "float"
+    dimensions: int | None = None
+
+
+B = TypeVar("B", bound=Body)
+
+
+def parse_body(data: bytes, kind: type[B]) -> B:
+    try:
+        found = msgspec.json.decode(data, type=dict[str, Any])
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise Refusal(f"the body is not a JSON object: {error}") from None
+    given = {name: value for name, value in found.items() if value not in (None, _NEUTRAL.get(name))}
+    for name in sorted(given.keys() - _HARMLESS - set(kind.__struct_fields__)):
+        hint = None if name in _NEUTRAL else did_you_mean(name[:100], kind.__struct_fields__)
+        message = f"`{name}` is not supported; {hint or 'leave it out'}"
+        raise Refusal(message, name, code="unsupported_parameter")
+    try:
+        return msgspec.convert(given, kind, str_keys=True)
+    except msgspec.ValidationError as error:
+        named = re.search(r"`\$\.(\w+)", str(error)) or re.search(r"required field `(\w+)", str(error))
+        raise Refusal(str(error), named[1] if named else None) from None
+
+
+def listed(prompts: Prompts, param: str) -> Sequence[str | list[int]]:
+    if isinstance(prompts, str):
+        return [prompts]
+    if prompts and all(isinstance(it, str) for it in prompts):
+        return prompts
+    try:
+        rows = prompts if prompts and isinstance(prompts[0], list) else [prompts]
+        return msgspec.convert(rows, list[list[int]])
+    except msgspec.ValidationError:
+        raise Refusal(f"`{param}` must be a text or token ids, or a list of either", param) from None

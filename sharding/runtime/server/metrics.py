@@ -1,0 +1,59 @@
+"""What /metrics tells Prometheus."""
+
+from collections.abc import Iterator, Sequence
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from sharding.runtime.engine.generation import Generation
+from sharding.runtime.engine.scheduler import Engine
+
+_SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 150, 600)
+
+
+class Metrics:
+    def __init__(self, engine: Engine | None) -> None:
+        self.registry = registry = CollectorRegistry()
+        ProcessCollector(registry=registry)
+        if engine:
+            registry.register(_EngineState(engine))
+        self.responses = Counter("shardc_responses", "Responses under /v1.", ["status"], registry=registry)
+        self._ended = Counter("shardc_generations", "Generations that ended.", ["reason"], registry=registry)
+        self._first, self._between = (
+            Histogram(f"shardc_{name}_seconds", text, buckets=_SECONDS, registry=registry)
+            for name, text in (
+                ("first_token", "From a request to its first token."),
+                ("next_token", "A generation's mean time from one token to the next."),
+            )
+        )
+
+    def count_generations(self, generations: Sequence[Generation], began: float) -> None:
+        for generation in generations:
+            self._ended.labels(generation.finish or "cancelled").inc()
+            if times := generation.times[:]:
+                self._first.observe(times[0] - began)
+            if len(times) > 1:
+                self._between.observe((times[-1] - times[0]) / (len(times) - 1))
+
+
+class _EngineState(Collector):
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+
+    def collect(self) -> Iterator[Metric]:
+        engine, pool, totals = self._engine, self._engine.pool, self._engine.totals
+        for name, text, value in (
+            ("requests_running", "Generations in the batch.", len(engine.running)),
+            ("requests_waiting", "Generations that wait for room.", len(engine.waiting)),
+            ("pages", "The size of the cache.", pool.size),
+            ("pages_used", "Pages that a generation holds.", pool.size - pool.free),
+        ):
+            yield GaugeMetricFamily(f"shardc_{name}", text, value)
+        for name, text, value in (
+            ("prompt_tokens", "Tokens of prompts.", totals.prompt_tokens),
+            ("cached_tokens", "Tokens of prompts that were found in the cache.", totals.reused_tokens),
+            ("generated_tokens", "New tokens.", totals.generated_tokens),
+            ("preemptions", "Generations that had to give up their pages for a while.", totals.preemptions),
+        ):
+            yield CounterMetricFamily(f"shardc_{name}", text, value)
