@@ -22,6 +22,7 @@ WANTS_JSON = "shardc.wants_json"  # a key of click's `Context.meta`
 SIGNALLED = 128  # shells report a death by signal N as 128 + N
 EXCERPT_WIDTH = 100
 
+_NOT_FOR_RUNNING = ("torch", "sympy", "iree.compiler", "iree-base-compiler")
 _BAD_PATH = {errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.EEXIST, errno.ENAMETOOLONG, errno.ELOOP}
 
 
@@ -92,6 +93,11 @@ def _explain(cause: BaseException) -> ShardcError:
             reason = _as_clause(cause.strerror or str(cause))
             kind = InputError if cause.errno in _BAD_PATH else ShardcError
             return kind(f"{cause.filename}: {reason}" if cause.filename else reason)
+        case ModuleNotFoundError(name=str(name)) if name.startswith(_NOT_FOR_RUNNING):
+            return ShardcError(
+                f"this needs `{name}`, which is not installed",
+                hint="`shardc-runtime` only runs bundles; install `shardc` in its place",
+            )
         case MemoryError():
             return ShardcError("out of memory")
     err.print("".join(traceback.format_exception(cause)))

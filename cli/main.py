@@ -66,7 +66,8 @@ def print_versions(context: click.Context, _: click.Parameter, wanted: bool) -> 
         return
     from importlib import metadata
 
-    for package in ("shardc", "torch", "iree-base-compiler", "iree-base-runtime"):
+    own = "shardc-runtime" if any(metadata.distributions(name="shardc-runtime")) else "shardc"
+    for package in (own, "torch", "iree-base-compiler", "iree-base-runtime"):
         try:
             click.echo(f"{package} {metadata.version(package)}")
         except metadata.PackageNotFoundError:

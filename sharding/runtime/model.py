@@ -112,7 +112,10 @@ class Model:
         manifest, loaded = self._host.manifest, self._open()
         if not isinstance(loaded, Pipeline):
             raise InputError(f"this {manifest.model.family} model is a decoder", hint="call `generate`")
-        given = check_inputs(manifest, {name: np.asarray(it) for name, it in inputs.items()})
+        arrays = {name: np.asarray(it) for name, it in inputs.items()}
+        if "input_ids" in arrays and any(spec.name == "attention_mask" for spec in manifest.model.inputs):
+            arrays.setdefault("attention_mask", np.ones(arrays["input_ids"].shape, np.int32))
+        given = check_inputs(manifest, arrays)
         return checked_outputs(manifest.model, given, loaded.submit("forward", given).result(), warnings.warn)
 
     def _texts(self, rows: Sequence[Generation]) -> Generator[str, None, None]:

@@ -92,9 +92,11 @@ def test_stop_top_k_and_the_repetition_penalty(bundle):
     asked = [bundle, "--prompt", "Hello", "--max-new-tokens", 30, "--ignore-eos"]
     plain = run_json(*asked)
     (text,) = plain["text"]
-    stop, never = text[9:12], text[2:4] + "é"
-    assert run_json(*asked, "--stop", never, "--stop", stop)["text"] == [text[: text.index(stop)]]
-    assert run_json(*asked, "--stop", never)["text"] == [text]
+    sampled = [*asked, "--temperature", 1, "--seed", 0]
+    (varied,) = run_json(*sampled)["text"]
+    never = [f"--stop={varied[2:4]}é", f"--stop={varied[-2:]}é"]
+    assert run_json(*sampled, *never, f"--stop={varied[9:12]}")["text"] == [varied[:9]]
+    assert run_json(*sampled, *never)["text"] == [varied]
     assert run_json(*asked, "--top-k", 1)["text"] == [text] != run_json(*asked, "--top-k", 50)["text"]
     checkpoint = bundle.parent / "checkpoint"
     ids = transformers.AutoTokenizer.from_pretrained(checkpoint)("Hello", return_tensors="pt").input_ids

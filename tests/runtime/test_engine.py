@@ -2,6 +2,7 @@
 
 from contextlib import closing
 from dataclasses import replace
+from itertools import pairwise
 from types import SimpleNamespace
 
 import numpy as np
@@ -140,8 +141,10 @@ def test_a_long_prompt_holds_up_neither_a_running_row_nor_a_short_prompt():
     recorder.engine.step()
     long, short = request([2] * 2000), request([3] * 20)
     order = [event.request for event in recorder.finish(long, short)]
-    assert order.index(short) < 3 < order.index(long)
-    assert "ppp" not in "".join(call.function[0] for call in recorder.calls)
+    assert order.index(short) < 5 < order.index(long)
+    steps = [place for place, call in enumerate(recorder.calls) if call.function == "decode"]
+    between = [sum(call.count.sum() for call in recorder.calls[a + 1 : b]) for a, b in pairwise(steps)]
+    assert (max(between), sum(between) > 1500) == (CHUNK_TOKENS, True)
 
 
 @pytest.mark.parametrize("together", [False, True])

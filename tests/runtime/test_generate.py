@@ -44,7 +44,7 @@ def crowd(bundle, devices, model):
     """More rows than the batch, in a pool too small for them, with a common start, and some to be scored."""
     host = Host.here(Setup(bundle, devices=devices))
     prompter = host.prompter(cache_tokens=176)
-    prompts = [*PROMPTS, PROMPTS[2], PROMPTS[2] + PROMPTS[1], PROMPTS[1], PROMPTS[3][:70]]
+    prompts = [PROMPTS[2][n:] for n in range(1, 5)] + [*PROMPTS, PROMPTS[2] + PROMPTS[1], PROMPTS[3][:70]]
     options = Options(max_new_tokens=24, ignore_eos=True, as_text=False, logprobs=0)
     rows = prompter.prepare_all(prompts, options)
     scored = prompter.prepare_all(PROMPTS[:3], replace(options, scores_prompt=True))

@@ -118,16 +118,14 @@ def test_stop_strings_seeds_and_penalties(client, model, tokenizer):
         found = client.completions.create(**asked, stream=stream, extra_body={"ignore_eos": True, **extra})
         return ["".join(it.choices[0].text for it in found)] if stream else [it.text for it in found.choices]
 
-    (plain,) = texts()
+    (plain,), (varied,) = texts(), texts(1, seed=0)
     for stream in (False, True):
-        assert texts(stream=stream, stop=[plain[9:12], plain[1:3] + "é"]) == [
-            plain[: plain.index(plain[9:12])]
-        ]
+        assert texts(1, seed=0, stream=stream, stop=[varied[9:12], varied[1:3] + "é"]) == [varied[:9]]
     assert texts(1, 2, seed=-1) == texts(1, 2, seed=-1) != texts(1, 2, seed=2)
     assert len(set(texts(None, 3, seed=1))) == 3
     assert texts(1, top_k=1) == texts(1, top_p=0) == texts(1, min_p=1) == [plain]
     assert texts(logit_bias={tokenizer.convert_tokens_to_ids("z"): 100}) == ["z" * 30]
-    assert texts(frequency_penalty=-2) != [plain] != texts(presence_penalty=-2)
+    assert texts(frequency_penalty=2) != [plain] != texts(presence_penalty=2)
     wanted = continuation(model, tokenizer("Hello").input_ids, 30, repetition_penalty=2.0, eos_token_id=[])
     assert texts(repetition_penalty=2) == [tokenizer.decode(wanted, skip_special_tokens=True)]
 

@@ -55,10 +55,10 @@ def test_the_server_gives_them_in_order(bundle, rows, wanted):
             np.testing.assert_allclose([it.embedding for it in found.data], wanted[:count], atol=1e-4)
             assert found.usage.prompt_tokens == sum(map(len, rows[:count]))
         for options, words in [
-            ({"input": "a" * 257}, "context_length_exceeded"),
+            ({"input": "a" * 257}, "`limits.context` of 256"),
             ({"input": ["a", ""]}, "input 2 has no tokens"),
             ({"input": [101]}, "indexes a table"),
-            ({"input": [2**70]}, "indexes a table"),
+            ({"input": [2**70]}, "must be a text or token ids"),
             ({"input": "a", "dimensions": 8}, "have 48 dimensions"),
         ]:
             with pytest.raises(openai.BadRequestError, match=words):

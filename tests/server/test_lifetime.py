@@ -31,7 +31,7 @@ def test_a_full_server_refuses_and_clients_that_leave_make_room(bundle):
         server.send_signal(signal.SIGTERM)
         eventually(lambda: all(it.status != "LISTEN" for it in server.net_connections("inet")))
         server.send_signal(signal.SIGINT)
-        assert (server.wait(PATIENCE), server.stderr.read()) == (130, "error: interrupted\n")
+        assert (server.wait(PATIENCE), server.stderr.read()) == (-signal.SIGINT, "")
 
 
 def finishes_after_sigterm(client, process):

@@ -21,12 +21,12 @@ class Stopping:
 
     @contextmanager
     def on_signals(self) -> Iterator[None]:
-        """A signal that is not absorbed does what it did before."""
+        """Before there is work, a signal does what it did. A second one kills the process."""
         before = {number: signal.getsignal(number) for number in SIGNALS}
 
         def handle(number: int, _: object) -> None:
             if not self.absorbs(number):
-                signal.signal(number, before[signal.Signals(number)])
+                signal.signal(number, signal.SIG_DFL if self.has_work else before[signal.Signals(number)])
                 signal.raise_signal(number)
 
         with ExitStack() as restore:

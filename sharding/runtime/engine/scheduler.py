@@ -147,12 +147,12 @@ class Engine:
         stepping = [row for row in self.running if not row.prefills]
         ready = sorted((row for row in stepping if row.unsent or row.revisits), key=lambda row: row.turn)
         depth = self._pipeline.depth
-        if prompts and (not ready or self._prompts_first or self._tokens_since_step < CHUNK_TOKENS):
+        if self._chunks % 2:  # so that a short prompt does not wait for all of a long one
+            prompts.sort(key=lambda row: row.unsent)
+        spans = prompt_spans(prompts, chunk_tokens(prompts, depth), self._capacity)
+        self._tokens_since_step += sum(span.stop - span.start for span in spans)
+        if spans and (not ready or self._prompts_first or self._tokens_since_step <= CHUNK_TOKENS):
             self._chunks += 1
-            if self._chunks % 2 == 0:  # so that a short prompt does not wait for all of a long one
-                prompts.sort(key=lambda row: row.unsent)
-            spans = prompt_spans(prompts, chunk_tokens(prompts, depth), self._capacity)
-            self._tokens_since_step += sum(span.stop - span.start for span in spans)
             return spans
         self._tokens_since_step = 0
         # The rows go round in as many groups as the pipeline is deep, so that no stage is idle.

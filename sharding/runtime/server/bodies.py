@@ -11,6 +11,7 @@ from sharding.errors import did_you_mean
 from sharding.runtime.server.failures import Refusal
 
 Count = Annotated[int, Meta(ge=0)]
+TokenId = Annotated[int, Meta(ge=-(2**62), le=2**62)]
 Share = Annotated[float, Meta(ge=0, le=1)]
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
 Likeliest = Annotated[int, Meta(ge=0, le=20)]
@@ -126,6 +127,6 @@ def listed(prompts: Prompts, param: str) -> Sequence[str | list[int]]:
         return prompts
     try:
         rows = prompts if prompts and isinstance(prompts[0], list) else [prompts]
-        return msgspec.convert(rows, list[list[int]])
+        return msgspec.convert(rows, list[list[TokenId]])
     except msgspec.ValidationError:
         raise Refusal(f"`{param}` must be a text or token ids, or a list of either", param) from None
