@@ -8,9 +8,11 @@ import click
 
 from sharding.targets import host_features
 
+from . import rows, serving
 from .measuring import CORES, MeasurementError, execute, say
-from .rows import COMPARISONS
 from .workbench import SHARDC, Workbench
+
+COMPARISONS = rows.COMPARISONS | serving.COMPARISONS
 
 
 @click.command(epilog=f"NAMES: {', '.join(COMPARISONS)}")

@@ -10,7 +10,8 @@ import platformdirs
 from .measuring import CORES, Finished, execute, say
 from .workbench import Speed
 
-LLAMA_CPP = ("llama-cpp-python==0.3.38", "gguf==0.19.0", "ml_dtypes", "safetensors")
+LLAMA_CPP = ("llama-cpp-python==0.3.38",)
+GGUF = ("gguf==0.19.0", "ml_dtypes", "safetensors")
 SHARKTANK = tuple(
     f"{name}==3.9.0"
     for name in ("amdsharktank", "iree-turbine", "wave-lang", "iree-base-compiler", "iree-base-runtime")
@@ -30,6 +31,12 @@ def environment(name: str, *installs: tuple[str, ...]) -> Path:
     return folder / "bin"
 
 
+def as_gguf(checkpoint: Path, folder: Path) -> Path:
+    script, destination = Path(__file__).with_name("to_gguf.py"), folder / "model.gguf"
+    execute(environment("gguf", GGUF) / "python", script, checkpoint, destination)
+    return destination
+
+
 @dataclass(frozen=True)
 class LlamaCpp:
     python: Path
@@ -39,12 +46,10 @@ class LlamaCpp:
 
     @classmethod
     def load(cls, checkpoint: Path, folder: Path) -> "LlamaCpp":
-        peer = cls(environment("llama.cpp", LLAMA_CPP) / "python", folder / "model.gguf")
-        execute(peer.python, cls.SCRIPT, "convert", checkpoint, peer.gguf)
-        return peer
+        return cls(environment("llama.cpp", LLAMA_CPP) / "python", as_gguf(checkpoint, folder))
 
     def generate(self, prompt: list[int], new_tokens: int) -> Speed:
-        done = execute(self.python, self.SCRIPT, "generate", self.gguf, CORES, new_tokens, *prompt)
+        done = execute(self.python, self.SCRIPT, self.gguf, CORES, new_tokens, *prompt)
         return Speed(**json.loads(done.stdout))
 
 

@@ -10,7 +10,6 @@ from pathlib import Path
 import sympy
 import torch
 
-import sharding
 from sharding.frontends.transformers.step import OWN_MODULE
 from sharding.ir.graph import Graph, LayerCall, Node, Size, Value, leaves
 from sharding.ir.site import refusal
@@ -18,7 +17,7 @@ from sharding.trace.ops import look_up, multiply_batches, project
 
 aten = torch.ops.aten
 
-_OWN_FOLDER = Path(sharding.__file__).parent
+_OWN_FOLDER = Path(__file__).parents[2]
 _REARRANGING = {
     aten.view.default,
     aten.permute.default,
