@@ -22,6 +22,6 @@ setup(
     install_requires=[it for it in project["dependencies"] if re.split("[<=>]", it)[0] not in LEFT_OUT],
     packages=layout["packages"],
     package_dir={package: f"../{folder}" for package, folder in layout["package-dir"].items()},
-    package_data=layout["package-data"],
+    package_data={"": layout["package-data"]["*"]},
     entry_points={"console_scripts": [f"{name} = {target}" for name, target in project["scripts"].items()]},
 )
