@@ -2,15 +2,18 @@ import json
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 import transformers
 from safetensors.numpy import load_file, save_file
+from shardc_cli.terminal import inert
 
 from tests.runtime import handmade
-from tests.support.bundles import exported
-from tests.support.checkpoints import reference_logits, write_checkpoint
+from tests.support.bundles import export, exported
+from tests.support.checkpoints import reference_logits, reference_model, write_checkpoint
 from tests.support.cli import SHARDC, shardc
 
 
@@ -24,8 +27,8 @@ def copy(bundle, tmp_path):
     return shutil.copytree(bundle.parent, tmp_path / "copy") / "bundle"
 
 
-def run_json(*args):
-    result = shardc("run", *args, "--json")
+def run_json(*args, stdin=None):
+    result = shardc("run", *args, "--json", stdin=stdin)
     assert result.exit_code == 0, result.output
     return json.loads(result.stdout)
 
@@ -48,6 +51,61 @@ def test_prompts_are_continued_and_streamed_as_text(bundle, chat):
         assert by_ids.stdout == ",".join(map(str, tokens)) + "\n"
 
 
+def test_any_number_of_prompts_of_every_form_come_from_a_file_or_stdin(bundle, tmp_path):
+    turn = [{"role": "user", "content": "hi"}]
+    lines = ["a", {"prompt": "é\u2028"}, [5, 6], {"tokens": [7]}, turn, {"messages": turn}] * 2
+    text = "\r\n".join(json.dumps(line, ensure_ascii=False) for line in lines) + "\r\n\r\n"
+    (tmp_path / "prompts").write_text(text, "utf-8-sig")
+    options = [bundle, "--max-new-tokens", 5, "--ignore-eos"]
+    plain = run_json(*options, "--prompt", "a", "--prompt", "é\u2028")["tokens"]
+    ids = run_json(*options, "--tokens", "5,6", "--tokens", "7")["tokens"]
+    chat = run_json(*options, "--chat", "--prompt", "hi")["tokens"]
+    found = run_json(*options, "--prompts", tmp_path / "prompts")
+    assert found["tokens"] == (plain + ids + chat * 2) * 2
+    assert (
+        shardc("run", *options, "--prompts", "-", stdin=text).stdout
+        == inert("\n\n".join(found["text"])) + "\n"
+    )
+    refused = shardc("run", bundle, "--prompts", "-", stdin='"a"\n{"promt": "b"}')
+    assert (refused.exit_code, "stdin:2" in refused.stderr, "`promt`" in refused.stderr) == (2, True, True)
+
+
+def test_a_system_message_and_an_interactive_conversation_go_through_the_template(bundle):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(bundle.parent / "checkpoint")
+    options, turns, answers = [bundle, "--max-new-tokens", 6], [{"role": "system", "content": "Be brief"}], []
+    for line in ("one", "two"):
+        turns.append({"role": "user", "content": line})
+        ids = tokenizer.apply_chat_template(turns, add_generation_prompt=True)["input_ids"]
+        found = run_json(*options, "--messages", "-", stdin=json.dumps(turns))
+        assert found["tokens"] == run_json(*options, "--tokens", ",".join(map(str, ids)))["tokens"]
+        answers += found["text"]
+        turns.append({"role": "assistant", "content": answers[-1]})
+    options += ["--system", "Be brief"]
+    assert run_json(*options, "--prompt", "one")["text"] == answers[:1]
+    result = shardc("run", *options, "--interactive", stdin=f"one\n\n{'x' * 300}\ntwo\n{'y' * 190}\n")
+    assert result.stdout.startswith(inert("\n".join(answers)) + "\n")
+    assert "the line is left out" in result.stderr
+    assert "its oldest turn is forgotten" in result.stderr
+
+
+def test_stop_top_k_and_the_repetition_penalty(bundle):
+    asked = [bundle, "--prompt", "Hello", "--max-new-tokens", 30, "--ignore-eos"]
+    plain = run_json(*asked)
+    (text,) = plain["text"]
+    sampled = [*asked, "--temperature", 1, "--seed", 0]
+    (varied,) = run_json(*sampled)["text"]
+    never = [f"--stop={varied[2:4]}é", f"--stop={varied[-2:]}é"]
+    assert run_json(*sampled, *never, f"--stop={varied[9:12]}")["text"] == [varied[:9]]
+    assert run_json(*sampled, *never)["text"] == [varied]
+    assert run_json(*asked, "--top-k", 1)["text"] == [text] != run_json(*asked, "--top-k", 50)["text"]
+    checkpoint = bundle.parent / "checkpoint"
+    ids = transformers.AutoTokenizer.from_pretrained(checkpoint)("Hello", return_tensors="pt").input_ids
+    wanted = reference_model(checkpoint).generate(
+        ids, max_new_tokens=30, repetition_penalty=2.0, eos_token_id=[]
+    )
+    assert run_json(*asked, "--repetition-penalty", 2)["tokens"] == wanted[:, 5:].tolist() != plain["tokens"]
+
+
 def test_a_row_ends_at_its_end_token_and_is_padded_in_the_outputs(copy, tmp_path):
     rows = ["--tokens", "5,6,7", "--tokens", "9", "--max-new-tokens", 4]
     first, second = run_json(copy, *rows, "--ignore-eos")["tokens"]
@@ -59,6 +117,62 @@ def test_a_row_ends_at_its_end_token_and_is_padded_in_the_outputs(copy, tmp_path
     assert (outputs["logits"].dtype, outputs["logits"].shape) == (np.float32, (2, 4, 101))
     assert outputs["logits"].any(-1).tolist() == [[True, False, False, False], [True] * 4]
     assert run_json(copy, *rows, "--ignore-eos")["tokens"] == [first, second]
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        lambda plain: {"repetition_penalty": 1.7},
+        lambda plain: {"no_repeat_ngram_size": 1},
+        lambda plain: {"no_repeat_ngram_size": 2},
+        lambda plain: {"suppress_tokens": [plain[2]], "begin_suppress_tokens": [plain[0]]},
+        lambda plain: {"bad_words_ids": [plain[1:3], [plain[5]]]},
+        lambda plain: {"eos_token_id": plain[1], "min_new_tokens": 4},
+        lambda plain: {"eos_token_id": plain[1], "min_length": 7},
+    ],
+)
+def test_the_checkpoints_settings_give_the_tokens_of_transformers_generate(copy, settings):
+    checkpoint, asked = copy.parent / "checkpoint", ["--tokens", "5,6,7", "--max-new-tokens", 40]
+    (plain,) = run_json(copy, *asked, "--ignore-eos")["tokens"]
+    (checkpoint / "generation_config.json").write_text(json.dumps(settings(plain)))
+    wanted = (
+        reference_model(checkpoint).generate(torch.tensor([[5, 6, 7]]), max_new_tokens=40)[0, 3:].tolist()
+    )
+    assert run_json(copy, *asked)["tokens"] == [wanted]
+    assert wanted != plain[: len(wanted)]
+
+
+def test_a_setting_that_is_not_applied_or_makes_no_sense_is_named(copy):
+    path = copy.parent / "checkpoint/generation_config.json"
+    path.write_text('{"num_beams": 4}')
+    assert "warning: `num_beams` in" in shardc("run", copy, "--tokens", "1").stderr
+    path.write_text('{"repetition_penalty": "high"}')
+    result = shardc("run", copy, "--tokens", "1")
+    assert (result.exit_code, "repetition_penalty" in result.stderr) == (2, True)
+
+
+def test_an_overflow_of_float16_is_an_error_that_names_the_way_out(tmp_path):
+    path = write_checkpoint(tmp_path / "bert", "bert", tokenizer=True) / "model.safetensors"
+    large = {
+        key: it * 1e6 if "intermediate.dense.weight" in key else it for key, it in load_file(path).items()
+    }
+    save_file(large, path, {"format": "pt"})
+    assert reference_model(path.parent)(torch.tensor([[5, 6]])).last_hidden_state.isfinite().all()
+    bundle = export(tmp_path, "bert", dtype="float16")
+    result = shardc("run", bundle, "--prompt", "ab", "--outputs", tmp_path / "out")
+    assert (result.exit_code, (tmp_path / "out").exists()) == (3, False)
+    assert "are NaN: activations have likely overflowed `dtype: float16`" in result.stderr
+    assert "hint: export with `dtype: bfloat16` or `dtype: float32`" in result.stderr
+
+
+def test_nan_from_an_own_module_is_handed_over_with_a_warning(tmp_path):
+    release = Path(__file__).parents[1] / "released/1"
+    inputs = load_file(release / "own-inputs.safetensors")
+    name = next(name for name, it in inputs.items() if it.dtype.kind == "f")
+    save_file(inputs | {name: inputs[name] * np.nan}, tmp_path / "in")
+    result = shardc("run", release / "own", "--inputs", tmp_path / "in", "--outputs", tmp_path / "out")
+    assert (result.exit_code, f"are NaN: the input `{name}` is not finite" in result.stderr) == (0, True)
+    assert any(np.isnan(it).any() for it in load_file(tmp_path / "out").values())
 
 
 def test_sampling_follows_its_seed(bundle):
@@ -108,7 +222,16 @@ def test_a_request_past_the_context_is_refused_with_the_limit(bundle):
     [
         ("--tokens 1,101", "token 101 of prompt 1 is outside the vocabulary of 101 tokens"),
         ("--tokens 1 --tokens -1", "token -1 of prompt 2 is outside"),
-        ("--tokens 1 " * 5, "there are 5 prompts, but the bundle's `limits.batch` is 4"),
+        ("--tokens 1 --system a", "--system needs --prompt"),
+        ("--prompt a --stop=", "a stop string cannot be empty"),
+        ("--prompt a --top-k -1", "top-k must be 0 or more"),
+        ("--prompt a --repetition-penalty 0", "the repetition penalty must be above 0"),
+        ("--prompts absent", "absent: no such file"),
+        ("--prompts manifest.json", "manifest.json:1"),
+        ("--prompts device0.vmfb", "is not text"),
+        ("--prompts -", "holds no prompt"),
+        ("--messages manifest.json", "is not a conversation"),
+        ("--interactive --outputs b", "--interactive does not go with"),
         ("--tokens 1;2", "is not a list of token ids"),
         ("--prompt=", "prompt 1 has no tokens"),
         ("--prompt \udcff", "is not valid UTF-8"),
