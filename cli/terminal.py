@@ -1,6 +1,7 @@
 """What every command prints with: data on stdout, talk on stderr."""
 
 import json
+import logging
 import os
 import re
 import sys
@@ -76,6 +77,14 @@ def print_json(document: object) -> None:
 
 def warn(message: str) -> None:
     err.print(Text.assemble(("warning:", "bold yellow"), " ", message))
+
+
+class _Warnings(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        warn(record.getMessage())
+
+
+logging.getLogger("sharding").addHandler(_Warnings(logging.WARNING))
 
 
 @contextmanager

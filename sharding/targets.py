@@ -54,6 +54,8 @@ PRODUCTS = {
 
 # The name of IREE's driver for each kind.
 DRIVERS = {"cpu": "local-task", "cuda": "cuda", "rocm": "hip", "vulkan": "vulkan", "metal": "metal"}
+# SPIR-V addresses a buffer with 32 bits, so on these drivers a tensor has fewer bytes than this.
+LARGEST_TENSOR = {"vulkan": 2**32, "metal": 2**32}
 
 
 @dataclass(frozen=True)

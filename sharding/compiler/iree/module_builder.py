@@ -10,7 +10,9 @@ from threading import Lock
 from typing import TYPE_CHECKING
 
 from sharding.cache import CompileCache
+from sharding.compiler.iree import one_submission
 from sharding.compiler.iree.driver import Compiler
+from sharding.compiler.kernels.gpu import ONE_SUBMISSION
 from sharding.compiler.lower.parameter_names import with_names
 from sharding.errors import ShardcError
 from sharding.files import key_of
@@ -70,15 +72,19 @@ class ModuleBuilder:
         return self._modules[key]
 
     def _make_code(self, source: ModuleText, flags: Sequence[str], label: str, key: str) -> bytes:
+        is_for_gpu = ONE_SUBMISSION in source.text
+        flags = [*FLAGS, *flags, *one_submission.FLAGS * is_for_gpu, f"--compile-to={_PHASE}"]
         try:
-            code = self._compiler.run(source.text.encode(), [*FLAGS, *flags, f"--compile-to={_PHASE}"], label)
+            code = self._compiler.run(source.text.encode(), flags, label)
         except ShardcError as error:
             raise _at_its_site(error, source) from None
+        if is_for_gpu:
+            code = one_submission.in_one_submission(code)
         self._cache.put(key, code)
         return code
 
     def _key(self, digest: str, listing: str | None, flags: Sequence[str]) -> str:
-        return key_of(self._version, digest, listing, [*FLAGS, *flags])
+        return key_of(self._version, one_submission.digest(), digest, listing, [*FLAGS, *flags])
 
 
 def _at_its_site(error: ShardcError, source: ModuleText) -> ShardcError:

@@ -7,7 +7,14 @@ from sharding.bundle.manifest import Manifest, Stage
 from sharding.errors import InputError, ShardcError
 from sharding.runtime.device.compatibility import check_cpu, check_iree
 from sharding.runtime.device.cores import usable_cores
-from sharding.runtime.device.hal import CPU_DRIVERS, Seat, count_devices, explained
+from sharding.runtime.device.hal import (
+    CPU_DRIVERS,
+    NoDriverError,
+    Seat,
+    count_devices,
+    explained,
+    list_devices,
+)
 
 DeviceMap = Mapping[int, str]  # a device's id, to an IREE URI such as cuda://1
 
@@ -78,8 +85,13 @@ def _gpu_seat(id: int, stage: Stage, path: str, turn: int) -> Seat:
     driver = stage.target.driver
     lacking = f"device {id} is compiled for `{stage.target.name}`, but this machine has no {driver} device"
     hint = f"run it on a machine that has one, or export for another target; {_SEE_TARGETS}"
-    with explained(lacking, hint):
-        count = count_devices(driver)
+    try:
+        with explained(lacking, hint):
+            count = count_devices(driver)
+    except NoDriverError as error:
+        raise ShardcError(
+            f"{lacking}: {error.message}", hint=f"{error.hint}; or export for another target"
+        ) from None
     if not count:
         raise ShardcError(lacking, hint=hint)
     if path.isdecimal() and int(path) >= count:
@@ -87,7 +99,14 @@ def _gpu_seat(id: int, stage: Stage, path: str, turn: int) -> Seat:
             f"--device maps device {id} to {driver}://{path}, but the last is {driver}://{count - 1}",
             hint=_SEE_TARGETS,
         )
-    path = path or str(turn % count)
+    if path and not path.isdecimal():  # by the index, two names of one card are seen to be one
+        paths = [device["path"].lower() for device in list_devices(driver)]
+        if path.lower() not in paths:
+            raise InputError(
+                f"--device maps device {id} to {driver}://{path}, which is not here", hint=_SEE_TARGETS
+            )
+        path = str(paths.index(path.lower()))
+    path = str(int(path) if path else turn % count)
     return Seat(driver, f"{driver}://{path}", path)
 
 

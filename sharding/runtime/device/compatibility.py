@@ -1,12 +1,16 @@
 """Whether this machine and this IREE can run a bundle's modules at all."""
 
+import math
 import platform
 import re
+from collections.abc import Sequence
 from importlib import metadata
 
-from sharding.bundle.manifest import Manifest, Target
+import numpy as np
+
+from sharding.bundle.manifest import Device, Manifest, Target
 from sharding.errors import InputError, ShardcError
-from sharding.targets import DRIVERS, host_features
+from sharding.targets import DRIVERS, LARGEST_TENSOR, host_features
 
 _ARCHITECTURES = {"arm64": "aarch64", "amd64": "x86_64"}
 
@@ -41,3 +45,14 @@ def check_cpu(device: int, target: Target) -> None:
         f"device {device} (target `{target.name}`) {fault}",
         hint="export again on this machine with `target: cpu`, or for a CPU that `shardc targets` lists",
     )
+
+
+def check_sizes(device: Device, target: Target, cache_shapes: Sequence[Sequence[int]]) -> None:
+    for cache, shape in zip(device.caches, cache_shapes, strict=True):
+        size = math.prod(shape) * np.dtype(cache.dtype).itemsize
+        if size >= LARGEST_TENSOR.get(target.driver, math.inf):
+            raise InputError(
+                f"`{cache.name}` of device {device.id} would take {size / 2**30:.1f} GiB,"
+                f" but on {target.driver} a tensor must be under {LARGEST_TENSOR[target.driver] >> 30} GiB",
+                hint="ask for fewer or shorter rows, or export with more devices in a stage",
+            )

@@ -2,8 +2,7 @@
 
 from dataclasses import dataclass
 
-import iree.runtime
-
+from sharding.runtime.device.hal import NoDriverError, list_devices
 from sharding.targets import DRIVERS, host_features
 
 
@@ -25,9 +24,6 @@ def find_devices() -> list[FoundDevice]:
 
 def _device_names(driver: str) -> list[str]:
     try:
-        return [device["name"] for device in iree.runtime.get_driver(driver).query_available_devices()]
-    except (
-        RuntimeError,
-        ValueError,
-    ):  # this build of IREE lacks the driver, or the vendor's library is absent
+        return [device["name"] for device in list_devices(driver)]
+    except (NoDriverError, RuntimeError, ValueError):  # also where this build of IREE lacks the driver
         return []

@@ -1,12 +1,13 @@
 """An IREE device, and moving arrays to and from it."""
 
 import math
+import os
 import re
 import threading
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import iree.runtime as iree
@@ -16,21 +17,29 @@ from iree.runtime.dtypes import map_dtype_to_hal_element_type
 from iree.runtime.flags import parse_flags
 
 from sharding.errors import ShardcError
+from sharding.runtime.device.vendors import VENDORS, Context, load
 from sharding.theta.layout import Array, DType
 
 CPU_DRIVERS = ("local-task", "local-sync")
 
 _REASON_LENGTH = 300
+_LEAST_BUFFER = 4096
+_MPI_VARIABLES = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "MPIEXEC_HOSTNAME")
 _ON_DEVICE = int(iree.MemoryType.DEVICE_LOCAL)
-_ON_HOST = iree.MemoryType.HOST_LOCAL | iree.MemoryType.DEVICE_VISIBLE
+# Without HOST_CACHED it would be write-combined, which a CPU reads very slowly.
+_ON_HOST = int(iree.MemoryType.HOST_CACHED) | (iree.MemoryType.HOST_LOCAL | iree.MemoryType.DEVICE_VISIBLE)
 _FOR_DISPATCH = int(iree.BufferUsage.DEFAULT)
 _FOR_HOST_TOO = iree.BufferUsage.DEFAULT | iree.BufferUsage.MAPPING_SCOPED
-_FOR_READBACK = iree.BufferUsage.TRANSFER_TARGET | iree.BufferUsage.MAPPING_SCOPED
+_FOR_STAGING = iree.BufferUsage.TRANSFER | iree.BufferUsage.MAPPING_SCOPED
 
-_flags_lock = threading.Lock()
+_globals_lock = threading.Lock()  # of the flags and variables that IREE reads as it makes drivers and devices
 
 # Drivers live as long as the process, which the bindings would report at exit as pages of leaks.
 disable_leak_checker()
+
+
+class NoDriverError(ShardcError):
+    """The vendor's library is not on this machine."""
 
 
 @dataclass(frozen=True)
@@ -39,7 +48,7 @@ class Seat:
 
     driver: str
     unit: str  # what it computes on; stages on the same unit gain nothing from working at once
-    path: str = ""  # an index among the driver's devices, or whatever else follows `://` in IREE's URI
+    path: str = ""  # a GPU's index among the driver's devices
     threads: int = 1  # of `local-task`
     pool: int = 0  # seats with the same number share those threads
 
@@ -52,45 +61,95 @@ def explained(what: str, hint: str | None = None) -> Iterator[None]:
     except (RuntimeError, ValueError, IndexError) as error:
         status = str(error).partition("\n")[0]
         reason = re.split(r"\S*:\d+: [A-Z_]+; ", status, maxsplit=1)[-1].partition("; while ")[0]
+        if re.search("out.?of.?(device.)?memory", status, re.IGNORECASE):
+            reason, hint = "it is out of memory", "ask for fewer or shorter rows, or export for more devices"
         raise ShardcError(f"{what}: {reason.strip('; ')[:_REASON_LENGTH]}", hint=hint) from None
 
 
 @cache
 def _driver(name: str, threads: int, pool: int) -> Any:
-    with _flags_lock:  # IREE reads this global as it makes a driver
+    if vendor := VENDORS.get(name):
+        if not load(vendor.driver):
+            raise NoDriverError(f"{vendor.driver.names[1]} was not found", hint=vendor.driver_hint)
+        load(vendor.collectives)  # IREE looks for it only now
+    with _globals_lock:
         parse_flags(f"--task_topology_group_count={threads}")
         return create_hal_driver(name)
 
 
-def _open(seat: Seat) -> Any:
-    driver = _driver(seat.driver, seat.threads, seat.pool)
-    if seat.path.isdecimal():
-        return driver.create_device(driver.query_available_devices()[int(seat.path)])
-    return driver.create_device_by_uri(f"{seat.driver}://{seat.path}")
-
-
-# A GPU's buffers do not keep their device alive, and freeing one after it crashes.
-_open_for_good = cache(_open)
+def list_devices(driver: str) -> list[dict[str, Any]]:
+    """Each has a `name`, and a `path` that is the same in every process, whichever cards that one sees."""
+    return list(_driver(driver, 1, 0).query_available_devices())
 
 
 def count_devices(driver: str) -> int:
-    return len(_driver(driver, 1, 0).query_available_devices())
+    return len(list_devices(driver))
+
+
+@contextmanager
+def _without_mpi() -> Iterator[None]:
+    """Where a job's launcher has set these, IREE would load MPI for every device that it makes."""
+    with _globals_lock:
+        hidden = {name: os.environ.pop(name) for name in _MPI_VARIABLES if name in os.environ}
+        try:
+            yield
+        finally:
+            os.environ.update(hidden)
+
+
+def _open_cpu(seat: Seat) -> Any:
+    driver = _driver(seat.driver, seat.threads, seat.pool)
+    with _without_mpi():
+        return driver.create_default_device()
+
+
+# A GPU's buffers do not keep their device alive, and freeing one after it crashes.
+@cache
+def _open_for_good(driver: str, index: int) -> tuple[Any, Callable[[], AbstractContextManager[None]]]:
+    found = list_devices(driver)[index]
+    current = Context(VENDORS[driver], index).current if driver in VENDORS else nullcontext
+    with current(), _without_mpi():
+        return _driver(driver, 1, 0).create_device(found), current
 
 
 @cache
-def _element_type(dtype: DType) -> int:
+def element_type(dtype: DType) -> int:
     return int(map_dtype_to_hal_element_type(dtype))
 
 
+class Growing:
+    """A buffer that is kept, as allocating and freeing make a card wait."""
+
+    def __init__(self, allocate: Callable[[int], Any]) -> None:
+        self._allocate, self._size, self._buffer = allocate, 0, None
+
+    def of(self, size: int) -> Any:
+        if self._buffer is None or size > self._size:
+            self._size = max(_LEAST_BUFFER, size + size // 4)
+            self._buffer = self._allocate(self._size)
+        return self._buffer
+
+
 class Hardware:
-    """Only a CPU's buffers are mapped; any other device's are reached by copies on its queue."""
+    """Only a CPU's buffers are mapped; any other device's are reached by copies on its queue.
+
+    A card's buffers are made, used and freed only within `current()`.
+    """
 
     def __init__(self, seat: Seat) -> None:
-        self.device = _open(seat) if seat.driver in CPU_DRIVERS else _open_for_good(seat)
-        self.is_cpu = seat.driver in CPU_DRIVERS
+        self.driver, self.is_cpu = seat.driver, seat.driver in CPU_DRIVERS
+        self.current: Callable[[], AbstractContextManager[None]] = nullcontext
+        if self.is_cpu:
+            self.device, self.card = _open_cpu(seat), ""
+        else:
+            self.device, self.current = _open_for_good(seat.driver, int(seat.path or 0))
+            self.card = list_devices(seat.driver)[int(seat.path or 0)]["path"]
         self._allocator = self.device.allocator
+        self.on_device = partial(self._allocator.allocate_buffer, _ON_DEVICE, _FOR_DISPATCH)
+        self.on_host = partial(self._allocator.allocate_buffer, _ON_HOST, _FOR_STAGING)
+        self._staging = Growing(self.on_host)
 
-    def upload(self, array: Array, element_type: int | None = None) -> Any:
+    def upload(self, array: Array, element: int | None = None) -> Any:
         """A new buffer view with the array's content."""
         if self.is_cpu:
             buffer = self._allocator.allocate_buffer(_ON_DEVICE, _FOR_HOST_TOO, array.nbytes)
@@ -98,13 +157,13 @@ class Hardware:
         else:
             data = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
             buffer = self._allocator.allocate_buffer_copy(_ON_DEVICE, _FOR_DISPATCH, self.device, data)
-        return iree.HalBufferView(buffer, array.shape, element_type or _element_type(array.dtype))
+        return iree.HalBufferView(buffer, array.shape, element or element_type(array.dtype))
 
     def peek(self, view: Any, dtype: DType) -> Array:
-        """A buffer view's content. On a CPU it is the buffer itself, which the module may write again."""
+        """A buffer view's content, in memory that the module or the next `peek` may write again."""
         if self.is_cpu:
             return np.ndarray(view.shape, dtype, view.map())
-        staging = self._allocator.allocate_buffer(_ON_HOST, _FOR_READBACK, view.get_buffer().byte_length())
+        staging = self._staging.of(view.get_buffer().byte_length())
         done = self.device.create_semaphore(0)
         self.device.queue_copy(view.get_buffer(), staging, [], [(done, 1)])
         done.wait(1)
@@ -112,10 +171,10 @@ class Hardware:
 
     def zeros(self, shape: Sequence[int], dtype: DType) -> Any:
         size = math.prod(shape) * dtype.itemsize
-        buffer = self._allocator.allocate_buffer(_ON_DEVICE, _FOR_DISPATCH, size)
+        buffer = self.on_device(size)
         commands = iree.HalCommandBuffer(self.device)
         commands.fill(buffer, bytes(math.gcd(size, 4)), end=True)
         done = self.device.create_semaphore(0)
         self.device.queue_execute(commands, [], [(done, 1)])
         done.wait(1)
-        return iree.HalBufferView(buffer, shape, _element_type(dtype))
+        return iree.HalBufferView(buffer, shape, element_type(dtype))

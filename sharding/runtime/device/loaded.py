@@ -1,6 +1,9 @@
 """One device's module, loaded with its parameters and its state."""
 
-from collections.abc import Mapping
+import sys
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any
 
 import iree.runtime as iree
 import numpy as np
@@ -9,11 +12,14 @@ from sharding.bundle import Bundle
 from sharding.bundle.manifest import FUNCTIONS, Device, Stage
 from sharding.errors import ShardcError
 from sharding.ir.paging import Room
+from sharding.runtime.device import nccl
 from sharding.runtime.device.collectives import Collectives, Exchange
+from sharding.runtime.device.compatibility import check_sizes
 from sharding.runtime.device.hal import Hardware, Seat, explained
 from sharding.runtime.device.parameters import archive_index, checkpoint_index
+from sharding.runtime.device.steps import Steps
 from sharding.theta import Theta
-from sharding.theta.layout import Array
+from sharding.theta.layout import Array, DType
 
 Values = Mapping[str, Array]
 
@@ -29,9 +35,13 @@ class LoadedDevice:
         room: Room,
         exchange: Exchange,
     ) -> None:
-        self._stage, self._id = stage, device.id
-        with explained(f"cannot load device {device.id} (target `{stage.target.name}`) on {seat.driver}"):
+        self._stage, self._id, self._exchange = stage, device.id, exchange
+        failing = f"cannot load device {device.id} (target `{stage.target.name}`) on {seat.driver}"
+        with explained(failing):
             self._hardware = hardware = Hardware(seat)
+        with explained(failing), hardware.current():
+            shapes = [(getattr(room, str(it.shape[0])), *map(int, it.shape[1:])) for it in device.caches]
+            check_sizes(device, stage.target, shapes)
             self._collectives = Collectives(hardware, exchange)
             if theta is None:
                 index = archive_index(bundle, device, on_cpu=hardware.is_cpu)
@@ -44,38 +54,79 @@ class LoadedDevice:
                 iree.create_io_parameters_module(instance, index.create_provider("model")),
                 self._collectives.module(),
             ]
-            self._context = iree.VmContext(instance, [*imports, module])
+            functions = {name: module.lookup_function(name) for name in module.function_names}
+            context = iree.VmContext(instance, [*imports, module])
+            self._invoke = partial(_invoke, context, functions, self._collectives)
             self._states = [
-                hardware.zeros(
-                    (getattr(room, str(cache.shape[0])), *map(int, cache.shape[1:])), np.dtype(cache.dtype)
-                )
-                for cache in device.caches
+                hardware.zeros(shape, np.dtype(cache.dtype))
+                for shape, cache in zip(shapes, device.caches, strict=True)
             ]
-        self._functions = {
-            name: module.lookup_function(name) for name in FUNCTIONS[bundle.manifest.model.kind]
-        }
+        self._steps = None
+        if "step_begin" in functions:
+            self._steps = Steps(hardware, self._invoke, len(stage.arguments), self._states)
         # Set last, so freed last: a worker that let go of numpy's memory would need the interpreter's lock.
         self._parameters = index
         index.check_unchanged()
-        for name, function in self._functions.items():
-            if function is None:
+        for name in FUNCTIONS[bundle.manifest.model.kind]:
+            if name not in functions:
                 raise ShardcError(f"the module of device {device.id} has no function `{name}`")
+
+    def __del__(self) -> None:
+        if hasattr(self, "_hardware") and not sys.is_finalizing():
+            with self._hardware.current():
+                for name in list(vars(self)):
+                    delattr(self, name)
+
+    def connect(self, *, on_threads: bool = False) -> bool:
+        """Whether the collectives now stay on the cards. All of a stage's ranks call this at once."""
+        ids = [device.id for device in self._stage.devices]
+        if not self._stage.imports:
+            return False
+        with self._hardware.current():
+            invoke = self._invoke if self._steps else None
+            is_connected = nccl.connect(self._hardware, invoke, self._exchange, ids.index(self._id))
+        if is_connected and on_threads and self._steps:
+            # No card starts until all have recorded the step. Else one would wait for ever for a rank that
+            # failed, or that is allocating, which within one process may in turn wait for every card.
+            self._steps.before_submitting = partial(self._exchange, np.empty(0), np.stack)
+        return is_connected
+
+    def disconnect(self) -> None:
+        """All ranks call this at once too, as NCCL waits for the others."""
+        if self._steps:
+            with self._hardware.current():
+                self._invoke("step_disconnect")
 
     def call(self, function: str, values: Values, *, read: bool = True) -> dict[str, Array]:
         """The stage's results. All ranks have the same, so only one needs to `read` them."""
-        stage, hardware = self._stage, self._hardware
-        with explained(f"device {self._id} failed in `{function}`"):
-            arguments = iree.VmVariantList(len(stage.arguments) + len(self._states))
-            for view in (*(hardware.upload(values[spec.name]) for spec in stage.arguments), *self._states):
-                arguments.push_ref(view)
-            results = iree.VmVariantList(len(stage.results))
-            try:
-                self._context.invoke(self._functions[function], arguments, results)
-            except Exception as error:
-                raise self._collectives.failure or error from None
-            return {
-                spec.name: hardware.peek(
-                    results.get_as_object(i, iree.HalBufferView), np.dtype(spec.dtype)
-                ).copy()
-                for i, spec in enumerate(stage.results if read else ())
-            }
+        hardware, specs = self._hardware, self._stage.results if read else ()
+        arrays, dtypes = (
+            [values[it.name] for it in self._stage.arguments],
+            [np.dtype(it.dtype) for it in specs],
+        )
+        with explained(f"device {self._id} failed in `{function}`"), hardware.current():
+            if self._steps:
+                results = self._steps.call(function, arrays, dtypes)
+            else:
+                results = self._call_plainly(function, arrays, dtypes)
+        return {spec.name: result for spec, result in zip(specs, results, strict=True)}
+
+    def _call_plainly(self, function: str, arrays: Sequence[Array], dtypes: Sequence[DType]) -> list[Array]:
+        views = self._invoke(function, *map(self._hardware.upload, arrays), *self._states)
+        return [
+            self._hardware.peek(views.get_as_object(at, iree.HalBufferView), dtype).copy()
+            for at, dtype in enumerate(dtypes)
+        ]
+
+
+def _invoke(
+    context: Any, functions: Mapping[str, Any], collectives: Collectives, name: str, *given: Any
+) -> Any:
+    arguments, results = iree.VmVariantList(len(given)), iree.VmVariantList(1)
+    for argument in given:
+        (arguments.push_int if isinstance(argument, int) else arguments.push_ref)(argument)
+    try:
+        context.invoke(functions[name], arguments, results)
+    except Exception as error:
+        raise collectives.failure or error from None
+    return results

@@ -1,13 +1,15 @@
 """A stage in this process: its ranks, each on a thread."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import wait
 from contextlib import ExitStack, closing, contextmanager
 from functools import partial
+from typing import TypeVar
 
 from sharding.bundle import Bundle
 from sharding.bundle.weights import fetch_for
 from sharding.ir.paging import Room
+from sharding.runtime.device import nccl
 from sharding.runtime.device.assignment import DeviceMap, find_seat
 from sharding.runtime.device.collectives import Abandoned, Meeting
 from sharding.runtime.device.loaded import LoadedDevice, Values
@@ -15,19 +17,36 @@ from sharding.runtime.device.worker import Worker
 from sharding.theta import Theta
 from sharding.theta.layout import Array
 
+T = TypeVar("T")
+
 
 class LoadedStage:
     def __init__(self, ranks: Sequence[LoadedDevice], meeting: Meeting, workers: Sequence[Worker]) -> None:
         self._ranks, self._meeting, self._workers = ranks, meeting, workers
+        self._cards: Sequence[str] = ()
 
     def call(self, function: str, values: Values) -> dict[str, Array]:
         """The stage's results by name. `values` has its arguments, which the modules trust to be in range."""
+        with nccl.in_turn(self._cards):
+            return self._on_all(lambda rank: rank.call(function, values, read=rank is self._ranks[0]))
+
+    @contextmanager
+    def connected(self, cards: Sequence[str]) -> Iterator[None]:
+        """Meanwhile the collectives stay on these cards, if they can."""
+        self._cards = cards if self._on_all(partial(LoadedDevice.connect, on_threads=True)) else ()
+        try:
+            yield
+        finally:
+            if self._cards:
+                self._on_all(LoadedDevice.disconnect)
+
+    def _on_all(self, job: Callable[[LoadedDevice], T]) -> T:
+        """What it gives on rank 0."""
         others = [
-            worker.submit(partial(self._call, rank, function, values))
-            for rank, worker in enumerate(self._workers, start=1)
+            worker.submit(partial(self._on, rank, job)) for rank, worker in enumerate(self._workers, start=1)
         ]
         try:
-            results = self._call(0, function, values)
+            results = self._on(0, job)
         except Abandoned:
             wait(others)
             causes = (future.exception() for future in others)
@@ -36,9 +55,9 @@ class LoadedStage:
             future.result()
         return results
 
-    def _call(self, rank: int, function: str, values: Values) -> dict[str, Array]:
+    def _on(self, rank: int, job: Callable[[LoadedDevice], T]) -> T:
         try:
-            return self._ranks[rank].call(function, values, read=rank == 0)
+            return job(self._ranks[rank])
         except BaseException:
             self._meeting.abandon()
             raise
@@ -63,4 +82,6 @@ def load_stage(
             )
         workers = [stack.enter_context(closing(Worker(f"device {it.id}"))) for it in stage.devices[1:]]
         stack.callback(meeting.abandon)
-        yield LoadedStage(ranks, meeting, workers)
+        loaded = LoadedStage(ranks, meeting, workers)
+        stack.enter_context(loaded.connected([seat.unit for seat in seats]))
+        yield loaded

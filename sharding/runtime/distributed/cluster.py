@@ -136,6 +136,7 @@ class _Member:
         rank = LoadedDevice(
             self._bundle, stage, device, self._theta, self._seat, room, self._own_stage.exchange
         )
+        rank.connect()
         self._calls.barrier()
         self._watch.all_loaded()
         return rank
@@ -167,3 +168,4 @@ class _Member:
         for process in after:
             self._calls.send(process, _END)
         self._results.barrier()
+        rank.disconnect()

@@ -54,7 +54,9 @@ def _bytes(array: Array) -> Array:
 def joined(world: World) -> Iterator[None]:
     torch.set_num_threads(1)
     try:
-        distributed.init_process_group("gloo", timeout=timedelta(seconds=JOIN_SECONDS))
+        distributed.init_process_group(
+            "gloo", timeout=timedelta(seconds=JOIN_SECONDS), rank=world.process, world_size=world.size
+        )
     except (RuntimeError, ValueError) as error:
         raise ShardcError(
             f"process {world.process} could not join the other {world.size - 1}: {_reason(error)}",

@@ -7,6 +7,7 @@ from sharding.bundle.manifest import Manifest
 from sharding.errors import InputError
 
 _VARIABLES = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "MASTER_ADDR", "MASTER_PORT")
+_SRUNS = ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID", *_VARIABLES[3:])
 LEADER = 0  # the process that reads the request, prints and writes
 
 
@@ -28,10 +29,11 @@ class World:
 
 
 def current_world() -> World | None:
-    """None unless torchrun, or something that sets its variables, started this process."""
-    if not all(os.environ.get(name) for name in _VARIABLES):
+    """None unless torchrun or srun, or something that sets their variables, started this process."""
+    names = next((it for it in (_VARIABLES, _SRUNS) if all(map(os.environ.get, it))), None)
+    if names is None:
         return None
-    process, size, local = (_number(name) for name in _VARIABLES[:3])
+    process, size, local = map(_number, names[:3])
     if not local <= process < size:
         raise InputError(f"RANK {process} does not fit LOCAL_RANK {local} and WORLD_SIZE {size}")
     local_size = _number("LOCAL_WORLD_SIZE") if os.environ.get("LOCAL_WORLD_SIZE") else 0

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 
 from sharding.compiler.kernels.executable import Executables, Kernel, blocks
 from sharding.compiler.kernels.formula import Formula, Place, Reader
+from sharding.compiler.kernels.gpu import ONE_SUBMISSION
 from sharding.compiler.kernels.interface import Attending, Rows, Task, multiply_with_linalg
 from sharding.compiler.kernels.weight_parts import WeightParts
 from sharding.compiler.mlir import Register, Size, Tensor, static
@@ -28,7 +29,7 @@ class GpuKernels:
         self._executables = Executables(attributes=_AS_WRITTEN)
 
     def definitions(self) -> str:
-        return self._executables.text()
+        return ONE_SUBMISSION + self._executables.text()
 
     def evaluate(self, formula: Formula, result: Tensor) -> Tensor:
         kernel = _new_kernel(result)

@@ -1,0 +1,12 @@
+// What the stand-in for NCCL asks of the stand-in for the driver.
+#include <stddef.h>
+
+// Appends "process card text" to the file that STAND_IN_LOG names.
+void note(const char *format, ...) __attribute__((format(printf, 1, 2)));
+#define RULE(holds, error, ...) \
+  do { if (!(holds)) { note("BROKEN " __VA_ARGS__); return error; } } while (0)
+
+// Cards are numbered as in the machine, whichever of them are visible. -1 is none.
+int current_card(void);
+int card_of_stream(void *stream);
+int can_reach(int card, const void *address, size_t size);
