@@ -68,7 +68,7 @@ class StageMlir:
 
 def _kernels_for(machine: Machine) -> Kernels:
     if machine.is_cpu:
-        return CpuKernels(VectorUnit(machine.lanes, machine.registers))
+        return CpuKernels(VectorUnit(machine.lanes, machine.registers, machine.record.features))
     return GpuKernels(has_tuned_products=machine.record.driver in ("cuda", "hip"))
 
 

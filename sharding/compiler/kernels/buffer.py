@@ -63,6 +63,11 @@ class Buffer:
             self.code.value(f"vector.load {self._at(indices)} : {self.type}, {type}", type), self.element
         )
 
+    def words(self, indices: Sequence[Size], lanes: int) -> Register:
+        """The bytes from these indices on, as so many int32."""
+        type = f"vector<{lanes * 32 // int(self.stored[1:])}x{self.stored}>"
+        return self.code.value(f"vector.load {self._at(indices)} : {self.type}, {type}", type).viewed("i32")
+
     def prefetch(self, indices: Sequence[Size]) -> None:
         self.code.line(f"memref.prefetch {self._at(indices)}, read, locality<3>, data : {self.type}")
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Protocol, cast
 
 from sharding.compiler.kernels.buffer import Buffer
+from sharding.compiler.kernels.formula import spread
 from sharding.compiler.mlir import Register, Size, Tensor
 from sharding.theta import Quantization
 from sharding.theta.formats import COLUMNS, ROWS, Part
@@ -26,6 +27,7 @@ class Run:
     indices: tuple[Register, ...]  # of the first
     lanes: int = 0  # 0 is one scalar
     aligned: int = 1  # the first one's index along the axis is a multiple of this
+    every: int = 1  # it takes only one of each so many, which must share their numbers
 
 
 @dataclass(frozen=True)
@@ -68,7 +70,7 @@ class WeightParts:
     def read(self, run: Run, parts: Mapping[str, Readable]) -> Register:
         """Floats come as float32. A vector is read from buffers only."""
         run = self.stored(run)
-        values = self.numbers("values", run, parts)
+        values = spread(self.numbers("values", run, parts), run.lanes)
         if self.quantization is None:
             return values
         if not values.is_float:
@@ -81,7 +83,14 @@ class WeightParts:
             return run
         (stride, first), (number, row, column) = self.window, run.indices
         aligned = math.gcd(run.aligned, stride, first) if self.axis == ROWS else run.aligned
-        return Run((number * stride + row + first, column), run.lanes, aligned)
+        return replace(run, indices=(number * stride + row + first, column), aligned=aligned)
+
+    def address(self, run: Run) -> tuple[Register, ...]:
+        """Of the stored element that holds its first value."""
+        part, (*leading, row, column) = self.part("values"), self.stored(run).indices
+        place = [row, column]
+        place[part.along] //= part.per_word
+        return (*leading, *(place[::-1] if part.transposed else place))
 
     def zero_point(self, run: Run, parts: Mapping[str, Readable]) -> Register | int:
         assert self.quantization
@@ -105,17 +114,18 @@ class WeightParts:
         steps = self.quantization.steps(role) if self.quantization else (1, 1)
         by_table = role in ("scale", "zero_point") and "groups" in parts
         step = 1 if by_table and axis == COLUMNS else steps[axis]
-        # So many neighbours share one number, and so many share one word.
-        sharing = math.gcd(step, run.lanes, run.aligned) if step else run.lanes
-        together = part.per_word if part.along == axis else 1
-        is_vector = sharing < run.lanes
+        # So many neighbours share one number, and so many numbers share one word.
+        span = run.lanes * run.every
+        sharing = math.gcd(step, span, run.aligned) if step else span
+        count, together = span // sharing if span else 1, part.per_word if part.along == axis else 1
         lies_along = part.transposed == (axis == ROWS) and not (by_table and axis == COLUMNS)
-        if is_vector and not (
-            step == 1 and lies_along and run.lanes % together == run.aligned % together == 0
+        by_lane = [lane * run.every // sharing for lane in range(run.lanes)]
+        if count > 1 and not (
+            sharing == step and lies_along and count % together == run.aligned % (together * step) == 0
         ):
-            each = [self.numbers(role, self._moved(run, it), parts) for it in range(0, run.lanes, sharing)]
+            each = [self.numbers(role, self._moved(run, it), parts) for it in range(0, span, sharing)]
             gathered = row.code.vector(each)
-            return gathered.shuffle(gathered, [lane // sharing for lane in range(run.lanes)])
+            return gathered.shuffle(gathered, by_lane)
         place = [
             index // step if step else index.like(0) for index, step in zip((row, column), steps, strict=True)
         ]
@@ -125,19 +135,20 @@ class WeightParts:
             place[COLUMNS] = group.max(0).min(self.quantization.groups - 1).to_index()
         inside, place[part.along] = place[part.along] % part.per_word, place[part.along] // part.per_word
         at = (*leading, *(place[::-1] if part.transposed else place))
-        words = cast(Buffer, parts[role]).vector(at, run.lanes // together) if is_vector else parts[role][at]
-        if not part.bits:
-            return decoded(words, part) if self.quantization or words.is_float else words
-        words = words.cast("extui", "i32")
-        words = words + part.lacks if part.lacks else words
-        if is_vector and together > 1:
-            words = words.shuffle(words, [lane // together for lane in range(run.lanes)])
-            shifts = row.code.constant(
-                [it * part.bits for it in part.fields] * (run.lanes // together), words.type
-            )
-        else:
-            shifts = _shift_of(inside.cast("index_cast", "i32"), part)
-        return decoded((words >> shifts) & ((1 << part.bits) - 1), part)
+        words = cast(Buffer, parts[role]).vector(at, count // together) if count > 1 else parts[role][at]
+        if part.bits:
+            words = words.cast("extui", "i32")
+            words = words + part.lacks if part.lacks else words
+            if count > 1 and together > 1:
+                words = words.shuffle(words, [lane // together for lane in range(count)])
+                shifts = row.code.constant(
+                    [it * part.bits for it in part.fields] * (count // together), words.type
+                )
+            else:
+                shifts = _shift_of(inside.cast("index_cast", "i32"), part)
+            words = (words >> shifts) & ((1 << part.bits) - 1)
+        numbers = decoded(words, part) if self.quantization or words.is_float else words
+        return numbers.shuffle(numbers, by_lane) if 1 < count < run.lanes else numbers
 
     def _moved(self, run: Run, lanes: int) -> Run:
         indices = list(run.indices)

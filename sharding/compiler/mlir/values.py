@@ -143,6 +143,14 @@ class Register:
         result = self.typed(element)
         return self.code.value(f"arith.{operation} {self.name} : {self.type} to {result}", result)
 
+    def viewed(self, element: str) -> Register:
+        """The same bits, as a vector of another type."""
+        if element == self.element:
+            return self
+        own, new = (int(it.lstrip("bfi")) for it in (self.element, element))
+        result = f"vector<{self.lanes * own // new}x{element}>"
+        return self.code.value(f"vector.bitcast {self.name} : {self.type} to {result}", result)
+
     def to_index(self) -> Register:
         return self.cast("index_cast", "index")
 

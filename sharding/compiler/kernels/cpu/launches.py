@@ -1,9 +1,13 @@
 """The CPU's kernels, and the grids of workgroups that they run on."""
 
+import math
 from collections.abc import Sequence
 
+from sharding.compiler.kernels.cpu.activations import Activations, lay_out
 from sharding.compiler.kernels.cpu.attention import Attention, queries_per_tile
-from sharding.compiler.kernels.cpu.products import Product, block_size, panel_width
+from sharding.compiler.kernels.cpu.codings import Words, choose_coding
+from sharding.compiler.kernels.cpu.panels import panel_width
+from sharding.compiler.kernels.cpu.products import Product
 from sharding.compiler.kernels.cpu.vectors import VectorUnit
 from sharding.compiler.kernels.executable import Executables, Kernel, blocks
 from sharding.compiler.kernels.formula import Formula, Place, Reader
@@ -13,6 +17,8 @@ from sharding.compiler.mlir import Register, Size, Tensor, static
 from sharding.ir.paging import PAGE_SIZE
 
 ROWS_PER_WORKGROUP = 264  # a multiple of every tile's height
+WORKGROUPS = 16  # that a product aims at
+MIN_OUTPUTS_PER_WORKGROUP, OUTPUTS_PER_WORKGROUP = 32, 256
 CHOICES_PER_SCAN = 1024
 ELEMENTS_PER_WORKGROUP = 16384
 TYPICAL_ROW = 256  # of a dynamic length
@@ -54,33 +60,22 @@ class CpuKernels:
         return self._executables.launch_many(task.label, kernel, grid, task.results, task.updated)
 
     def project(self, x: Tensor, weight: WeightParts) -> Tensor:
-        kernel, caller = Kernel(), x.code
-        outputs = weight.outputs
-        result = caller.fresh_tensor((x.shape[0], outputs), "f32")
-        if (
-            weight.quantization is None
-            and not weight.transposed
-            and static(outputs) >= panel_width(self._unit)
-        ):
-            # With the number of outputs as an argument, all weights of one row length share a kernel.
-            kernel.buffer(weight.parts["values"], (caller.index(outputs), weight.shape[1]))
-            kernel.buffer(result, (x.shape[0], caller.index(outputs)))
-        product = self._product(kernel, weight, (), x, result)
+        kernel = Kernel()
+        product, results, workgroups = self._product(kernel, weight, (), x, x.shape[0])
         first = kernel.workgroup(1) * ROWS_PER_WORKGROUP
         count = (kernel.code.index(kernel.size(x.shape[0])) - first).min(ROWS_PER_WORKGROUP)
         product.multiply(count, lambda at: (first + at,) * 2)
-        grid = (self._workgroups(outputs, weight), blocks(x.shape[0], ROWS_PER_WORKGROUP))
-        return self._executables.launch("project", kernel, grid, result)
+        grid = (workgroups, blocks(x.shape[0], ROWS_PER_WORKGROUP))
+        return self._executables.launch_many("project", kernel, grid, results, None)[0]
 
     def multiply_batches(self, left: Tensor, right: Tensor) -> Tensor:
         return multiply_with_linalg(left, right)
 
     def project_by_expert(self, x: Tensor, chosen: Tensor, weight: WeightParts, shared_by: int) -> Tensor:
         """A workgroup gathers the rows that chose its expert, so an expert that none chose is never read."""
-        kernel, experts, outputs = Kernel(), weight.shape[0], weight.outputs
+        kernel = Kernel()
         code, expert, choices = kernel.code, kernel.workgroup(1), kernel.buffer(chosen)
-        result = x.code.fresh_tensor((chosen.shape[0], outputs), "f32")
-        product = self._product(kernel, weight, (expert,), x, result)
+        product, results, workgroups = self._product(kernel, weight, (expert,), x, chosen.shape[0])
         own = kernel.scratch([CHOICES_PER_SCAN], "i32")
 
         def note(choice: Register, found: list[Register]) -> list[Register]:
@@ -91,22 +86,37 @@ class CpuKernels:
             last = (first + CHOICES_PER_SCAN).min(choices.shape[0])
             (count,) = code.loop(first, last, 1, note, [code.index(0)])
             product.multiply(count, lambda at: (own[at,].to_index() // shared_by, own[at,].to_index()))
-        return self._executables.launch(
-            "experts", kernel, (self._workgroups(outputs, weight), experts), result
-        )
+        return self._executables.launch_many("experts", kernel, (workgroups, weight.shape[0]), results, None)[
+            0
+        ]
 
     def _product(
-        self, kernel: Kernel, weight: WeightParts, expert: tuple[Register, ...], x: Tensor, result: Tensor
-    ) -> Product:
-        block, target = block_size(weight, self._unit), kernel.buffer(result)
-        first, outputs = kernel.workgroup(0) * block, kernel.code.index(target.shape[1])
+        self, kernel: Kernel, weight: WeightParts, expert: tuple[Register, ...], x: Tensor, rows: Size
+    ) -> tuple[Product, list[Tensor], int]:
+        """With its results, and how many workgroups share the outputs."""
+        caller, outputs, width = x.code, static(weight.outputs), panel_width(self._unit)
+        coding = choose_coding(self._unit, weight, x.element)
+        laid_out = Activations(coding, list(map(kernel.buffer, lay_out(self, coding, x))))
+        # With the number of outputs as an argument, all weights of one format and row length share a kernel.
+        sized = caller.index if outputs >= width else int
+        parts = {}
+        for role, part in weight.parts.items():
+            along = -1 if weight.transposed != weight.part(role).transposed else -2
+            shape = list(part.shape)
+            shape[along] = sized(static(shape[along])) if weight.window is None else shape[along]
+            parts[role] = kernel.buffer(part, shape)
+        results = [caller.fresh_tensor((rows, size), "f32") for size in (outputs, outputs + width * 3 // 2)]
+        target, partial = (kernel.buffer(it, (rows, sized(static(it.shape[1])))) for it in results)
+        share = min(
+            OUTPUTS_PER_WORKGROUP, max(outputs // WORKGROUPS // width * width, MIN_OUTPUTS_PER_WORKGROUP)
+        )
+        block = kernel.code.index(kernel.size(caller.index(share)))
+        first, end = kernel.workgroup(0) * block, kernel.code.index(target.shape[1])
         # The last workgroup takes the rest too, so that no two ever write the same output.
-        last = outputs.where((first + 2 * block).compare("ugt", outputs), first + block)
-        parts = {role: kernel.buffer(part) for role, part in weight.parts.items()}
-        return Product(kernel, self._unit, weight, parts, expert, kernel.buffer(x), target, first, last)
-
-    def _workgroups(self, outputs: Size, weight: WeightParts) -> int:
-        return max(1, static(outputs) // block_size(weight, self._unit))
+        last = end.where((first + block * 2).compare("ugt", end), first + block)
+        words = Words(coding, weight, parts, expert, math.gcd(outputs, self.lanes))
+        product = Product(kernel, words, laid_out, target, partial, min(outputs, width), first, last)
+        return product, results, max(1, outputs // share)
 
     def write_cache(self, cache: Tensor, planes: Sequence[Tensor], rows: Rows) -> Tensor:
         kernel, (batch, length, heads, head_dim) = Kernel(), planes[0].shape

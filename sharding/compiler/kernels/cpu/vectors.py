@@ -12,6 +12,7 @@ from sharding.compiler.mlir import Register
 class VectorUnit:
     lanes: int  # of float32
     registers: int
+    features: tuple[str, ...] = ()
 
 
 def add_products(

@@ -1,0 +1,107 @@
+"""x as a product wants it: in the order of its coding's steps, a chunk of all rows after another.
+
+Rows of a plain matrix lie a power of two apart, and would evict one another from every cache. For an integer
+dot, each block of x is also rounded to 16 bits, under a scale of its own.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from sharding.compiler.kernels.buffer import Buffer
+from sharding.compiler.kernels.cpu.codings import Coding
+from sharding.compiler.kernels.cpu.vectors import transposed
+from sharding.compiler.kernels.executable import Kernel
+from sharding.compiler.kernels.interface import Kernels, Task
+from sharding.compiler.mlir import Register, Size, Tensor
+
+_LARGEST = 127 * 256 + 127  # so that both of its planes are signed bytes
+_TINY = 1e-30
+_ROUNDING = 1.5 * 2**23  # adding it leaves the nearest whole number in a float's low bits
+
+
+def _words_per_block(coding: Coding) -> int:
+    return coding.lanes * coding.steps * coding.dot.planes * (1 + coding.by_matrices)
+
+
+@dataclass(frozen=True)
+class Activations:
+    coding: Coding
+    buffers: Sequence[Buffer]  # the words; for an integer dot also the blocks' scales and the lanes' sums
+
+    def _place(self, row: Register, block: Register, plane: int, step: int, lane: Size) -> tuple[Size, ...]:
+        coding = self.coding
+        first = block % coding.blocks_per_chunk * _words_per_block(coding)
+        return (
+            block // coding.blocks_per_chunk,
+            row,
+            first + lane + (plane * coding.steps + step) * coding.lanes,
+        )
+
+    def vector(self, row: Register, block: Register, plane: int, step: int) -> Register:
+        return self.buffers[0].vector(self._place(row, block, plane, step, 0), self.coding.lanes)
+
+    def word(self, row: Register, block: Register, plane: int, step: int, lane: Register) -> Register:
+        return self.buffers[0][self._place(row, block, plane, step, lane)]
+
+    def matrix(self, row: Register, block: Register, lane: Register) -> Register:
+        """Both steps of one word's high plane, and of its low one."""
+        return self.buffers[0].vector(self._place(row, block, 2, 0, lane * 4), 4)
+
+    def scale(self, row: Register, block: Register) -> Register:
+        return self.buffers[1][row, block]
+
+    def negated_sums(self, row: Register, block: Register) -> Register:
+        """Of each word's inputs. Times a zero point, they take it out of a dot product."""
+        return self.buffers[2].vector((row, block, 0), self.coding.lanes)
+
+    def write(self, row: Register, block: Register, values: Register) -> None:
+        coding, dot = self.coding, self.coding.dot
+        if coding.group:
+            values = self._rounded(row, block, values)
+        high = (values + 128).apply("arith.shrsi", 8) if dot.planes == 2 else values
+        words = []
+        for number, plane in enumerate([high, values][: dot.planes]):
+            if dot.inputs > 1:
+                bits = plane if coding.group else plane.cast("bitcast", "i32") >> 16
+                plane = bits.cast("trunci", f"i{32 // dot.inputs}")
+            for step in range(coding.steps):
+                words.append(plane.shuffle(plane, range(step, coding.block, coding.steps)).viewed("i32"))
+                self.buffers[0][self._place(row, block, number, step, 0)] = words[-1]
+        for lane, column in enumerate(transposed(words) if coding.by_matrices else ()):
+            self.buffers[0][self._place(row, block, 2, 0, lane * 4)] = column
+
+    def _rounded(self, row: Register, block: Register, values: Register) -> Register:
+        # By their bits, sizes compare as integers, and NaN is the largest.
+        sizes = values.cast("bitcast", "i32") & 2**31 - 1
+        largest = values.code.value(f"vector.reduction <maxsi>, {sizes.name} : {sizes.type} into i32", "i32")
+        size = largest.cast("bitcast", "f32").apply("arith.maximumf", _TINY)
+        self.buffers[1][row, block] = size * (1 / _LARGEST)
+        shifted = values * (size.like(_LARGEST) / size) + _ROUNDING
+        sums = whole = shifted.cast("bitcast", "i32") - values.like(_ROUNDING).cast("bitcast", "i32")
+        while sums.lanes > self.coding.lanes:
+            sums = sums.shuffle(sums, range(0, sums.lanes, 2)) + sums.shuffle(sums, range(1, sums.lanes, 2))
+        self.buffers[2][row, block, 0] = sums * -1
+        return whole
+
+
+def lay_out(kernels: Kernels, coding: Coding, x: Tensor) -> list[Tensor]:
+    """The tensors behind `Activations.buffers`."""
+    caller, rows, per_chunk = x.code, x.shape[0], coding.blocks_per_chunk
+    shape = (math.ceil(coding.blocks / per_chunk), rows, per_chunk * _words_per_block(coding))
+    results = [caller.fresh_tensor(shape, "i32")]
+    if coding.group:
+        results.append(caller.fresh_tensor((rows, coding.blocks), "f32"))
+        results.append(caller.fresh_tensor((rows, coding.blocks, coding.lanes), "i32"))
+
+    def run(kernel: Kernel, row: Register) -> None:
+        with kernel.code.each(0, coding.blocks) as block:
+            values = kernel.buffer(x).vector((row, coding.start_of(block)), coding.block)
+            if coding.inputs % coding.block:
+                words = [lane // coding.per_word for lane in range(coding.block)]
+                repeated = coding.repeated_words(block).cast("index_cast", "i32")
+                is_new = kernel.code.constant(words, values.typed("i32")).compare("sge", repeated)
+                values = values.where(is_new, 0)
+            Activations(coding, list(map(kernel.buffer, results))).write(row, block, values)
+
+    return kernels.for_each(Task("lay_out", (rows,), run, results, cost=coding.inputs))

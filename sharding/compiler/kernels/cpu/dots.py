@@ -1,0 +1,65 @@
+"""The instructions that multiply several numbers in each 32-bit lane, and add the products up."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from sharding.compiler.kernels.cpu.vectors import VectorUnit
+from sharding.compiler.mlir import Register, names, types
+
+
+@dataclass(frozen=True)
+class Dot:
+    inputs: int  # how many numbers a lane holds
+    sums: str  # their element type
+    add: Callable[[Register, Register, Register], Register]  # sums, words of x, words of the weight
+    planes: int = 1  # x has 16 bits; as two planes, it is its high bytes and then its low ones
+
+
+def instruction(name: str, result: str, *operands: Register) -> Register:
+    call = f'llvm.call_intrinsic "llvm.{name}"({names(operands)}) : ({types(operands)}) -> {result}'
+    return operands[0].code.value(call, result)
+
+
+def _adding(name: str, element: str) -> Callable[[Register, Register, Register], Register]:
+    return lambda sums, x, words: instruction(name, sums.type, sums, x.viewed(element), words.viewed(element))
+
+
+FLOAT32 = Dot(
+    1, "f32", lambda sums, x, words: words.cast("bitcast", "f32").times_plus(x.cast("bitcast", "f32"), sums)
+)
+# [2 x 8] bytes times [2 x 8] bytes, which gives all four products of their rows.
+add_matrices = _adding("aarch64.neon.smmla", "i8")
+
+
+def bfloat16_dot(unit: VectorUnit) -> Dot | None:
+    if "avx512bf16" in unit.features:
+        return Dot(2, "f32", _adding(f"x86.avx512bf16.dpbf16ps.{32 * unit.lanes}", "bf16"))
+    return Dot(2, "f32", _adding("aarch64.neon.bfdot", "bf16")) if "bf16" in unit.features else None
+
+
+def integer_dot(unit: VectorUnit) -> Dot | None:
+    if "dotprod" in unit.features:
+        return Dot(4, "i32", _adding("aarch64.neon.sdot", "i8"), planes=2)
+    if "avx512vnni" in unit.features:
+        return Dot(2, "i32", _adding(f"x86.avx512.vpdpwssd.{32 * unit.lanes}", "i16"))
+    if name := _by_width(unit, "x86.avx2.pmadd.wd", "x86.avx512.pmaddw.d.512"):
+        return Dot(
+            2,
+            "i32",
+            lambda sums, x, words: sums + instruction(name, sums.type, x.viewed("i16"), words.viewed("i16")),
+        )
+    return None
+
+
+def look_up_bytes(unit: VectorUnit, table: list[int], places: Register) -> Register:
+    """Each byte of these words, which is under 16, becomes that entry of the table."""
+    own = places.viewed("i8")
+    name = _by_width(unit, "x86.avx2.pshuf.b", "x86.avx512.pshuf.b.512") or "aarch64.neon.tbl1"
+    return instruction(name, own.type, own.code.constant(table * (own.lanes // 16), own.type), own).viewed(
+        "i32"
+    )
+
+
+def _by_width(unit: VectorUnit, of_256_bits: str, of_512_bits: str) -> str | None:
+    name, feature = {8: (of_256_bits, "avx2"), 16: (of_512_bits, "avx512bw")}.get(unit.lanes, ("", ""))
+    return name if feature in unit.features else None

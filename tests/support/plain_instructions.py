@@ -1,0 +1,41 @@
+"""What the dot instructions compute, by their manuals, in operations that any CPU has."""
+
+from sharding.compiler.kernels.buffer import widened
+
+
+def _lanes(vector, count):
+    """For each place within a lane of `count` numbers, the vector of those numbers."""
+    wide = widened(vector.viewed("i16"), "bf16") if vector.element == "bf16" else vector.cast("extsi", "i32")
+    return [wide.shuffle(wide, range(at, wide.lanes, count)) for at in range(count)]
+
+
+def _dot(sums, first, second):
+    count = first.lanes // sums.lanes
+    for a, b in zip(_lanes(first, count), _lanes(second, count), strict=True):
+        sums = sums + a * b
+    return sums
+
+
+def _matrices(sums, first, second):
+    """Lane 2i + j gains row i of the first times row j of the second."""
+    for half in (0, 4):
+        a = first.shuffle(first, [8 * row + half + at for row in (0, 0, 1, 1) for at in range(4)])
+        b = second.shuffle(second, [8 * row + half + at for row in (0, 1, 0, 1) for at in range(4)])
+        sums = _dot(sums, a, b)
+    return sums
+
+
+def _table(table, places):
+    """Only for the places under 16, and a table that repeats."""
+    result = places.like(0)
+    for entry in range(16):
+        result = table.shuffle(table, [entry] * places.lanes).where(places.compare("eq", entry), result)
+    return result
+
+
+def plain_instruction(name, result, *operands):
+    if "pmadd" in name:
+        return _dot(operands[0].code.constant(0, result), *operands)
+    return (_table if "pshuf" in name or "tbl1" in name else _matrices if "smmla" in name else _dot)(
+        *operands
+    )
