@@ -82,8 +82,8 @@ def _result_like(function: Function, node: Node, tensor: Tensor) -> Tensor:
     return function.convert(function.code.reshape(tensor, function.shape(result)), element_of(result.dtype))
 
 
-def _as_rows(function: Function, value: Value, element: str | None = "f32") -> Tensor:
-    code, tensor = function.code, function.tensor(value, element)
+def _as_rows(function: Function, value: Value) -> Tensor:
+    code, tensor = function.code, function.tensor(value, "f32" if value.dtype == torch.float64 else None)
     return code.reshape(tensor, (code.product(tensor.shape[:-1]), tensor.shape[-1]))
 
 
@@ -175,7 +175,7 @@ def _largest(function: Function, node: Node) -> list[Tensor]:
 
 def _along_rows(kernel: Callable[..., Tensor], function: Function, node: Node) -> Tensor:
     rows, setting = node.arguments.values()
-    return _result_like(function, node, kernel(function.kernels, _as_rows(function, rows, None), setting))
+    return _result_like(function, node, kernel(function.kernels, _as_rows(function, rows), setting))
 
 
 def _scatter_into(function: Function, node: Node) -> Tensor:
