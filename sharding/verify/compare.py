@@ -20,7 +20,8 @@ from sharding.runtime.tensor_files import read_inputs
 from sharding.theta.layout import Array
 from sharding.verify.graph_facts import exact_outputs, widest_window
 from sharding.verify.references import Expected, expected_of_decoder, first_taken
-from sharding.verify.trials import Trial, forward_choices, given_passages, seeded_passages
+from sharding.verify.rehearsal import Trial
+from sharding.verify.trials import forward_choices, given_passages, seeded_passages
 
 TOLERANCES = {"float32": 1e-3, "float16": 2e-2, "bfloat16": 1e-1}
 
@@ -81,7 +82,7 @@ def verify_bundle(
         passages = seeded_passages(manifest, window) if given is None else given_passages(manifest, given)
         trials = [trial for passage in passages for trial in passage.trials]
         expected = [it for passage in passages for it in expected_of_decoder(bundle, unsharded, passage)]
-        room = Room(max(it.inputs["page_table"].size for it in trials), len(passages[0].tokens))
+        room = Room(*map(max, zip(*(passage.room for passage in passages), strict=True)))
     else:
         groups = (
             forward_choices(manifest)

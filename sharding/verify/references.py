@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -17,8 +16,8 @@ from sharding.ir.paging import pages_for
 from sharding.theta.layout import Array
 from sharding.trace.model_code import blaming_the_model
 from sharding.trace.torch_private import pytree
+from sharding.verify.rehearsal import Passage, Trial
 from sharding.verify.streaming import as_torch, streamed
-from sharding.verify.trials import Passage, Trial
 
 Expected = dict[str, Array]
 
@@ -31,14 +30,43 @@ _LARGEST = {
 
 
 def expected_of_decoder(bundle: Bundle, reference: Reference, passage: Passage) -> list[Expected]:
-    """Each trial's rows are run from their first token, so the reference keeps no state between calls."""
-    if passage.tokens.shape[1] > _SHORT and passage.trials[1:]:  # one at a time, to spare memory
-        return [
-            expected_of_decoder(bundle, reference, replace(passage, trials=[it]))[0] for it in passage.trials
-        ]
-    tokens, trials = passage.tokens, passage.trials
-    ends = torch.from_numpy(np.concatenate([it.inputs["start"] + it.inputs["count"] for it in trials]))
-    rows, slots = torch.from_numpy(tokens).repeat(len(trials), 1), torch.arange(len(ends), dtype=torch.int32)
+    """Rows are run from their first token, so the reference keeps no state between calls."""
+    trials, length = passage.trials, passage.tokens.shape[1]
+    ends = [
+        list(zip(it.rows, (it.inputs["start"] + it.inputs["count"]).tolist(), strict=True)) for it in trials
+    ]
+    # The logits after a prompt's earlier chunks are never used.
+    answers = [any(it.inputs["start"] + it.inputs["count"] == it.inputs["total"]) for it in trials]
+    runs = [run for own, is_used in zip(ends, answers, strict=True) if is_used for run in own]
+    logits, hidden = {}, {}
+    # Long rows go one at a time, to spare memory.
+    for group in [runs] if length <= _SHORT else [[run] for run in runs]:
+        found, seen = _run_rows(bundle, reference, passage.tokens, group)
+        for place, (row, end) in enumerate(group):
+            logits[row, end] = found[place]
+            # A later run of a row goes further, and so replaces an earlier one.
+            hidden[row] = {
+                name: it[place] for name, it in seen.items() if it.shape[:2] == (len(group), length)
+            }
+    expected = []
+    for trial, own, is_used in zip(trials, ends, answers, strict=True):
+        positions = (trial.inputs["start"][:, None] + np.arange(trial.inputs["tokens"].shape[1])).clip(
+            max=length - 1
+        )
+        handed = {
+            name: np.stack([hidden[row][name][at] for row, at in zip(trial.rows, positions, strict=True)])
+            for name in hidden[0]
+        }
+        expected.append(handed | ({"logits": np.stack([logits[run] for run in own])} if is_used else {}))
+    return expected
+
+
+def _run_rows(
+    bundle: Bundle, reference: Reference, tokens: Array, runs: Sequence[tuple[int, int]]
+) -> tuple[Array, Expected]:
+    """Each run is a row and how far to take it. The result is their logits, and what the layers handed on."""
+    chosen, ends = torch.tensor(runs, dtype=torch.int32).T.contiguous()
+    rows = torch.from_numpy(tokens)[chosen]
     table = torch.arange(len(rows) * pages_for(rows.shape[1]), dtype=torch.int32).view(len(rows), -1)
     given = {
         "tokens": rows,
@@ -46,25 +74,14 @@ def expected_of_decoder(bundle: Bundle, reference: Reference, passage: Passage) 
         "count": ends,
         "total": ends,
         "page_table": table,
-        "slots": slots,
+        "slots": torch.arange(len(rows), dtype=torch.int32),
     }
     for state in reference.subject.states:
         given[state.name] = torch.zeros(()).expand(
             table.numel() if state.kind == "paged" else len(rows), *state.shape
         )
     with _watching(bundle, reference) as seen:
-        logits = reference.subject.call(given)["logits"]
-    expected = []
-    for number, trial in enumerate(trials):
-        own = np.arange(len(tokens)) + number * len(tokens)
-        positions = trial.inputs["start"][:, None] + np.arange(trial.inputs["tokens"].shape[1])
-        hidden = {
-            name: values[own[:, None], positions]
-            for name, values in seen.items()
-            if values.shape[:2] == rows.shape
-        }
-        expected.append(hidden | {"logits": logits[own].numpy()})
-    return expected
+        return reference.subject.call(given)["logits"].numpy(), seen
 
 
 def first_taken(bundle: Bundle, reference: Reference, choices: Sequence[Trial]) -> tuple[Trial, Expected]:

@@ -1,32 +1,18 @@
 """The inputs that a bundle and its reference are both given."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
 
 import numpy as np
 
 from sharding.bundle.manifest import InputSpec, Manifest
 from sharding.errors import InputError
-from sharding.ir.paging import PAGE_SIZE, pages_for
+from sharding.ir.paging import PAGE_SIZE
 from sharding.theta.layout import Array
+from sharding.verify.rehearsal import Passage, Trial, rehearsed
 
 LENGTH = PAGE_SIZE + 3
 DECODE_STEPS = 3
 _INTEGER_BITS = (63, 31, 15, 7, 3, 2)  # the sizes of integers to try, until a model takes them
-
-
-@dataclass(frozen=True)
-class Trial:
-    function: str
-    inputs: dict[str, Array]
-
-
-@dataclass(frozen=True)
-class Passage:
-    """Rows of tokens, and the calls that go through them."""
-
-    tokens: Array
-    trials: list[Trial]
 
 
 def seeded_passages(manifest: Manifest, window: int) -> list[Passage]:
@@ -37,7 +23,10 @@ def seeded_passages(manifest: Manifest, window: int) -> list[Passage]:
     if short < 2 * window and window < _longest(manifest):
         shapes.append(((1, min(2 * window, _longest(manifest))), 1))
     below = _vocabulary(manifest)
-    return [_passage(random.integers(below, size=shape, dtype=np.int32), steps) for shape, steps in shapes]
+    return [
+        _passage(manifest, random.integers(below, size=shape, dtype=np.int32), steps)
+        for shape, steps in shapes
+    ]
 
 
 def given_passages(manifest: Manifest, given: Mapping[str, Array]) -> list[Passage]:
@@ -56,7 +45,9 @@ def given_passages(manifest: Manifest, given: Mapping[str, Array]) -> list[Passa
         raise InputError(
             f"a row of --inputs is longer than {_longest(manifest)} tokens, the most that is verified"
         )
-    return [_passage(row[own][None].astype(np.int32), 1) for row, own in zip(rows, kept, strict=True)]
+    return [
+        _passage(manifest, row[own][None].astype(np.int32), 1) for row, own in zip(rows, kept, strict=True)
+    ]
 
 
 def _longest(manifest: Manifest) -> int:
@@ -67,22 +58,10 @@ def _vocabulary(manifest: Manifest) -> int:
     return next(spec.below for spec in manifest.model.inputs if spec.name == "tokens") or 1
 
 
-def _passage(tokens: Array, steps: int) -> Passage:
-    """A prefill, then single steps."""
+def _passage(manifest: Manifest, tokens: Array, steps: int) -> Passage:
+    """A prefill, then single steps. The second row crosses a page boundary as it decodes."""
     (rows, total), steps = tokens.shape, min(steps, tokens.shape[1] - 1)
-    # The second row crosses a page boundary as it decodes, and no page is where its number suggests.
-    lengths = np.minimum([total - steps, PAGE_SIZE - 1][:rows], total - steps).astype(np.int32)
-    page_table = np.arange(rows * pages_for(total), dtype=np.int32)[::-1].reshape(rows, -1)
-
-    def trial(function: str, start: Array, count: Array) -> Trial:
-        taken = np.take_along_axis(tokens, start[:, None] + np.arange(count.max()), axis=1)
-        inputs = {"tokens": taken, "start": start, "count": count, "page_table": page_table}
-        return Trial(
-            function, inputs | {"total": start + count, "slots": np.arange(rows, dtype=np.int32)[::-1]}
-        )
-
-    decodes = [trial("decode", lengths + step, np.ones_like(lengths)) for step in range(steps)]
-    return Passage(tokens, [trial("prefill", np.zeros_like(lengths), lengths), *decodes])
+    return rehearsed(manifest, tokens, [total - steps, min(PAGE_SIZE - 1, total - steps)][:rows], steps)
 
 
 def forward_choices(manifest: Manifest) -> Iterator[list[Trial]]:

@@ -3,7 +3,10 @@ import shutil
 
 import numpy as np
 import pytest
+from safetensors.numpy import save_file
 
+from sharding.runtime.device.threaded_stage import LoadedStage
+from sharding.runtime.engine import batching
 from sharding.verify.compare import relative_error
 from tests.support.bundles import exported
 from tests.support.checkpoints import write_checkpoint
@@ -63,3 +66,22 @@ def test_a_packed_bundle_is_held_against_the_checkpoint_given(tmp_path):
 )
 def test_relative_error(got, wanted, error):
     assert relative_error(np.array(got, float), np.array(wanted, float), -1) == error
+
+
+def test_a_long_row_goes_in_by_the_engines_chunks_and_each_is_compared(tmp_path, monkeypatch):
+    monkeypatch.setattr(batching, "CHUNK_TOKENS", 32)
+    save_file({"input_ids": np.random.default_rng(0).integers(101, size=(1, 256))}, tmp_path / "in")
+    verify, call, starts = (
+        ["verify", exported(pipeline=2, tensor=2), "--inputs", tmp_path / "in"],
+        LoadedStage.call,
+        [],
+    )
+    assert shardc(*verify).exit_code == 0
+
+    def wrong_in_one_chunk(stage, function, values):
+        starts.append(values["start"].item())
+        return {name: it * (1 + (starts[-1] == 64)) for name, it in call(stage, function, values).items()}
+
+    monkeypatch.setattr(LoadedStage, "call", wrong_in_one_chunk)
+    assert json.loads(shardc(*verify, "--json").stdout)["diverged"] == 0
+    assert starts == [*range(0, 255, 32), 255] * 2

@@ -8,6 +8,7 @@ from collections import deque
 from concurrent.futures import Future
 from dataclasses import dataclass
 from itertools import count
+from typing import Protocol
 
 import numpy as np
 
@@ -24,9 +25,17 @@ from sharding.runtime.engine.batching import (
 from sharding.runtime.engine.capacity import Capacity
 from sharding.runtime.engine.not_numbers import not_numbers
 from sharding.runtime.engine.pages import PagePool
-from sharding.runtime.engine.pipeline import Pipeline
 from sharding.runtime.engine.rows import Event, Finish, Request, Row
 from sharding.theta.layout import Array
+
+
+class Stages(Protocol):
+    """What the engine needs of a `Pipeline`."""
+
+    @property
+    def depth(self) -> int: ...
+
+    def submit(self, function: str, inputs: Values) -> Future[Values]: ...
 
 
 @dataclass
@@ -39,7 +48,7 @@ class Totals:
 
 class Engine:
     def __init__(
-        self, pipeline: Pipeline, model: Model, capacity: Capacity, prompts_first: bool = False
+        self, pipeline: Stages, model: Model, capacity: Capacity, prompts_first: bool = False
     ) -> None:
         """With `prompts_first`, rows wait for others' prompts. Otherwise they get a token between chunks."""
         self.pool, self.totals = PagePool(capacity.pages), Totals()
