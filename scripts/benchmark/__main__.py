@@ -8,11 +8,11 @@ import click
 
 from sharding.targets import host_features
 
-from . import rows, serving
+from . import rows, serving, speed
 from .measuring import CORES, MeasurementError, execute, say
 from .workbench import SHARDC, Workbench
 
-COMPARISONS = rows.COMPARISONS | serving.COMPARISONS
+COMPARISONS = rows.COMPARISONS | speed.COMPARISONS | serving.COMPARISONS
 
 
 @click.command(epilog=f"NAMES: {', '.join(COMPARISONS)}")

@@ -9,10 +9,18 @@ from huggingface_hub import snapshot_download
 from huggingface_hub.utils import disable_progress_bars
 from safetensors.numpy import load_file, save_file
 
+from sharding import load_theta
 from tests.support.sparse import write_sparse_checkpoint, write_sparse_fp8, write_sparse_llama
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-INT4_GROUP = 64  # the usual 128 does not divide SmolLM2's 576 features
+INT4_GROUP = 32  # as in llama.cpp's Q4_0
+_LLAMA_1B = {
+    "hidden_size": 2048,
+    "intermediate_size": 8192,
+    "num_attention_heads": 32,
+    "head_dim": 64,
+    "tie_word_embeddings": True,
+}
 
 
 def smollm2() -> Path:
@@ -27,6 +35,17 @@ def config_of(checkpoint: Path) -> dict:
 
 def with_depth(checkpoint: Path, layers: int, folder: Path) -> Path:
     return write_sparse_llama(folder, layers=layers, **config_of(checkpoint))
+
+
+def llama_1b(folder: Path) -> Path:
+    """Llama 3.2 1B's shape, with random weights."""
+    sparse = load_theta(write_sparse_llama(folder / "sparse", layers=16, **_LLAMA_1B))
+    noise = (np.random.default_rng(0).standard_normal(2**22 + 1, np.float32) / 50).astype(ml_dtypes.bfloat16)
+    tensors = {
+        key: np.resize(noise, it.shape) if it.shape[1:] else np.ones(it.shape, noise.dtype)
+        for key, it in sparse.items()
+    }
+    return _write(folder, sparse.config, tensors)
 
 
 def with_experts(experts: int, folder: Path, layers: int = 8, fp8: bool = False) -> Path:

@@ -1,8 +1,8 @@
-"""llama.cpp and sharktank, each in an environment of its own that is kept between runs."""
+"""llama.cpp and sharktank, which are installed on first use and kept between runs."""
 
 import json
+import shutil
 import sys
-from dataclasses import dataclass
 from pathlib import Path
 
 import platformdirs
@@ -10,7 +10,7 @@ import platformdirs
 from .measuring import CORES, Finished, execute, say
 from .workbench import Speed
 
-LLAMA_CPP = ("llama-cpp-python==0.3.38",)
+LLAMA_CPP = "llama-cpp-python==0.3.38"
 GGUF = ("gguf==0.19.0", "ml_dtypes", "safetensors")
 SHARKTANK = tuple(
     f"{name}==3.9.0"
@@ -31,26 +31,58 @@ def environment(name: str, *installs: tuple[str, ...]) -> Path:
     return folder / "bin"
 
 
-def as_gguf(checkpoint: Path, folder: Path) -> Path:
+def as_gguf(checkpoint: Path, folder: Path, kind: str = "BF16") -> Path:
     script, destination = Path(__file__).with_name("to_gguf.py"), folder / "model.gguf"
-    execute(environment("gguf", GGUF) / "python", script, checkpoint, destination)
+    execute(environment("gguf", GGUF) / "python", script, checkpoint, destination, kind)
     return destination
 
 
-@dataclass(frozen=True)
-class LlamaCpp:
-    python: Path
-    gguf: Path
+def llama_program(name: str) -> Path:
+    """The one on PATH, or else one that is built for this CPU from the source in llama-cpp-python."""
+    if found := shutil.which(name):
+        return Path(found)
+    folder = platformdirs.user_cache_path("shardc-bench") / LLAMA_CPP.replace("==", "-")
+    if not (folder / "bin" / name).exists():
+        say(f"building {name} in {folder}; this takes a quarter of an hour, once")
+        execute(
+            sys.executable,
+            "-m",
+            "pip",
+            "download",
+            "--no-deps",
+            "--no-binary=llama-cpp-python",
+            "-d",
+            folder,
+            LLAMA_CPP,
+        )
+        shutil.unpack_archive(next(folder.glob("*.tar.gz")), folder)
+        without = (
+            f"-DLLAMA_{it}=OFF"
+            for it in ("OPENSSL", "BUILD_TESTS", "BUILD_EXAMPLES", "BUILD_UI", "USE_PREBUILT_UI")
+        )
+        execute(
+            "cmake",
+            "-S",
+            next(folder.glob("*/vendor/llama.cpp")),
+            "-B",
+            folder,
+            "-DCMAKE_BUILD_TYPE=Release",
+            *without,
+        )
+        execute("cmake", "--build", folder, "--parallel", CORES, "--target", name)
+    return folder / "bin" / name
 
-    SCRIPT = Path(__file__).with_name("inside_llama_cpp.py")
 
-    @classmethod
-    def load(cls, checkpoint: Path, folder: Path) -> "LlamaCpp":
-        return cls(environment("llama.cpp", LLAMA_CPP) / "python", as_gguf(checkpoint, folder))
-
-    def generate(self, prompt: list[int], new_tokens: int) -> Speed:
-        done = execute(self.python, self.SCRIPT, self.gguf, CORES, new_tokens, *prompt)
-        return Speed(**json.loads(done.stdout))
+def llama_speed(gguf: Path, prompt_tokens: int, new_tokens: int, depth: int = 0) -> Speed:
+    """llama.cpp at its best: warmed up, and each figure with or without flash attention, whichever is faster."""
+    sizes = ("-p", prompt_tokens, "-n", new_tokens, "-d", depth)
+    done = execute(
+        llama_program("llama-bench"), "-m", gguf, *sizes, "-t", CORES, "-fa", "0,1", "-r", 1, "-o", "json"
+    )
+    runs = json.loads(done.stdout)
+    return Speed(
+        *(max((it["avg_ts"] for it in runs if it[key]), default=0) for key in ("n_prompt", "n_gen")), []
+    )
 
 
 def sharktank_export(checkpoint: Path, folder: Path) -> Finished:

@@ -9,7 +9,7 @@ from scripts import write_tiny_llama
 from tests.support.sparse import write_sparse_llama
 
 from . import checkpoints, peers
-from .measuring import Figure, Finished, in_turns, memory_bandwidth, rounded, say
+from .measuring import Figure, Finished, in_turns, rounded
 from .workbench import Speed, Workbench
 
 PROMPT_TOKENS, NEW_TOKENS, LONG_PROMPT_TOKENS = 128, 96, 2000
@@ -118,40 +118,6 @@ def transformers(bench: Workbench) -> Iterator[Row]:
         )
 
 
-def llama_cpp(bench: Workbench) -> Iterator[Row]:
-    engines = (bench.export(), peers.LlamaCpp.load(bench.smollm2, bench.new_folder()))
-    ours, theirs = _speeds(bench, *(engine.generate for engine in engines))
-    agreed = sum(a == b for a, b in zip(ours[0].tokens, theirs[0].tokens, strict=True))
-    say(f"shardc and llama.cpp agree on {agreed} of {NEW_TOKENS} tokens")
-    yield Row("decode, against llama.cpp", decode(ours), decode(theirs), at_least=0.8)
-    yield Row(
-        f"prefill of {PROMPT_TOKENS} tokens, against llama.cpp", prefill(ours), prefill(theirs), at_least=1
-    )
-
-    bandwidth = memory_bandwidth()
-    limit = Figure([bandwidth / (bench.smollm2 / "model.safetensors").stat().st_size], "tokens/s")
-    yield Row(f"decode, against reading the weights once at {bandwidth / 1e9:.0f} GB/s", decode(ours), limit)
-
-    prompt = bench.prompt(LONG_PROMPT_TOKENS)
-    ours, theirs = in_turns(bench.repeats, *(partial(engine.generate, prompt, 32) for engine in engines))
-    yield Row(f"prefill of {LONG_PROMPT_TOKENS:,} tokens, against llama.cpp", prefill(ours), prefill(theirs))
-    yield Row("decode after that prompt, against llama.cpp", decode(ours), decode(theirs))
-
-
-def sharded(bench: Workbench) -> Iterator[Row]:
-    exports = (bench.export(), bench.export(pipeline=2), bench.export(tensor=2))
-    one, two_stages, two_ranks = _speeds(bench, *(export.generate for export in exports))
-    yield Row("decode at 2 stages, against one device", decode(two_stages), decode(one), at_least=0.9)
-    yield Row("decode at 2 ranks, against one device", decode(two_ranks), decode(one), at_least=0.6)
-
-
-def torchrun(bench: Workbench) -> Iterator[Row]:
-    exports = (bench.export(pipeline=2).under_torchrun(2), bench.export(tensor=2).under_torchrun(2))
-    two_stages, two_ranks, one = _speeds(bench, *(export.generate for export in (*exports, bench.export())))
-    yield Row("decode at 2 stages under torchrun, against one device", decode(two_stages), decode(one))
-    yield Row("decode at 2 ranks under torchrun, against one device", decode(two_ranks), decode(one))
-
-
 def context(bench: Workbench) -> Iterator[Row]:
     long, short = _speeds(bench, *(bench.export(context=limit).generate for limit in (8192, 256)))
     yield Row("decode with `context: 8192`, against 256", decode(long), decode(short), at_least=0.9)
@@ -183,13 +149,6 @@ def batch(bench: Workbench) -> Iterator[Row]:
     yield Row("decode of 8 rows, against 1", decode(eight), decode(one))
 
 
-def int4(bench: Workbench) -> Iterator[Row]:
-    quantized = bench.export(checkpoints.as_int4(bench.smollm2, bench.new_folder()))
-    narrow, wide = _speeds(bench, quantized.generate, bench.export().generate)
-    yield Row("decode with int4 layers, against bfloat16", decode(narrow), decode(wide))
-    yield Row("prefill with int4 layers, against bfloat16", prefill(narrow), prefill(wide))
-
-
 def _speeds(bench: Workbench, *generators: Callable[[list[int], int], Speed]) -> list[list[Speed]]:
     prompt = bench.prompt(PROMPT_TOKENS)
     return in_turns(bench.repeats, *(partial(generate, prompt, NEW_TOKENS) for generate in generators))
@@ -206,12 +165,8 @@ COMPARISONS = {
         manifest,
         deepseek,
         transformers,
-        llama_cpp,
-        sharded,
-        torchrun,
         context,
         run_memory,
         batch,
-        int4,
     )
 }

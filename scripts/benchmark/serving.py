@@ -3,7 +3,6 @@
 import http.client
 import json
 import random
-import shutil
 import socket
 import subprocess
 import time
@@ -101,8 +100,7 @@ def shardc_server(bench: Workbench, *options: object):
 
 
 def llama_server(bench: Workbench):
-    if not (program := shutil.which("llama-server")):
-        raise MeasurementError("llama.cpp's `llama-server` is not on PATH")
+    program = peers.llama_program("llama-server")
     model = peers.as_gguf(bench.smollm2, bench.new_folder())
     sizes = ["--parallel", CLIENTS, "--ctx-size", CLIENTS * CONTEXT, "--threads", CORES]
     return started(bench, program, "--model", model, *sizes)

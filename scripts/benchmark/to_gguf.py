@@ -1,6 +1,6 @@
 """Runs in an environment with gguf.
 
-to_gguf.py CHECKPOINT GGUF
+to_gguf.py CHECKPOINT GGUF BF16|Q4_0
 """
 
 import json
@@ -13,8 +13,8 @@ import numpy as np
 from safetensors.numpy import load_file
 
 
-def convert(checkpoint: str, destination: str) -> None:
-    """The same bfloat16 matrices in a GGUF file."""
+def convert(checkpoint: str, destination: str, kind: str) -> None:
+    """The same matrices in a GGUF file: the layers' as `kind`, and the embedding in bfloat16."""
     config = json.loads(Path(checkpoint, "config.json").read_text())
     heads = {"q_proj": config["num_attention_heads"], "k_proj": config["num_key_value_heads"]}
     writer = gguf.GGUFWriter(destination, "llama")
@@ -37,6 +37,9 @@ def convert(checkpoint: str, destination: str) -> None:
             tensor = tensor.reshape(count, 2, -1, tensor.shape[1]).swapaxes(1, 2).reshape(tensor.shape)
         if tensor.ndim == 1:
             writer.add_tensor(name, tensor.astype(np.float32))
+        elif kind == "Q4_0" and ".layers." in key:
+            type = gguf.GGMLQuantizationType.Q4_0
+            writer.add_tensor(name, gguf.quantize(tensor.astype(np.float32), type), raw_dtype=type)
         else:
             stored = tensor.astype(ml_dtypes.bfloat16).view(np.uint8)
             writer.add_tensor(name, stored, raw_dtype=gguf.GGMLQuantizationType.BF16)

@@ -1,6 +1,7 @@
 """Drives the `shardc` command in a scratch folder."""
 
 import json
+import os
 import sys
 import tempfile
 from dataclasses import dataclass
@@ -35,6 +36,16 @@ class Export:
         options = ("--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", processes, "--no-python")
         return Export(self.folder, (SHARDC.with_name("torchrun"), *options))
 
+    def on_one_core(self) -> "Export":
+        self.again()
+        return Export(self.folder, ("taskset", "--cpu-list", min(os.sched_getaffinity(0))))
+
+    def with_a_core_each(self, processes: int) -> "Export":
+        """Under torchrun, with each process bound to a core of its own."""
+        cores = " ".join(map(str, sorted(os.sched_getaffinity(0))))
+        bind = ("bash", "-c", f'cores=({cores}); exec taskset --cpu-list "${{cores[LOCAL_RANK]}}" "$@"', "-")
+        return Export(self.folder, (*self.under_torchrun(processes).launcher, *bind))
+
     def _shardc(self, *args: object, watch_memory: bool = True) -> Finished:
         env = {"SHARDC_CACHE": str(self.folder / "cache")}
         return execute(*self.launcher, SHARDC, *args, "--json", watch_memory=watch_memory, env=env)
@@ -62,6 +73,15 @@ class Export:
         return Speed(prefill, result["decode_tokens_per_second"], result["tokens"][0])
 
 
+@dataclass(frozen=True)
+class Model:
+    name: str
+    size: str
+    gguf_kind: str
+    source: Path  # in bfloat16
+    checkpoint: Path
+
+
 class Workbench:
     def __init__(self, scratch: Path, repeats: int) -> None:
         self.repeats = repeats
@@ -71,6 +91,25 @@ class Workbench:
     @cached_property
     def smollm2(self) -> Path:
         return checkpoints.smollm2()
+
+    @cached_property
+    def sizes(self) -> dict[str, Path]:
+        return {"135M": self.smollm2, "1B": checkpoints.llama_1b(self.new_folder())}
+
+    @cached_property
+    def models(self) -> list[Model]:
+        """Both sizes in both formats."""
+        return [
+            Model(
+                f"{size} {name}",
+                size,
+                kind,
+                source,
+                source if kind == "BF16" else checkpoints.as_int4(source, self.new_folder()),
+            )
+            for size, source in self.sizes.items()
+            for name, kind in (("bf16", "BF16"), ("4-bit", "Q4_0"))
+        ]
 
     def new_folder(self) -> Path:
         return Path(tempfile.mkdtemp(dir=self._scratch))

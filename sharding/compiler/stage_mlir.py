@@ -69,7 +69,9 @@ class StageMlir:
 
 def _kernels_for(machine: Machine) -> Kernels:
     if machine.is_cpu:
-        return CpuKernels(VectorUnit(machine.lanes, machine.registers, machine.record.features))
+        return CpuKernels(
+            VectorUnit(machine.lanes, machine.registers, machine.record.features, machine.record.architecture)
+        )
     return GpuKernels(Card(machine.record.driver, machine.record.architecture))
 
 

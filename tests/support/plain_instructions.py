@@ -1,12 +1,12 @@
 """What the dot instructions compute, by their manuals, in operations that any CPU has."""
 
-from sharding.compiler.kernels.buffer import widened
-
 
 def _lanes(vector, count):
     """For each place within a lane of `count` numbers, the vector of those numbers."""
-    wide = widened(vector.viewed("i16"), "bf16") if vector.element == "bf16" else vector.cast("extsi", "i32")
-    return [wide.shuffle(wide, range(at, wide.lanes, count)) for at in range(count)]
+    words, bits = vector.viewed("i32"), 32 // count
+    if vector.element == "bf16":
+        return [it.cast("bitcast", "f32") for it in (words << 16, words & -(2**16))]
+    return [(words << 32 - bits * (at + 1)).apply("arith.shrsi", 32 - bits) for at in range(count)]
 
 
 def _dot(sums, first, second):

@@ -55,7 +55,7 @@ def stored_arrays(tensor):
 
 
 def module_of(unit, flags, tensors, element):
-    """Function `project<i>` takes x and the parts of the i-th pair of a tensor and whether it is transposed."""
+    """Function `project<i>` takes x and the parts of tensor i. Each comes with whether it is transposed."""
     kernels, functions = CpuKernels(unit), []
     for number, (tensor, transposed) in enumerate(tensors):
         code = Code()

@@ -13,7 +13,6 @@ from sharding.cache import CompileCache
 from sharding.compiler.iree import one_submission
 from sharding.compiler.iree.diagnostics import CompilerError
 from sharding.compiler.iree.driver import Compiler
-from sharding.compiler.kernels.gpu import ONE_SUBMISSION
 from sharding.compiler.lower.parameter_names import with_names
 from sharding.errors import ShardcError
 from sharding.files import key_of
@@ -74,14 +73,11 @@ class ModuleBuilder:
         return self._modules[key]
 
     def _make_code(self, source: ModuleText, flags: Sequence[str], label: str, key: str) -> bytes:
-        is_for_gpu = ONE_SUBMISSION in source.text
-        flags = [*FLAGS, *flags, *one_submission.FLAGS * is_for_gpu, f"--compile-to={_PHASE}"]
+        flags = [*FLAGS, *flags, *one_submission.FLAGS, f"--compile-to={_PHASE}"]
         try:
-            code = self._compiler.run(source.text.encode(), flags, label)
+            code = one_submission.in_one_submission(self._compiler.run(source.text.encode(), flags, label))
         except ShardcError as error:
             raise self._culprit(error, source, flags) or _at_its_site(error, source) from None
-        if is_for_gpu:
-            code = one_submission.in_one_submission(code)
         self._cache.put(key, code)
         return code
 
@@ -90,14 +86,9 @@ class ModuleBuilder:
         if not isinstance(error, CompilerError):
             return None
         line = error.at and error.at.line
-        alone = [
-            *FLAGS,
-            *(it for it in flags if it not in FLAGS and "compile-to" not in it),
-            f"--compile-to={_PHASE}",
-        ]
         for operator in sorted(source.operators, key=lambda it: not it.site or it.site.line != line):
             try:
-                self._compiler.run(operator.text.encode(), alone, f"`{operator.name}`")
+                self._compiler.run(operator.text.encode(), flags, f"`{operator.name}`")
             except CompilerError as cause:
                 hint = f"write it with other operators; {cause.hint}"
                 return refusal(

@@ -38,7 +38,8 @@ def in_one_submission(module: bytes) -> bytes:
     text = module.decode()
     rewritten = _FUNCTION.sub(lambda it: f"{it[1]}\n{_rewrite(it[3], it[2] == 'public')}\n  }}", text)
     body, end, resources_after = rewritten.partition("\n}")
-    collectives = [_collective(name, '#hal.device.target<"hip"' in text) for name in _IMPORT.findall(text)]
+    driver = re.findall(r'#hal\.device\.target<"(\w+)"', text)[0]
+    collectives = [_collective(name, driver) for name in _IMPORT.findall(text)]
     return "\n".join([body, _SUPPORT, *collectives, end + resources_after]).encode()
 
 
@@ -148,7 +149,7 @@ def _call(function: str, buffer: str = "") -> str:
     return f"util.call @step_{function}({buffer}) : ({_BUFFER if buffer else ''}) -> ()"
 
 
-def _on_cards(name: str, is_hip: bool) -> str:
+def _without_the_host(name: str, driver: str) -> str:
     """The commands that fill `%taken`, of `%whole` bytes, from the ranks' `%given`, of `%length`."""
 
     def collective(operation: str, source: str, length: str, count: str) -> str:
@@ -158,10 +159,16 @@ def _on_cards(name: str, is_hip: bool) -> str:
             f" recv(%taken : {_BUFFER})[%c0, %whole] count({count})"
         )
 
+    if driver == "local":
+        address = "\n".join(
+            f"%{it} = util.global.load @step_invitation_{it} : index" for it in ("high", "low")
+        )
+        call = "util.call @step_through_memory(%given, %taken, %length, %whole, %high, %low)"
+        return f"{address}\n{call} : ({_BUFFER}, {_BUFFER}, index, index, index, index) -> ()"
     if name == "all_reduce":
         total = collective("all_reduce with sum : f32", "%given", "%length", "%count")
         return f"%c4 = arith.constant 4 : index\n%count = arith.divui %length, %c4 : index\n{total}"
-    if not is_hip:
+    if driver != "hip":
         return collective("all_gather : ui8", "%given", "%length", "%length")
     # IREE gives RCCL's gather a wrong address. So each rank puts its bytes among zeros, and they add those up.
     return f"""
@@ -176,8 +183,8 @@ def _on_cards(name: str, is_hip: bool) -> str:
   {collective("all_reduce with sum : ui8", "%taken", "%whole", "%whole")}"""
 
 
-def _collective(name: str, is_hip: bool) -> str:
-    """With a channel it is one more command. Without, the host's `comm` serves it."""
+def _collective(name: str, driver: str) -> str:
+    """Once the ranks are connected it is one more command. Until then, the host's `comm` serves it."""
     return f"""
 util.func private @step_{name}(%view: {_VIEW}) -> ({_BUFFER}, {_VIEW})
     attributes {{inlining_policy = #util.inline.never}} {{
@@ -198,7 +205,7 @@ util.func private @step_{name}(%view: {_VIEW}) -> ({_BUFFER}, {_VIEW})
   %taken = util.call @step_take(%whole) : (index) -> {_BUFFER}
   %commands = util.global.load @step_commands : {_COMMANDS}
   %channel = util.global.load @step_channel : !hal.channel
-  {_on_cards(name, is_hip)}
+  {_without_the_host(name, driver)}
   {_call("barrier")}
   %byte = hal.element_type<i8> : i32
   %dense = hal.encoding_type<dense_row_major> : i32

@@ -83,17 +83,16 @@ def lanes_along(kernels: "Kernels", size: int) -> int:
 
 
 class Kernels(Protocol):
-    """See `sharding.trace.ops` for what they mean. Products take float32, and give any float type."""
+    """See `sharding.trace.ops` for what they mean. Products take and give any float type up to float32."""
 
     lanes: int  # how many float32 values a thread takes at once
-    takes_narrow_floats: bool  # its products take bfloat16 and float16 as they are
 
     def evaluate(self, formula: Formula, result: Tensor) -> Tensor:
         """Fill `result`, which has the formula's shape of one or more dimensions."""
 
     def for_each(self, task: Task) -> list[Tensor]: ...
 
-    def definitions(self) -> str:
+    def definitions(self, has_collectives: bool = False) -> str:
         """What the module must hold for the operations written so far."""
 
     def project(self, x: Tensor, weight: WeightParts) -> Tensor:

@@ -96,7 +96,7 @@ class _Module:
         parts = [
             *(f"util.func private @comm.{name}({VIEW}) -> {VIEW}" for name in sorted(self._imports)),
             loader(self._sizes) if self._sizes else "",
-            self._kernels.definitions(),
+            self._kernels.definitions(bool(self._imports)),
             *self._functions,
             *(define_entry(entry, arguments, results, body) for entry in entries),
         ]

@@ -71,14 +71,16 @@ def find_seat(
     if stage.target.driver not in CPU_DRIVERS:
         alike = [other for other in stages if stages[other].target.driver == stage.target.driver]
         return _gpu_seat(id, stage, path, alike.index(id))
-    if driver == "local-sync":
-        return Seat(driver, unit=f"the thread of device {id}")
     ranks = [other for other in stages if stages[other] is stage]
     threads = usable_cores() // len(ranks)
+    if driver == "local-sync":
+        return Seat(driver, unit=f"the thread of device {id}", has_own_core=threads > 0)
     if threads > 1 or driver:
-        return Seat("local-task", "all cores", threads=max(1, threads), pool=ranks.index(id))
+        return Seat(
+            "local-task", "all cores", threads=max(1, threads), pool=ranks.index(id), has_own_core=threads > 0
+        )
     # With one core, a worker thread would only add a hand-over to every submission.
-    return Seat("local-sync", "all cores")
+    return Seat("local-sync", "all cores", has_own_core=threads > 0)
 
 
 def _gpu_seat(id: int, stage: Stage, path: str, turn: int) -> Seat:

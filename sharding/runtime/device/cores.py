@@ -7,6 +7,8 @@ from pathlib import Path
 
 import psutil
 
+from sharding.files import key_of
+
 _CGROUP_QUOTA = Path("/sys/fs/cgroup/cpu.max")
 
 
@@ -20,3 +22,8 @@ def usable_cores() -> int:
         quota, period = _CGROUP_QUOTA.read_text().split()
         counts.append(int(quota) // int(period))
     return max(1, min(counts))
+
+
+def cores_named() -> str:
+    """Equal for processes of one host that may use the same cores."""
+    return key_of(sorted(os.sched_getaffinity(0))) if hasattr(os, "sched_getaffinity") else ""

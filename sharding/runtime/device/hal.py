@@ -51,6 +51,7 @@ class Seat:
     path: str = ""  # a GPU's index among the driver's devices
     threads: int = 1  # of `local-task`
     pool: int = 0  # seats with the same number share those threads
+    has_own_core: bool = True  # or shares one with another rank of its stage
 
 
 @contextmanager

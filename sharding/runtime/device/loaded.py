@@ -13,10 +13,11 @@ from sharding.bundle.manifest import FUNCTIONS, Device, Stage
 from sharding.errors import ShardcError
 from sharding.ir.paging import Room
 from sharding.runtime.device import nccl
-from sharding.runtime.device.collectives import Collectives, Exchange
+from sharding.runtime.device.collectives import Abandoned, Collectives, Exchange
 from sharding.runtime.device.compatibility import check_sizes
 from sharding.runtime.device.hal import Hardware, Seat, explained
 from sharding.runtime.device.parameters import archive_index, checkpoint_index
+from sharding.runtime.device.shared_memory import SharedMemory, share_memory
 from sharding.runtime.device.steps import Steps
 from sharding.theta import Theta
 from sharding.theta.layout import Array, DType
@@ -36,6 +37,8 @@ class LoadedDevice:
         exchange: Exchange,
     ) -> None:
         self._stage, self._id, self._exchange = stage, device.id, exchange
+        self._shared: SharedMemory | None = None
+        self._has_own_core = seat.has_own_core
         failing = f"cannot load device {device.id} (target `{stage.target.name}`) on {seat.driver}"
         with explained(failing):
             self._hardware = hardware = Hardware(seat)
@@ -78,10 +81,15 @@ class LoadedDevice:
                     delattr(self, name)
 
     def connect(self, *, on_threads: bool = False) -> bool:
-        """Whether the collectives now stay on the cards. All of a stage's ranks call this at once."""
+        """Whether the collectives now stay in the modules. All of a stage's ranks call this at once."""
         ids = [device.id for device in self._stage.devices]
         if not self._stage.imports:
             return False
+        if self._hardware.is_cpu and self._steps:
+            self._shared = share_memory(self._exchange, ids.index(self._id), len(ids), self._has_own_core)
+            if self._shared:
+                self._invoke("step_meet", *self._shared.address, len(ids))
+            return self._shared is not None
         with self._hardware.current():
             invoke = self._invoke if self._steps else None
             is_connected = nccl.connect(self._hardware, invoke, self._exchange, ids.index(self._id))
@@ -90,6 +98,11 @@ class LoadedDevice:
             # failed, or that is allocating, which within one process may in turn wait for every card.
             self._steps.before_submitting = partial(self._exchange, np.empty(0), np.stack)
         return is_connected
+
+    def abandon(self) -> None:
+        """Release the ranks that wait for this one inside their modules, now or later."""
+        if self._shared:
+            self._shared.abort()
 
     def disconnect(self) -> None:
         """All ranks call this at once too, as NCCL waits for the others."""
@@ -109,6 +122,8 @@ class LoadedDevice:
                 results = self._steps.call(function, arrays, dtypes)
             else:
                 results = self._call_plainly(function, arrays, dtypes)
+        if self._shared and self._shared.is_aborted:
+            raise Abandoned
         return {spec.name: result for spec, result in zip(specs, results, strict=True)}
 
     def _call_plainly(self, function: str, arrays: Sequence[Array], dtypes: Sequence[DType]) -> list[Array]:

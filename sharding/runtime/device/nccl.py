@@ -26,7 +26,7 @@ _locks: dict[str, threading.Lock] = {}
 def in_turn(cards: Iterable[str]) -> Iterator[None]:
     """Two stages whose collectives reached the same cards in different orders would wait for each other."""
     with ExitStack() as held:
-        for card in sorted(cards):
+        for card in sorted(set(cards)):
             held.enter_context(_locks.setdefault(card, threading.Lock()))
         yield
 

@@ -32,12 +32,13 @@ class LoadedStage:
 
     @contextmanager
     def connected(self, cards: Sequence[str]) -> Iterator[None]:
-        """Meanwhile the collectives stay on these cards, if they can."""
+        """Meanwhile the collectives stay on these cards or cores, if they can."""
         self._cards = cards if self._on_all(partial(LoadedDevice.connect, on_threads=True)) else ()
         try:
             yield
         finally:
             if self._cards:
+                self._ranks[0].abandon()  # after an interrupt, the others may still wait for it
                 self._on_all(LoadedDevice.disconnect)
 
     def _on_all(self, job: Callable[[LoadedDevice], T]) -> T:
@@ -60,6 +61,7 @@ class LoadedStage:
             return job(self._ranks[rank])
         except BaseException:
             self._meeting.abandon()
+            self._ranks[rank].abandon()
             raise
 
 

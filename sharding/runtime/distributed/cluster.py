@@ -16,6 +16,8 @@ from sharding.errors import InputError
 from sharding.frontends.fit import weights_unless_packed
 from sharding.ir.paging import Room
 from sharding.runtime.device.assignment import DeviceMap, find_seat
+from sharding.runtime.device.cores import cores_named
+from sharding.runtime.device.hal import CPU_DRIVERS
 from sharding.runtime.device.loaded import LoadedDevice, Values
 from sharding.runtime.device.worker import Worker
 from sharding.runtime.distributed.gloo import Group, Message, joined
@@ -111,7 +113,19 @@ class _Member:
         self._stages = [[ids.index(device.id) for device in stage.devices] for stage in manifest.stages]
         self._index = next(index for index, members in enumerate(self._stages) if world.process in members)
         self._rank = self._stages[self._index].index(world.process)
-        self._seat = find_seat(manifest, ids[world.process], device_map, [ids[it] for it in world.neighbours])
+        places = _compare_notes(world, f"{world.neighbours.start} {cores_named()}")
+        is_cpu = [stage.target.driver in CPU_DRIVERS for stage in manifest.stages]
+        # Processes that are bound to other cores take none of this one's.
+        rivals = [
+            it for it in world.neighbours if not is_cpu[self._index] or places[it] == places[world.process]
+        ]
+        self._seat = find_seat(manifest, ids[world.process], device_map, [ids[it] for it in rivals])
+        # Stages on the same cores keep them busy in turn. Parts of a batch would each read all the weights.
+        units = (
+            frozenset(places[it] for it in members) if is_cpu[at] else at
+            for at, members in enumerate(self._stages)
+        )
+        self._depth = len(self._stages) if "local-sync" in device_map.values() else len(set(units))
         self._calls, self._results = Group(world), Group(world)
         self._own_stage = [Group(world, members) for members in self._stages][self._index]
 
@@ -120,7 +134,7 @@ class _Member:
         rank = self._load(room)
         served = self._watch.alongside(lambda: self._serve(rank))
         lanes = [Lane([self._send], Worker("send")), Lane([self._receive], Worker("receive"))]
-        yield Pipeline(lanes, depth=len(self._stages))
+        yield Pipeline(lanes, depth=self._depth)
         for process in self._stages[0]:
             self._calls.send(process, _END)
         served.result()

@@ -1,7 +1,7 @@
 """How a weight of any format reaches a dot instruction: as 32-bit words, each of a few neighbouring inputs.
 
-A word is taken apart in `steps`, each of which fills a lane of the instruction. Step s holds the word's inputs
-s, s + steps, and so on, so a shift and a mask make it. x is laid out to match, by `activations.py`.
+A word is taken apart in `steps`, each of which fills a lane of the instruction. Step s holds the word's
+inputs s, s + steps, and so on, so a shift and a mask make it. x is laid out to match, by `activations.py`.
 """
 
 from __future__ import annotations
@@ -175,7 +175,7 @@ class Words:
         return steps
 
     def scale_and_zero(self, output: Register, at: Register, lanes: int) -> tuple[Register, Register]:
-        """For the lanes of `at(output, at, lanes)`, as `steps` gives them. Either may be one scalar for all."""
+        """For the lanes of `at(output, at, lanes)`, as `steps` gives them. Either may be a scalar."""
         weight, part = self.weight, self.weight.part("values")
         run = weight.stored(
             self._run(output, at, lanes, 1 if weight.lies_by_outputs else self.coding.per_word)

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from sharding.compiler.kernels.cpu.activations import Activations, lay_out
 from sharding.compiler.kernels.cpu.attention import Attention, queries_per_tile
 from sharding.compiler.kernels.cpu.codings import Words, choose_coding
+from sharding.compiler.kernels.cpu.meeting import define_meeting
 from sharding.compiler.kernels.cpu.panels import panel_width
 from sharding.compiler.kernels.cpu.products import Product
 from sharding.compiler.kernels.cpu.vectors import VectorUnit
@@ -25,14 +26,13 @@ TYPICAL_ROW = 256  # of a dynamic length
 
 
 class CpuKernels:
-    takes_narrow_floats = False
-
     def __init__(self, unit: VectorUnit) -> None:
         self._unit, self.lanes = unit, unit.lanes
         self._executables = Executables(together="kernels")
 
-    def definitions(self) -> str:
-        return self._executables.text()
+    def definitions(self, has_collectives: bool = False) -> str:
+        meeting = define_meeting(self._executables, self._unit.architecture) if has_collectives else ""
+        return f"{self._executables.text()}\n{meeting}"
 
     def evaluate(self, formula: Formula, result: Tensor) -> Tensor:
         """A workgroup takes some rows, and goes along each in vectors."""

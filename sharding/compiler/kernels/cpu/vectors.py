@@ -13,6 +13,7 @@ class VectorUnit:
     lanes: int  # of float32
     registers: int
     features: tuple[str, ...] = ()
+    architecture: str = "x86_64"
 
 
 def add_products(

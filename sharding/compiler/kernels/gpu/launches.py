@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from sharding.compiler.kernels.buffer import Buffer
 from sharding.compiler.kernels.executable import Executables, blocks
 from sharding.compiler.kernels.formula import Formula, Place, Reader
-from sharding.compiler.kernels.gpu import ONE_SUBMISSION, attention, products, rows
+from sharding.compiler.kernels.gpu import attention, products, rows
 from sharding.compiler.kernels.gpu.cards import Card
 from sharding.compiler.kernels.gpu.matrices import Matrix, read_for, weight_matrix
 from sharding.compiler.kernels.gpu.products import Tiling
@@ -27,14 +27,12 @@ KEYS_PER_PART, MOST_PARTS = 128, 32
 
 
 class GpuKernels:
-    takes_narrow_floats = True
-
     def __init__(self, card: Card) -> None:
         self._card, self.lanes = card, 1 if card.is_spirv else 4
         self._executables = Executables()
 
-    def definitions(self) -> str:
-        return ONE_SUBMISSION + self._executables.text()
+    def definitions(self, has_collectives: bool = False) -> str:
+        return self._executables.text()
 
     def _launch(
         self,

@@ -1,0 +1,76 @@
+"""Sets up the memory through which the CPU ranks of one host reduce, as threads or as processes."""
+
+import mmap
+import os
+import secrets
+from collections.abc import Callable
+from contextlib import suppress
+
+import numpy as np
+
+from sharding.ir.meeting import LINE, Invitation
+from sharding.runtime.device.collectives import Exchange
+
+SLOT_BYTES = 256 << 10  # a longer tensor takes several rounds, each of which stays in the cache
+# About 50 microseconds of looking and 5 milliseconds of yielding. Ranks that share a core do not spin.
+SPINS, YIELDS = 40_000, 10_000
+
+
+class SharedMemory:
+    def __init__(self, memory: mmap.mmap, rank: int, ranks: int, has_own_core: bool) -> None:
+        self._words = np.frombuffer(memory, np.int64)
+        start = self._words.ctypes.data
+        waiting = (SPINS, YIELDS) if has_own_core else (0, YIELDS // 100)
+        invitation = Invitation(start, start + _flag_bytes(ranks), SLOT_BYTES, rank, ranks, *waiting)
+        self._invitation = np.array(invitation, np.int64)
+
+    @property
+    def address(self) -> tuple[int, int]:
+        """Of the invitation, in parts that a kernel's 32-bit arguments can hold."""
+        return divmod(self._invitation.ctypes.data, 2**24)
+
+    @property
+    def is_aborted(self) -> bool:
+        return bool(self._words[0])
+
+    def abort(self) -> None:
+        """No rank waits for another any more, and what their modules give means nothing."""
+        self._words[0] = 1
+
+
+def _flag_bytes(ranks: int) -> int:
+    return LINE * (1 + ranks)
+
+
+def share_memory(exchange: Exchange, rank: int, ranks: int, has_own_core: bool) -> SharedMemory | None:
+    """All ranks call it at once. None, for all, unless all of them can map the same memory.
+
+    It has no name in any file system, so nothing is left behind however the processes end.
+    """
+    size, name, descriptor = (
+        _flag_bytes(ranks) + 2 * ranks * SLOT_BYTES,
+        f"shardc-{secrets.token_hex(16)}",
+        -1,
+    )
+    create: Callable[[str], int] | None = getattr(os, "memfd_create", None)
+    with suppress(OSError):
+        if rank == 0 and create:
+            descriptor = create(name)
+            os.ftruncate(descriptor, size)
+    try:
+        offer = np.array(f"{os.getpid()} {descriptor} {name}".encode(), "S80")
+        memory = _mapped(*exchange(offer, np.stack)[0].decode().split(), size)
+        is_everywhere = exchange(np.array(memory is not None), np.stack).all()
+    finally:
+        if descriptor >= 0:
+            os.close(descriptor)
+    return SharedMemory(memory, rank, ranks, has_own_core) if memory and is_everywhere else None
+
+
+def _mapped(process: str, descriptor: str, name: str, size: int) -> mmap.mmap | None:
+    path = f"/proc/{int(process)}/fd/{int(descriptor)}"
+    with suppress(OSError, ValueError):
+        if os.readlink(path).startswith(f"/memfd:{name} "):  # on another host, it is some other file
+            with open(path, "r+b") as file:
+                return mmap.mmap(file.fileno(), size)
+    return None
