@@ -9,6 +9,7 @@ from sharding.bundle.manifest import FUNCTIONS, InputSpec, TensorSpec
 from sharding.compiler.iree.flags import Machine
 from sharding.compiler.kernels.cpu.launches import CpuKernels
 from sharding.compiler.kernels.cpu.vectors import VectorUnit
+from sharding.compiler.kernels.gpu.cards import Card
 from sharding.compiler.kernels.gpu.launches import GpuKernels
 from sharding.compiler.kernels.interface import Kernels
 from sharding.compiler.lower.module import ModuleText, write_module
@@ -69,7 +70,7 @@ class StageMlir:
 def _kernels_for(machine: Machine) -> Kernels:
     if machine.is_cpu:
         return CpuKernels(VectorUnit(machine.lanes, machine.registers))
-    return GpuKernels(has_tuned_products=machine.record.driver in ("cuda", "hip"))
+    return GpuKernels(Card(machine.record.driver, machine.record.architecture))
 
 
 def _spec(name: str, value: Value) -> TensorSpec:

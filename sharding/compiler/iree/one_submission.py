@@ -25,11 +25,6 @@ _STATEMENT = re.compile(rf"\s*(?:((?:{_NAME}(?::\d+)?(?:, )?)+) = )?([\w.]+)(.*)
 _NEEDLESS = ("hal.command_buffer.finalize", "hal.device.queue.barrier", "hal.fence.await")
 _CHECKS = ("util.status.check_ok", "hal.buffer_view.assert")
 _TRANSFERS = {"copy": "copy_buffer", "fill": "fill_buffer", "update": "update_buffer"}
-# How each is done on the cards: the operation, the bytes of what it counts, and how many results it keeps.
-_COLLECTIVES = {
-    "all_reduce": ("all_reduce with sum : f32", 4, "%c1"),
-    "all_gather": ("all_gather : ui8", 1, "%ranks"),
-}
 
 
 @cache
@@ -43,9 +38,8 @@ def in_one_submission(module: bytes) -> bytes:
     text = module.decode()
     rewritten = _FUNCTION.sub(lambda it: f"{it[1]}\n{_rewrite(it[3], it[2] == 'public')}\n  }}", text)
     body, end, resources_after = rewritten.partition("\n}")
-    return "\n".join(
-        [body, _SUPPORT, *map(_collective, _IMPORT.findall(text)), end + resources_after]
-    ).encode()
+    collectives = [_collective(name, '#hal.device.target<"hip"' in text) for name in _IMPORT.findall(text)]
+    return "\n".join([body, _SUPPORT, *collectives, end + resources_after]).encode()
 
 
 def _rewrite(body: str, is_entry: bool) -> str:
@@ -154,9 +148,36 @@ def _call(function: str, buffer: str = "") -> str:
     return f"util.call @step_{function}({buffer}) : ({_BUFFER if buffer else ''}) -> ()"
 
 
-def _collective(name: str) -> str:
+def _on_cards(name: str, is_hip: bool) -> str:
+    """The commands that fill `%taken`, of `%whole` bytes, from the ranks' `%given`, of `%length`."""
+
+    def collective(operation: str, source: str, length: str, count: str) -> str:
+        return (
+            f"hal.command_buffer.collective<%commands : {_COMMANDS}> channel(%channel : !hal.channel)"
+            f" op(<{operation}>) send({source} : {_BUFFER})[%c0, {length}]"
+            f" recv(%taken : {_BUFFER})[%c0, %whole] count({count})"
+        )
+
+    if name == "all_reduce":
+        total = collective("all_reduce with sum : f32", "%given", "%length", "%count")
+        return f"%c4 = arith.constant 4 : index\n%count = arith.divui %length, %c4 : index\n{total}"
+    if not is_hip:
+        return collective("all_gather : ui8", "%given", "%length", "%length")
+    # IREE gives RCCL's gather a wrong address. So each rank puts its bytes among zeros, and they add those up.
+    return f"""
+  %zero = arith.constant 0 : i8
+  %rank, %all = hal.channel.rank_and_count<%channel : !hal.channel> : i32, i32
+  %own = arith.index_cast %rank : i32 to index
+  %place = arith.muli %own, %length : index
+  hal.command_buffer.fill_buffer<%commands : {_COMMANDS}> target(%taken : {_BUFFER})[%c0, %whole]
+    pattern(%zero : i8) flags("None")
+  {_call("barrier")}
+  util.call @step_copy(%given, %c0, %taken, %place, %length) : ({_BUFFER}, index, {_BUFFER}, index, index) -> ()
+  {collective("all_reduce with sum : ui8", "%taken", "%whole", "%whole")}"""
+
+
+def _collective(name: str, is_hip: bool) -> str:
     """With a channel it is one more command. Without, the host's `comm` serves it."""
-    operation, unit, parts = _COLLECTIVES[name]
     return f"""
 util.func private @step_{name}(%view: {_VIEW}) -> ({_BUFFER}, {_VIEW})
     attributes {{inlining_policy = #util.inline.never}} {{
@@ -173,14 +194,11 @@ util.func private @step_{name}(%view: {_VIEW}) -> ({_BUFFER}, {_VIEW})
 ^cards:
   %given = hal.buffer_view.buffer<%view : {_VIEW}> : {_BUFFER}
   %length = hal.buffer.length<%given : {_BUFFER}> : index
-  %unit = arith.constant {unit} : index
-  %count = arith.divui %length, %unit : index
-  %whole = arith.muli %length, {parts} : index
+  %whole = arith.muli %length, {"%ranks" if name == "all_gather" else "%c1"} : index
   %taken = util.call @step_take(%whole) : (index) -> {_BUFFER}
   %commands = util.global.load @step_commands : {_COMMANDS}
   %channel = util.global.load @step_channel : !hal.channel
-  hal.command_buffer.collective<%commands : {_COMMANDS}> channel(%channel : !hal.channel) op(<{operation}>)
-    send(%given : {_BUFFER})[%c0, %length] recv(%taken : {_BUFFER})[%c0, %whole] count(%count)
+  {_on_cards(name, is_hip)}
   {_call("barrier")}
   %byte = hal.element_type<i8> : i32
   %dense = hal.encoding_type<dense_row_major> : i32

@@ -43,12 +43,12 @@ class Buffer:
         return f"{self.name}[{names(map(self.code.index, indices))}]"
 
     def __getitem__(self, indices: tuple[Size, ...]) -> Register:
-        return _widened(
+        return widened(
             self.code.value(f"memref.load {self._at(indices)} : {self.type}", self.stored), self.element
         )
 
     def __setitem__(self, indices: tuple[Size, ...], value: Register) -> None:
-        value = _narrowed(value, self.element)
+        value = narrowed(value, self.element)
         if value.lanes:
             self.code.line(f"vector.store {value.name}, {self._at(indices)} : {self.type}, {value.type}")
         else:
@@ -59,7 +59,7 @@ class Buffer:
         if not lanes:
             return self[tuple(indices)]
         type = f"vector<{lanes}x{self.stored}>"
-        return _widened(
+        return widened(
             self.code.value(f"vector.load {self._at(indices)} : {self.type}, {type}", type), self.element
         )
 
@@ -67,7 +67,7 @@ class Buffer:
         self.code.line(f"memref.prefetch {self._at(indices)}, read, locality<3>, data : {self.type}")
 
 
-def _widened(stored: Register, element: str) -> Register:
+def widened(stored: Register, element: str) -> Register:
     if element == "bf16":
         return (stored.cast("extui", "i32") << 16).cast("bitcast", "f32")
     if element == "i1":
@@ -75,7 +75,7 @@ def _widened(stored: Register, element: str) -> Register:
     return stored.to_f32() if stored.is_float else stored
 
 
-def _narrowed(value: Register, element: str) -> Register:
+def narrowed(value: Register, element: str) -> Register:
     if element == "bf16":
         bits = value.cast("bitcast", "i32")
         return ((bits + ((bits >> 16) & 1) + ROUND_TO_NEAREST) >> 16).cast("trunci", "i16")
@@ -86,4 +86,4 @@ def _narrowed(value: Register, element: str) -> Register:
 
 def rounded(value: Register, element: str) -> Register:
     """A float32 with the precision of another float type."""
-    return _widened(_narrowed(value, element), element)
+    return widened(narrowed(value, element), element)

@@ -13,6 +13,7 @@ class Kernel:
 
     def __init__(self, zero: Size = 0) -> None:
         self._zero = zero  # the offset of every buffer within its tensor
+        self.attributes = ""  # of its function
         self.code = Code()
         self.sizes: dict[Register, Register] = {}
         self.bindings: dict[Tensor, Register] = {}
@@ -54,9 +55,8 @@ def blocks(size: Size, block: int) -> Size:
 class Executables:
     """All the kernels of a module; equal ones are kept once."""
 
-    def __init__(self, together: str = "", attributes: str = "") -> None:
+    def __init__(self, together: str = "") -> None:
         self._together = together  # the name of one executable for all, which compiles faster than many
-        self._attributes = attributes  # of each kernel's function
         self._kernels: dict[str, str] = {}  # the text after a kernel's name, to that name
 
     def launch(
@@ -78,7 +78,7 @@ class Executables:
         operands = [tensor for tensor in kernel.bindings if tensor not in made]
         taken = [*map(kernel.bindings.__getitem__, operands), *kernel.sizes.values()]
         taken += map(kernel.bindings.__getitem__, made)
-        text = f"({formals(taken)}) {self._attributes} {{\n{kernel.code.text()}\n  return\n}}"
+        text = f"({formals(taken)}) {kernel.attributes} {{\n{kernel.code.text()}\n  return\n}}"
         name = self._kernels.setdefault(text, f"{label}{len(self._kernels)}")
         caller = results[0].code
         workload = names(map(caller.index, [*grid, 1, 1][:3]))

@@ -83,10 +83,10 @@ def lanes_along(kernels: "Kernels", size: int) -> int:
 
 
 class Kernels(Protocol):
-    """See `sharding.trace.ops` for what they mean. Products take and give float32."""
+    """See `sharding.trace.ops` for what they mean. Products take float32, and give any float type."""
 
     lanes: int  # how many float32 values a thread takes at once
-    threads_per_row: int  # how many should share the work of summing a row
+    takes_narrow_floats: bool  # its products take bfloat16 and float16 as they are
 
     def evaluate(self, formula: Formula, result: Tensor) -> Tensor:
         """Fill `result`, which has the formula's shape of one or more dimensions."""

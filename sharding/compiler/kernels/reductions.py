@@ -39,27 +39,19 @@ class Reduction:
                 source,
                 replace(place, indices=(*place.indices[:dim], 0, *place.indices[dim + keep :])),
                 dim,
-                1,
             )
 
         shape = (*source.shape[:dim], *[1] * keep, *source.shape[dim + 1 :])
         return Formula(shape, "f32", compute, source.sections, source.cost + COSTLY)
 
-    def in_shares(self, source: Formula, count: int) -> Formula:
-        """Column c reduces the columns c, c + count, ..., so that neighbouring threads read neighbours."""
-        last = len(source.shape) - 1
-        return Formula(
-            (*source.shape[:-1], count), "f32", lambda reader, at: self._loop(reader, source, at, last, count)
-        )
-
-    def _loop(self, reader: Reader, source: Formula, first: Place, dim: int, stride: int) -> Register:
+    def _loop(self, reader: Reader, source: Formula, first: Place, dim: int) -> Register:
         def step(index: Register, so_far: list[Register]) -> list[Register]:
             place = replace(first, indices=(*first.indices[:dim], index, *first.indices[dim + 1 :]))
             return [so_far[0].apply(self.operation, reader.nested().read(source, place))]
 
         kernel = reader.kernel
         start = spread(kernel.code.constant(self.start, "f32"), first.lanes)
-        return kernel.code.loop(first.indices[dim], kernel.size(source.shape[dim]), stride, step, [start])[0]
+        return kernel.code.loop(first.indices[dim], kernel.size(source.shape[dim]), 1, step, [start])[0]
 
 
 SUM = Reduction("arith.addf", "add", 0)

@@ -204,12 +204,6 @@ def _reduce(function: Function, node: Node) -> Formula | None:
         )
     elif not keep:
         return None
-    elif (threads := function.kernels.threads_per_row) > 1:
-        source = function.formula(value)
-        shares = reduction.in_shares(
-            Formula.of(function.tensor(value)) if source.sections or source.sums_rows else source, threads
-        )
-        total = reduction.along_rows(Formula.of(function.evaluate(shares, "f32")))
     else:
         total = reduction.along_rows(function.formula(value))
     count = function.size(value.shape[dim]) if node.op is aten.mean.dim else 1

@@ -83,7 +83,8 @@ def _result_like(function: Function, node: Node, tensor: Tensor) -> Tensor:
 
 
 def _as_rows(function: Function, value: Value, element: str | None = "f32") -> Tensor:
-    code, tensor = function.code, function.tensor(value, element)
+    is_kept = function.kernels.takes_narrow_floats and value.dtype in _FLOATS
+    code, tensor = function.code, function.tensor(value, None if is_kept else element)
     return code.reshape(tensor, (code.product(tensor.shape[:-1]), tensor.shape[-1]))
 
 

@@ -162,6 +162,13 @@ class Register:
         result = f"vector<{lanes}x{self.type}>"
         return self.code.value(f"vector.broadcast {self.name} : {self.type} to {result}", result)
 
+    def elements(self) -> list[Register]:
+        """A vector's lanes, or the scalar itself."""
+        picks = (
+            f"vector.extract {self.name}[{at}] : {self.element} from {self.type}" for at in range(self.lanes)
+        )
+        return [self.code.value(pick, self.element) for pick in picks] or [self]
+
     def shuffle(self, other: Register, picks: Sequence[int]) -> Register:
         text = f"vector.shuffle {self.name}, {other.name} {list(picks)} : {self.type}, {other.type}"
         return self.code.value(text, f"vector<{len(picks)}x{self.element}>")

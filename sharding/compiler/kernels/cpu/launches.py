@@ -19,7 +19,7 @@ TYPICAL_ROW = 256  # of a dynamic length
 
 
 class CpuKernels:
-    threads_per_row = 1
+    takes_narrow_floats = False
 
     def __init__(self, unit: VectorUnit) -> None:
         self._unit, self.lanes = unit, unit.lanes

@@ -1,0 +1,238 @@
+"""Attention over pages with a running softmax. No score leaves its workgroup."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import reduce
+from operator import add
+
+from sharding.compiler.kernels.executable import blocks
+from sharding.compiler.kernels.gpu.matrices import Matrix, read_for
+from sharding.compiler.kernels.gpu.matrix_units import BLOCK, LANES_OF_A_ROW, MatrixUnit, Plain, Sums
+from sharding.compiler.kernels.gpu.products import Store, store_sums
+from sharding.compiler.kernels.gpu.tiles import Share, Tile
+from sharding.compiler.kernels.gpu.workgroup import Workgroup, power_of_two_from
+from sharding.compiler.kernels.interface import LOWEST, Attending, Rows
+from sharding.compiler.mlir import Register, Size, Tensor, static
+from sharding.ir.paging import PAGE_SIZE
+
+KEYS = 32  # of a tile
+NOTES = 2  # after a part's values: its highest score, and the sum of its shares
+
+
+@dataclass(frozen=True)
+class Operands:
+    queries: Tensor
+    cache: Tensor
+    kv_head_of: Tensor
+    rows: Rows
+    how: Attending
+
+
+class Head:
+    """One head of one row, for products in `element`."""
+
+    def __init__(
+        self, kernel: Workgroup, given: Operands, row: Register, head: Register, element: str
+    ) -> None:
+        self.kernel, self.how, self.number = kernel, given.how, head
+        self._given, self._row, self._element = given, row, element
+        self.start, self.count = (
+            kernel.buffer(it)[row,].to_index() for it in (given.rows.start, given.rows.count)
+        )
+        self._kv_head = kernel.buffer(given.kv_head_of)[head,].to_index()
+        self.width = static(given.queries.shape[-1])
+        self.run = kernel.run_of(
+            8, self.width, given.cache.shape[-1], self.how.value_start, self.how.value_width
+        )
+
+    def queries(self) -> Matrix:
+        asked = self.kernel.buffer(self._given.queries)
+
+        def read(token: Register, at: Register, lanes: int) -> Register:
+            return read_for(self._element, asked, (self._row, token, self.number, at), lanes)
+
+        return Matrix(self.kernel, asked.shape[1], self.width, read, run=self.run)
+
+    def keys(self, end: Register) -> Matrix:
+        return Matrix(self.kernel, end, self.width, lambda *place: self._held(0, *place), run=self.run)
+
+    def value(self, key: Register, at: Register, lanes: int) -> Register:
+        return self._held(static(self._given.cache.shape[1]) - 1, key, at + self.how.value_start, lanes)
+
+    def _held(self, plane: int, key: Register, at: Register, lanes: int) -> Register:
+        page = self.kernel.buffer(self._given.rows.page_table)[self._row, key // PAGE_SIZE].to_index()
+        place = (page, plane, self._kv_head, key % PAGE_SIZE, at)
+        return read_for(self._element, self.kernel.buffer(self._given.cache), place, lanes)
+
+    def score(self, product: Register, query: Register, key: Register, end: Register) -> Register:
+        """Keys from `end` on are hidden."""
+        bias = self.how.bias(self.kernel, self.number, key.min(end - 1))
+        score = self.how.score(product, query.cast("index_cast", "i32"), key.cast("index_cast", "i32"), bias)
+        return score.where(key.compare("ult", end), LOWEST)
+
+
+@dataclass(frozen=True)
+class Blocked:
+    """Many tokens. A workgroup takes a tile of queries and a piece of the values' width through the keys."""
+
+    unit: MatrixUnit
+    value_width: int
+
+    @property
+    def queries(self) -> int:
+        return 32 if isinstance(self.unit, Plain) else 64
+
+    @property
+    def threads(self) -> int:
+        return self.queries // BLOCK * self.unit.lanes
+
+    @property
+    def piece(self) -> int:
+        return min(2 * self.queries, static(blocks(self.value_width, BLOCK)) * BLOCK)
+
+    def attend(self, head: Head, first: Register, piece: Register, store: Store) -> None:
+        kernel, code, unit, how = head.kernel, head.kernel.code, self.unit, head.how
+        depth = min(
+            32 if isinstance(unit, Plain) else 128, static(blocks(head.width, unit.depth)) * unit.depth
+        )
+        asked, keys = Tile(kernel, unit, self.queries, depth), Tile(kernel, unit, KEYS, depth)
+        shares, values = Tile(kernel, unit, self.queries, KEYS), Tile(kernel, unit, self.piece, KEYS)
+        scoring, mixing = (Share.of(kernel, unit, self.queries, it, 1) for it in (KEYS, self.piece))
+        score_rows, mixed_rows = list(scoring.rows()), list(mixing.rows())
+        height, end = len(score_rows), head.start + (first + self.queries).min(head.count)
+        held = Matrix(
+            kernel, how.value_width, end, lambda at, key, lanes: head.value(key, at, lanes), True, head.run
+        )
+        if head.width <= depth:
+            asked.put(asked.fetch(head.queries(), first, 0))
+
+        def visit(key: Register, running: Sums) -> Sums:
+            highest, totals, mixed = running[:height], running[height : 2 * height], running[2 * height :]
+
+            def multiply(at: Register, products: Sums) -> Sums:
+                fetched = keys.fetch(head.keys(end), key, at)
+                kernel.barrier()  # nobody reads the tiles any more
+                keys.put(fetched)
+                if head.width > depth:
+                    asked.put(asked.fetch(head.queries(), first, at))
+                kernel.barrier()
+                return scoring.accumulate(asked, keys, products)
+
+            coming = values.fetch(held, piece, key)
+            products = code.loop(0, head.width, depth, multiply, scoring.zeros())
+            scores = [
+                [
+                    [
+                        head.score(it, head.start + first + row, key + column + lane, end)
+                        for lane, it in enumerate(products[at].elements())
+                    ]
+                    for at, column in runs
+                ]
+                for row, runs in score_rows
+            ]
+            peaks = [
+                reduce(Register.max, (it for run in row for it in run), old)
+                for row, old in zip(scores, highest, strict=True)
+            ]
+            peaks = kernel.across(peaks, Register.max, LANES_OF_A_ROW, unit.row_stride)
+            for number, (row, runs) in enumerate(score_rows):
+                fading = (highest[number] - peaks[number]).exp()
+                parts = [[(score - peaks[number]).exp() for score in run] for run in scores[number]]
+                shares.put([(row, column, run) for (_, column), run in zip(runs, parts, strict=True)])
+                totals[number] = reduce(add, (it for run in parts for it in run), totals[number] * fading)
+                for at, _ in mixed_rows[number][1]:
+                    mixed[at] *= fading
+            values.put(coming)
+            kernel.barrier()
+            return [*peaks, *totals, *mixing.accumulate(shares, values, mixed)]
+
+        highest, total = how.before_any_key(kernel, head.number)
+        before = [*[highest] * height, *[total / LANES_OF_A_ROW] * height, *mixing.zeros()]
+        oldest = how.oldest(head.start + first) // KEYS * KEYS
+        after = code.loop(oldest, end.where(first.compare("ult", head.count), 0), KEYS, visit, before)
+        totals = kernel.across(after[height : 2 * height], add, LANES_OF_A_ROW, unit.row_stride)
+        mixed = after[2 * height :]
+        for (row, runs), total in zip(mixed_rows, totals, strict=True):
+            for at, _ in runs:
+                mixed[at] = (mixed[at] / total).where((first + row).compare("ult", head.count), 0)
+        store_sums(
+            kernel, mixing, mixed, (first, piece), (head.queries().rows, how.value_width), self.piece, store
+        )
+
+
+def attend_to_part(
+    head: Head, token: Register, part: Register, parts: Size, note: Callable[[Size, Register], None]
+) -> None:
+    """One token, and one of several `parts` of its keys. Groups of threads take the keys in turn."""
+    kernel, code, how, run = head.kernel, head.kernel.code, head.how, head.run
+    lanes = min(32, power_of_two_from(max(head.width, how.value_width) // run))
+    groups, stride = kernel.threads // lanes, lanes * run
+    group, lane = kernel.thread.unravel((groups, lanes))
+    position = head.start + token
+    oldest = how.oldest(position)
+    span = (position - oldest + parts) // parts
+    first = oldest + part * span
+    end = (first + span).min(position + 1).where(token.compare("ult", head.count), 0)
+    at_once = max(1, min(4, 32 * lanes // max(head.width, how.value_width)))  # keys of a group
+
+    def own(matrix: Matrix, row: Register) -> list[Register]:
+        starts = (lane * run + at for at in range(0, static(matrix.depth), stride))
+        return [value for at in starts for value in matrix.patch(row, at, 1, run, stride)[0]]
+
+    query, values = own(head.queries(), token), Matrix(kernel, end, how.value_width, head.value, run=run)
+    zero = code.constant(0, "f32")
+
+    def visit(start: Register, running: Sums) -> Sums:
+        highest, total, *mixed = running
+        keys = [start + group + groups * it for it in range(at_once)]
+        # A key past the end reads the last one's value, and gets no share.
+        held, products = (
+            [own(values, key) for key in keys],
+            [_dot(query, own(head.keys(end), key), zero) for key in keys],
+        )
+        products = kernel.across(products, add, lanes)
+        scores = [head.score(it, position, key, end) for it, key in zip(products, keys, strict=True)]
+        peak = reduce(Register.max, scores, highest)
+        fading, shares = (highest - peak).exp(), [(score - peak).exp() for score in scores]
+        mixed = [_dot(shares, column, so_far * fading) for so_far, *column in zip(mixed, *held, strict=True)]
+        return [peak, reduce(add, shares, total * fading), *mixed]
+
+    nothing = [code.constant(LOWEST, "f32"), *[zero] * (1 + static(blocks(how.value_width, stride)) * run)]
+    highest, *sums = code.loop(first, end, groups * at_once, visit, nothing)
+    (peak,) = kernel.across([highest], Register.max, groups, lanes)
+    fading = (highest - peak).exp()
+    total, *mixed = kernel.across([it * fading for it in sums], add, groups, lanes)
+    for number in range(0, len(mixed), run):
+        at = lane * run + number * lanes
+        with code.when(group.compare("eq", 0) & at.compare("ult", how.value_width)):
+            for further, value in enumerate(mixed[number : number + run]):
+                note(at + further, value)
+    with code.when(kernel.thread.compare("eq", 0)):
+        note(how.value_width, peak)
+        note(how.value_width + 1, total)
+
+
+def join_parts(
+    kernel: Workgroup,
+    how: Attending,
+    head: Register,
+    at: Register,
+    parts: Size,
+    noted: Callable[[Register, Size], Register],
+) -> Register:
+    def join(part: Register, running: Sums) -> Sums:
+        highest, total, mixed = running
+        its_highest, its_total = noted(part, how.value_width), noted(part, how.value_width + 1)
+        peak = highest.max(its_highest)
+        fading, share = (highest - peak).exp(), (its_highest - peak).exp()
+        return [peak, total * fading + its_total * share, mixed * fading + noted(part, at) * share]
+
+    before = [*how.before_any_key(kernel, head), kernel.code.constant(0, "f32")]
+    _, total, mixed = kernel.code.loop(0, parts, 1, join, before)
+    return (mixed / total).where(total.compare("une", 0), 0)  # padding saw no key
+
+
+def _dot(left: Sequence[Register], right: Sequence[Register], total: Register) -> Register:
+    for a, b in zip(left, right, strict=True):
+        total = a.times_plus(b, total)
+    return total

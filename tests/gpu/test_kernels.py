@@ -1,0 +1,212 @@
+"""The numbers of each GPU kernel, at sizes that reach all its forms, against the operator's meaning in torch."""
+
+import numpy as np
+import pytest
+import torch
+
+from sharding.compiler.kernels.gpu import launches
+from sharding.compiler.kernels.interface import Attending, Rows
+from sharding.compiler.kernels.weight_parts import WeightParts
+from sharding.theta import Quantization
+from sharding.theta.formats import FORMATS
+from sharding.trace import ops
+from tests.gpu.single_kernels import compiled
+
+BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
+# A result is rounded once, and so are expanded weights and attention's shares. As a share of the largest value.
+TOLERANCE = {BF16: 2**-7, F16: 2**-10, F32: 1e-5}
+
+
+def slow(*values, **options):
+    return pytest.param(*values, marks=pytest.mark.matrix, **options)
+
+
+@pytest.fixture(autouse=True)
+def small_card(monkeypatch):
+    """So that few rows already get the large tiles."""
+    monkeypatch.setattr(launches, "BUSY", 6)
+    torch.manual_seed(0)
+
+
+def assert_right(got, wanted, dtype):
+    assert got.shape == wanted.shape
+    assert (got - wanted.float()).abs().max() <= TOLERANCE[dtype] * wanted.float().abs().max()
+
+
+@pytest.mark.parametrize(
+    ("card", "dtype", "outputs", "inputs", "transposed"),
+    [
+        ("h100", BF16, 520, 168, False),
+        ("mi300x", BF16, 515, 140, False),
+        ("t4", F16, 70, 256, True),
+        ("vulkan", BF16, 515, 37, False),
+        slow("h100", F16, 640, 128, True),
+        slow("h100", BF16, 33, 2053, False),
+        slow("h100", F32, 520, 48, False),
+        slow("mi300x", F16, 520, 2048, True),
+        slow("rx7900xtx", BF16, 50, 40, False),
+        slow("vulkan", F32, 77, 300, True),
+    ],
+)
+def test_projections(card, dtype, outputs, inputs, transposed):
+    weight = torch.randn(outputs, inputs).to(dtype)
+    stored = weight.T.contiguous() if transposed else weight
+
+    def project(kernels, x, matrix):
+        return kernels.project(
+            x, WeightParts.of(matrix).transpose() if transposed else WeightParts.of(matrix)
+        )
+
+    call = compiled(card, project, [weight, stored], ["r"])
+    for rows in (1, 2, 3, 35, 70, 131):
+        x = torch.randn(rows, inputs).to(dtype)
+        assert_right(call(x, stored), x.double() @ weight.double().T, dtype)
+
+
+def random_parts(quantization, shape):
+    parts = {}
+    for role, part in quantization.format.parts.items():
+        size = quantization.stored_shape(role, shape)
+        if role == "groups":
+            parts |= (
+                {role: torch.randint(quantization.groups, size, dtype=torch.int32)}
+                if quantization.groups
+                else {}
+            )
+        elif part.numbers == "e8m0":
+            parts[role] = torch.randint(125, 129, size, dtype=torch.uint8)
+        elif part.numbers in ("e4m3", "e5m2"):
+            parts[role] = torch.randn(size).to(getattr(torch, part.dtypes[0]))
+        elif role.endswith("scale"):
+            parts[role] = torch.rand(size) + 0.5
+        else:
+            dtype = getattr(torch, part.dtypes[0])
+            parts[role] = torch.randint(torch.iinfo(dtype).min, torch.iinfo(dtype).max, size, dtype=dtype)
+    floats = {role: (it.float() if it.is_floating_point() else it).numpy() for role, it in parts.items()}
+    expanded = torch.tensor(np.array(quantization.expand(floats, shape)))
+    return {role: it.view(torch.int8) if it.itemsize == 1 else it for role, it in parts.items()}, expanded
+
+
+QUICK = [("h100", "int4", 0), ("mi300x", "awq4", 0), ("h100", "gptq4", 5), ("vulkan", "nvfp4", 0)]
+EVERY = [(card, kind, 0) for card in ("h100", "vulkan") for kind in FORMATS]
+
+
+@pytest.mark.parametrize(
+    ("card", "kind", "groups"), [*QUICK, *(slow(*it) for it in EVERY if it not in QUICK)]
+)
+def test_quantized_weights(card, kind, groups):
+    by_columns = kind == "mxfp4_blocks"  # it is used transposed
+    quantization, shape = Quantization(kind, (32, 1) if by_columns else (1, 32), groups), (96, 160)
+    parts, weight = random_parts(quantization, shape)
+    weight = weight.T if by_columns else weight
+
+    def project(kernels, x, *stored):
+        return kernels.project(
+            x, WeightParts(dict(zip(parts, stored, strict=True)), shape, quantization, by_columns)
+        )
+
+    call = compiled(card, project, [weight.to(BF16), *parts.values()], ["r"])
+    for rows in (2, 37):
+        x = torch.randn(rows, weight.shape[1]).to(BF16)
+        assert_right(call(x, *parts.values()), x.double() @ weight.double().T, BF16)
+
+
+@pytest.mark.parametrize(
+    ("card", "dtype", "outputs", "transposed", "shared_by"),
+    [("h100", BF16, 520, False, 2), ("vulkan", F32, 45, True, 1), slow("mi300x", F16, 516, True, 3)],
+)
+def test_experts(card, dtype, outputs, transposed, shared_by):
+    weight = torch.randn(6, outputs, 40).to(dtype)
+    stored = weight.mT.contiguous() if transposed else weight
+
+    def project(kernels, x, chosen, matrices):
+        parts = WeightParts.of(matrices)
+        return kernels.project_by_expert(x, chosen, parts.transpose() if transposed else parts, shared_by)
+
+    call = compiled(card, project, [weight[0], torch.zeros(1, dtype=torch.int32), stored], ["r", "c"])
+    for rows in (2, 20, 150):
+        # Most choose one expert, none the last, and some another rank's.
+        chosen = torch.randint(-1, 12, (rows, shared_by), dtype=torch.int32).clamp(max=4)
+        x, is_own = torch.randn(rows, 40).to(dtype), chosen.flatten() >= 0
+        wanted = ops.project_by_expert(x[:, None].float(), chosen, weight).flatten(0, 1)
+        assert_right(call(x, chosen.flatten(), stored)[is_own], wanted[is_own], dtype)
+
+
+@pytest.mark.parametrize(("card", "dtype"), [("h100", BF16), slow("mi300x", F32), slow("vulkan", F16)])
+def test_products_of_activations(card, dtype):
+    example = torch.zeros(1, 1, 1, dtype=dtype)
+    call = compiled(
+        card, lambda kernels, *sides: kernels.multiply_batches(*sides), [example] * 2, ["bmk", "bkn"]
+    )
+    for rows, depth, columns in ((1, 1, 1), (35, 131, 37)):
+        left, right = torch.randn(3, rows, depth).to(dtype), torch.randn(3, depth, columns).to(dtype)
+        assert_right(call(left, right), left.double() @ right.double(), F32)
+
+
+PLAIN = {
+    "width": 128,
+    "window": 0,
+    "chunk": 0,
+    "soft_cap": 0.0,
+    "values": None,
+    "sinks": False,
+    "bias": False,
+}
+KINDS = {
+    "plain": {},
+    "sinks and a window": {"width": 64, "window": 40, "sinks": True},
+    "a soft cap and chunks": {"width": 20, "chunk": 48, "soft_cap": 1.5},
+    "ALiBi and narrow values": {"width": 24, "bias": True, "values": (2, 0, 16)},
+    "a latent": {"width": 176, "values": (1, 16, 144)},
+    "an odd width": {"width": 7, "window": 3},
+}
+QUICK_KINDS = [
+    ("h100", BF16, "plain"),
+    ("h100", F16, "a soft cap and chunks"),
+    ("h100", BF16, "a latent"),
+    ("mi300x", BF16, "sinks and a window"),
+    ("vulkan", F32, "ALiBi and narrow values"),
+]
+EVERY_KIND = [(*card, kind) for card in (("h100", BF16), ("mi300x", F16), ("vulkan", F32)) for kind in KINDS]
+
+
+@pytest.mark.parametrize(
+    ("card", "dtype", "kind"), [*QUICK_KINDS, *(slow(*it) for it in EVERY_KIND if it not in QUICK_KINDS)]
+)
+def test_attention(card, dtype, kind):
+    settings = PLAIN | KINDS[kind]
+    width, kv_head_of = settings["width"], torch.tensor([1, 0, 1], dtype=torch.int32)
+    planes, value_start, value_width = settings["values"] or (2, 0, width)
+    numbers = [
+        width**-0.5,
+        settings["window"],
+        settings["chunk"],
+        settings["soft_cap"],
+        value_start,
+        value_width,
+    ]
+    optional = {"sinks": torch.randn(3) + 2, "bias": torch.randn(3, 304)}
+    table = torch.randperm(38, dtype=torch.int32).view(2, 19)
+
+    def step(start, count):
+        """Whatever the rows do not hold is NaN."""
+        cache = torch.full((38, planes, 2, 16, width), torch.nan, dtype=dtype)
+        for pages, first, tokens in zip(table, start, count, strict=True):
+            held = torch.arange(first + tokens)
+            cache[pages[held // 16], :, :, held % 16] = torch.randn(len(held), planes, 2, width).to(dtype)
+        rows = (torch.tensor(it, dtype=torch.int32) for it in (start, count))
+        return [torch.randn(2, max(count), 3, width).to(dtype), cache, *rows, table, kv_head_of]
+
+    def used(tensors):
+        return [tensor if settings[name] else None for name, tensor in zip(optional, tensors, strict=True)]
+
+    def attend(kernels, queries, cache, start, count, table, kv_head_of, *further):
+        return kernels.attend(
+            queries, cache, kv_head_of, Rows(start, count, table), Attending(*numbers, *used(further))
+        )
+
+    call = compiled(card, attend, [*step((0, 0), (1, 1)), *optional.values()], ["bl", "p", "b", "b", "bt"])
+    for start, count in [((0, 303), (1, 1)), ((46, 130), (4, 2)), ((0, 3), (5, 1)), ((37, 0), (70, 9))]:
+        queries, *others = step(start, count)
+        wanted = ops.paged_attention(queries.float(), *others, *numbers, *used(optional.values()))
+        assert_right(call(queries, *others, *optional.values()), wanted, dtype)
