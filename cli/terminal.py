@@ -84,7 +84,7 @@ class _Warnings(logging.Handler):
         warn(record.getMessage())
 
 
-logging.getLogger("sharding").addHandler(_Warnings(logging.WARNING))
+logging.getLogger("sharding.runtime.device").addHandler(_Warnings(logging.WARNING))
 
 
 @contextmanager

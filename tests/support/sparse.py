@@ -103,3 +103,18 @@ def write_sparse_fp8(folder, config, shapes):
     return write_sparse_checkpoint(
         folder, config | {"quantization_config": scheme}, shapes | scales, dtypes=dtypes
     )
+
+
+def write_sparse_qwen3_moe(folder, layers=48):
+    """The shape of Qwen3-30B-A3B."""
+    hidden, inner, experts = 2048, 768, 128
+    config = _LLAMA_3_1 | {"architectures": ["Qwen3MoeForCausalLM"], "model_type": "qwen3_moe", "rope_scaling": None}
+    config |= dict(zip(_SIZES, (layers, hidden, 6144, 32), strict=True))
+    config |= {"num_key_value_heads": 4, "head_dim": 128, "vocab_size": 151936, "norm_topk_prob": True}
+    config |= {"num_experts": experts, "num_experts_per_tok": 8, "moe_intermediate_size": inner}
+    layer = {"self_attn.q_norm": (128,), "self_attn.k_norm": (128,), "mlp.gate": (experts, hidden)}
+    for name, shape in {"gate": (inner, hidden), "up": (inner, hidden), "down": (hidden, inner)}.items():
+        layer |= {f"mlp.experts.{expert}.{name}_proj": shape for expert in range(experts)}
+    shapes = {key: shape for key, shape in _llama_shapes(config).items() if ".mlp." not in key}
+    shapes |= {f"model.layers.{at}.{name}.weight": shape for at in range(layers) for name, shape in layer.items()}
+    return write_sparse_checkpoint(folder, config, shapes)

@@ -38,7 +38,7 @@ def in_one_submission(module: bytes) -> bytes:
     text = module.decode()
     rewritten = _FUNCTION.sub(lambda it: f"{it[1]}\n{_rewrite(it[3], it[2] == 'public')}\n  }}", text)
     body, end, resources_after = rewritten.partition("\n}")
-    collectives = [_collective(name, '#hal.device.target<"hip"' in text) for name in _IMPORT.findall(text)]
+    collectives = [_collective(name, '"rocm-hsaco-fb"' in text) for name in _IMPORT.findall(text)]
     return "\n".join([body, _SUPPORT, *collectives, end + resources_after]).encode()
 
 

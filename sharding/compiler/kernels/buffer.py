@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from sharding.compiler.mlir import Code, Register, Size, names, shaped, static
 
 ROUND_TO_NEAREST = 0x7FFF
+QUIET_NAN = 0x7FC00000
 
 
 @dataclass(frozen=True)
@@ -77,7 +78,8 @@ def widened(stored: Register, element: str) -> Register:
 
 def narrowed(value: Register, element: str) -> Register:
     if element == "bf16":
-        bits = value.cast("bitcast", "i32")
+        # Rounding would carry NVIDIA's NaN, which has every bit set, over into a zero.
+        bits = value.cast("bitcast", "i32").where(value.compare("oeq", value), QUIET_NAN)
         return ((bits + ((bits >> 16) & 1) + ROUND_TO_NEAREST) >> 16).cast("trunci", "i16")
     if element == "i1":
         return value.cast("extui", "i8")

@@ -83,7 +83,7 @@ def _result_like(function: Function, node: Node, tensor: Tensor) -> Tensor:
 
 
 def _as_rows(function: Function, value: Value, element: str | None = "f32") -> Tensor:
-    is_kept = function.kernels.takes_narrow_floats and value.dtype in _FLOATS
+    is_kept = function.kernels.takes_narrow_floats and value.dtype in (torch.float16, torch.bfloat16)
     code, tensor = function.code, function.tensor(value, None if is_kept else element)
     return code.reshape(tensor, (code.product(tensor.shape[:-1]), tensor.shape[-1]))
 

@@ -2,9 +2,7 @@
 
 import ctypes
 import os
-import subprocess
 import sys
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -12,9 +10,7 @@ from functools import cache
 from pathlib import Path
 
 from sharding.errors import ShardcError
-from sharding.targets import iree_program
-
-_LINK_MAP = 2  # RTLD_DI_LINKMAP
+from sharding.runtime.device.library_alias import load_alias
 
 
 @dataclass(frozen=True)
@@ -69,19 +65,8 @@ def load(library: Library) -> ctypes.CDLL | None:
     else:
         return None
     if place != library.name:
-        _give_name(found, library.name)
+        load_alias(library.name, place)
     return found
-
-
-def _give_name(library: ctypes.CDLL, name: str) -> None:
-    """Load an empty library of that name which needs the real one, and so has all its symbols."""
-    link_map = ctypes.POINTER(ctypes.c_char_p * 2)()  # it starts with an address and the file's path
-    ctypes.CDLL("libdl.so.2").dlinfo(ctypes.c_void_p(library._handle), _LINK_MAP, ctypes.byref(link_map))
-    linker = iree_program("iree.compiler", "_mlir_libs/iree-lld")
-    with tempfile.TemporaryDirectory(prefix="shardc-") as folder:
-        alias, real = os.path.join(folder, name), link_map.contents[1]
-        subprocess.run([linker, "-flavor", "gnu", "-shared", "-soname", name, "-o", alias, real], check=True)
-        ctypes.CDLL(alias)
 
 
 class Context:
