@@ -74,7 +74,7 @@ def llama_program(name: str) -> Path:
 
 
 def llama_speed(gguf: Path, prompt_tokens: int, new_tokens: int, depth: int = 0) -> Speed:
-    """llama.cpp at its best: warmed up, and each figure with or without flash attention, whichever is faster."""
+    """llama.cpp at its best: warmed up, and with or without flash attention, whichever is faster."""
     sizes = ("-p", prompt_tokens, "-n", new_tokens, "-d", depth)
     done = execute(
         llama_program("llama-bench"), "-m", gguf, *sizes, "-t", CORES, "-fa", "0,1", "-r", 1, "-o", "json"

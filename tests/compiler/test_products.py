@@ -35,6 +35,11 @@ AVX2, ARM = VectorUnit(8, 16, ("avx2",)), VectorUnit(4, 32, ("dotprod", "bf16"))
 I8MM = VectorUnit(4, 32, ("dotprod", "i8mm"))
 
 
+def allowed_error(weight, tensor):
+    """With 16-bit x, FP8 is rounded to bfloat16 with its scale, and x to 16 bits for integer weights."""
+    return 5e-3 if "fp8" in weight.scheme else 5e-4 if tensor.quantization else 2e-6
+
+
 def slow(*arguments, id):
     return pytest.param(*arguments, id=id, marks=pytest.mark.formats)
 
@@ -75,8 +80,7 @@ def test_products(tmp_path, monkeypatch, unit, weights, dtype):
                 arguments.push_ref(hardware.upload(array))
             context.invoke(module.lookup_function(f"project{number}"), arguments, results)
             got = hardware.peek(results.get_as_object(0, iree.HalBufferView), np.dtype(np.float32))
-            # FP8 is rounded to bfloat16 with its scale; x is rounded to 16 bits for integer weights.
-            allowed = (
-                2e-6 if element else 5e-3 if "fp8" in weight.scheme else 5e-4 if tensor.quantization else 2e-6
+            assert error_of(got, x, matrix) < (2e-6 if element else allowed_error(weight, tensor)), (
+                weight,
+                rows,
             )
-            assert error_of(got, x, matrix) < allowed, (weight, rows)

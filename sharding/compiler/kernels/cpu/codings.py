@@ -17,7 +17,7 @@ from sharding.compiler.kernels.cpu.vectors import VectorUnit
 from sharding.compiler.kernels.weight_parts import Run, WeightParts
 from sharding.compiler.mlir import Register, static
 
-CHUNK_STEPS = 128  # a panel of so many fills half of a small L1 cache
+CHUNK_STEPS = 128  # a panel of so many takes 4 to 32 KiB, and stays in the first cache
 
 _CACHE_LINE = 64
 _HIGH_HALF = -(2**16)
@@ -127,15 +127,14 @@ class Words:
         )
 
     def lines(self, numbers: int) -> range:
-        """Where the cache lines of so many neighbouring weights start, in stored elements."""
-        part, bits = self.weight.part("values"), int(self.parts["values"].stored[1:])
-        elements = math.ceil(numbers / part.per_word) if part.along == self.weight.axis else numbers
-        return range(0, elements, _CACHE_LINE * 8 // bits)
+        """Where the cache lines of so many neighbouring weights start, in bytes."""
+        bits = self.weight.part("values").bits or int(self.parts["values"].stored[1:])
+        return range(0, numbers * bits // 8, _CACHE_LINE)
 
-    def prefetch(self, output: Register, at: Register, elements: int = 0) -> None:
-        """The line so many stored elements after that of a weight."""
-        *leading, last = self.weight.address(self._run(output, at, 0))
-        self.parts["values"].prefetch((*leading, last + elements))
+    def prefetch(self, output: Register, at: Register, ahead: int = 0) -> None:
+        """The line so many bytes after a weight."""
+        (*leading, last), values = self.weight.address(self._run(output, at, 0)), self.parts["values"]
+        values.prefetch((*leading, last + ahead * 8 // int(values.stored[1:])))
 
     def at(self, output: Register, at: Register, lanes: int) -> Register:
         coding, weight, part = self.coding, self.weight, self.weight.part("values")

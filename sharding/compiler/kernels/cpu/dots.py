@@ -41,7 +41,8 @@ def integer_dot(unit: VectorUnit) -> Dot | None:
     if "dotprod" in unit.features:
         return Dot(4, "i32", _adding("aarch64.neon.sdot", "i8"), planes=2)
     if "avx512vnni" in unit.features:
-        return Dot(2, "i32", _adding(f"x86.avx512.vpdpwssd.{32 * unit.lanes}", "i16"))
+        # The form that saturates, which no sum here does. LLVM would split the plain one into two.
+        return Dot(2, "i32", _adding(f"x86.avx512.vpdpwssds.{32 * unit.lanes}", "i16"))
     if name := _by_width(unit, "x86.avx2.pmadd.wd", "x86.avx512.pmaddw.d.512"):
         return Dot(
             2,

@@ -19,7 +19,7 @@ from sharding.ir.paging import PAGE_SIZE
 
 ROWS_PER_WORKGROUP = 264  # a multiple of every tile's height
 WORKGROUPS = 16  # that a product aims at
-MIN_OUTPUTS_PER_WORKGROUP, OUTPUTS_PER_WORKGROUP = 32, 256
+OUTPUTS_PER_WORKGROUP = 256
 CHOICES_PER_SCAN = 1024
 ELEMENTS_PER_WORKGROUP = 16384
 TYPICAL_ROW = 256  # of a dynamic length
@@ -105,11 +105,11 @@ class CpuKernels:
             shape = list(part.shape)
             shape[along] = sized(static(shape[along])) if weight.window is None else shape[along]
             parts[role] = kernel.buffer(part, shape)
-        results = [caller.fresh_tensor((rows, size), "f32") for size in (outputs, outputs + width * 3 // 2)]
+        results = [
+            caller.fresh_tensor((rows, size), "f32") for size in (outputs, outputs + width + self.lanes)
+        ]
         target, partial = (kernel.buffer(it, (rows, sized(static(it.shape[1])))) for it in results)
-        share = min(
-            OUTPUTS_PER_WORKGROUP, max(outputs // WORKGROUPS // width * width, MIN_OUTPUTS_PER_WORKGROUP)
-        )
+        share = min(OUTPUTS_PER_WORKGROUP, max(outputs // WORKGROUPS // width * width, width))
         block = kernel.code.index(kernel.size(caller.index(share)))
         first, end = kernel.workgroup(0) * block, kernel.code.index(target.shape[1])
         # The last workgroup takes the rest too, so that no two ever write the same output.

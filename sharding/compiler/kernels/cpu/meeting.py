@@ -12,8 +12,8 @@ from sharding.compiler.mlir import ON_THE_DEVICE, Code, Register, Tensor, formal
 from sharding.ir.meeting import LINE, Invitation
 
 _POINTER = "!llvm.ptr"
-# A kernel can call no function of the host's. So: Linux's instruction and registers for a system call, and the
-# numbers of `sched_yield` and `nanosleep`. On any other system no host connects the ranks.
+# A kernel can call no function of the host's. So: Linux's instruction and registers for a system call, and
+# the numbers of `sched_yield` and `nanosleep`. On any other system no host connects the ranks.
 _SYSTEM_CALLS = {
     "x86_64": ("syscall", "={ax},{ax},{di},{si},~{rcx},~{r11}", 24, 35),
     "aarch64": ("svc #0", "={x0},{x8},{x0},{x1}", 124, 101),

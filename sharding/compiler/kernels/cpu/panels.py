@@ -22,7 +22,7 @@ RowOf = Callable[[Register], tuple[Register, Register]]  # a turn's row in x, an
 
 
 def panel_width(unit: VectorUnit) -> int:
-    return 2 * unit.lanes
+    return unit.registers // 8 * unit.lanes
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,11 @@ class Panels:
     @cached_property
     def _columns(self) -> range:
         """Where the panel's vectors start."""
-        return range(0, min(2, self.outputs // self._lanes) * self._lanes, self._lanes)
+        return range(
+            0,
+            min(panel_width(self.words.coding.unit), self.outputs) // self._lanes * self._lanes,
+            self._lanes,
+        )
 
     @cached_property
     def _panel(self) -> Buffer:
@@ -59,7 +63,12 @@ class Panels:
 
     def multiply(self, count: Register, row_of: RowOf, result: Buffer) -> None:
         code, coding, width = self.kernel.code, self.words.coding, self._columns.stop
-        height = 3 * coding.unit.registers // (16 if coding.by_matrices else 8)
+        height = (
+            3
+            * coding.unit.registers
+            // 4
+            // (panel_width(coding.unit) // coding.unit.lanes * (1 + coding.by_matrices))
+        )
         tiled = count
         if self.words.weight.lies_by_outputs:
             tiled = count.where((count % height).compare("ugt", _FEW_ROWS), count // height * height)

@@ -12,10 +12,11 @@ from sharding.compiler.kernels.cpu.activations import Activations
 from sharding.compiler.kernels.cpu.codings import Coding, Words
 from sharding.compiler.kernels.cpu.panels import Panels, RowOf, panel_width
 from sharding.compiler.kernels.cpu.vectors import sum_each
-from sharding.compiler.kernels.executable import Kernel
-from sharding.compiler.mlir import Register
+from sharding.compiler.kernels.executable import Kernel, blocks
+from sharding.compiler.mlir import Register, Size
 
-STREAMS = 4  # sums that one row of x keeps going; enough to hide the latency of an addition
+STREAMS = 8  # a core reads memory a third faster from so many places than from one
+AHEAD_BYTES = 1024
 
 
 def many_rows(coding: Coding) -> int:
@@ -25,10 +26,7 @@ def many_rows(coding: Coding) -> int:
 
 @dataclass(frozen=True)
 class Product:
-    """Writes the code of one workgroup: outputs `first` to `last`, for some rows of x.
-
-    The last tile steps back to fit, and so computes some of the workgroup's outputs a second time.
-    """
+    """Writes the code of one workgroup: outputs `first` to `last`, for some rows of x."""
 
     kernel: Kernel
     words: Words
@@ -51,42 +49,44 @@ class Product:
                 panels.multiply(count, row_of, self.result)
             count = count.where(count.compare("ult", many_rows(coding)), 0)
         # The sums of a tile, a vector for each of its columns and one of x fill the registers.
-        height = 4
-        width = min(self.outputs, (4 if coding.unit.registers >= 32 else 2) // (2 if coding.group else 1))
-        tall, streams = count // height * height, min(STREAMS, self.outputs)
-        # All rows take a few outputs before the next, so that only the first ones wait for memory.
-        with code.each(self.first, self.last, STREAMS) as nominal:
-            output = nominal.min(self.last - streams)
-            with code.each(0, tall, height) as turn, code.each(0, streams, width) as step:
-                self._tile(
-                    [row_of(turn + it) for it in range(height)], output + step.min(streams - width), width
-                )
-            with code.each(tall, count) as turn:
-                self._tile([row_of(turn)], output, streams)
+        height, width = 4, (4 if coding.unit.registers >= 32 else 2) // (2 if coding.group else 1)
+        tall, total = count // height * height, code.index(self.result.shape[1])
+        apart = blocks(total, STREAMS)
 
-    def _tile(self, rows: Sequence[tuple[Register, Register]], output: Register, width: int) -> None:
+        def outputs(first: Register, stream: Size, streams: int) -> list[Register]:
+            return [(first + apart * stream + apart * it).min(total - 1) for it in range(streams)]
+
+        # The weight is cut into a stream for each column, and a workgroup takes its share of every stream.
+        with (
+            code.when(count.compare("ne", 0)),
+            code.each(self.first // STREAMS, blocks(self.last, STREAMS)) as first,
+        ):
+            with code.each(0, tall, height) as turn, code.each(0, STREAMS, width) as stream:
+                self._tile([row_of(turn + it) for it in range(height)], outputs(first, stream, width))
+            with code.each(tall, count) as turn:
+                self._tile([row_of(turn)], outputs(first, 0, STREAMS))
+
+    def _tile(self, rows: Sequence[tuple[Register, Register]], outputs: Sequence[Register]) -> None:
         """Dot products along the weight's rows, with the lanes summed at the end."""
-        code, coding = self.kernel.code, self.words.coding
+        code, coding, height = self.kernel.code, self.words.coding, len(rows)
 
         def add_block(block: Register, sums: list[Register]) -> list[Register]:
-            self._prefetch_next_tile(output, width, block)
-            sources, height = [source for source, _ in rows], len(rows)
-            by_column = (sums[at : at + height] for at in range(0, len(sums), height))
-            return [
-                it
-                for at, own in enumerate(by_column)
-                for it in self._add_block(sources, output + at, block, own)
-            ]
+            sources, totals = [source for source, _ in rows], []
+            for at, output in enumerate(outputs):
+                totals += self._add_block(sources, output, block, sums[at * height :][:height])
+            return totals
 
         zero = code.constant(0, f"vector<{coding.lanes}xf32>")
-        sums = code.loop(0, coding.blocks, 1, add_block, [zero] * (width * len(rows)))
+        sums = code.loop(0, coding.blocks, 1, add_block, [zero] * (len(outputs) * height))
         for at, (_, target) in enumerate(rows):
-            self.result[target, output] = sum_each(sums[at :: len(rows)])
+            for output, total in zip(outputs, sum_each(sums[at::height]).elements(), strict=True):
+                self.result[target, output] = total
 
     def _add_block(
         self, rows: Sequence[Register], output: Register, block: Register, sums: Sequence[Register]
     ) -> list[Register]:
         coding, x, start = self.words.coding, self.x, self.words.coding.start_of(block)
+        self.words.prefetch(output, start, AHEAD_BYTES)
         words = self.words.at(output, start, coding.lanes)
         if coding.inputs % coding.block and not self.words.weight.quantization:  # 0 times infinity is NaN
             lanes = self.kernel.code.constant(range(coding.lanes), words.type)
@@ -111,9 +111,3 @@ class Product:
             whole = add_plane(whole, row, coding.dot.planes - 1)
             results.append(whole.cast("sitofp", "f32").times_plus(scale * x.scale(row, block), total))
         return results
-
-    def _prefetch_next_tile(self, output: Register, width: int, block: Register) -> None:
-        """The next tile's rows are one run of memory, which is asked for as fast as this one's is used."""
-        coding = self.words.coding
-        for ahead in self.words.lines(width * coding.block):
-            self.words.prefetch(output + STREAMS, block * (coding.block * width), ahead)
