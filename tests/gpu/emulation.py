@@ -78,5 +78,5 @@ def emulate(monkeypatch, card):
     """Until the test ends, `target: cpu` gets this card's kernels. It gives the settings that a config needs."""
     load_plugin()
     monkeypatch.setattr("sharding.compiler.stage_mlir._kernels_for", lambda machine: Emulated(CARDS[card]))
-    # The flag only keeps each card's stages apart in the compile cache.
-    return {"compiler_flags": [f"--iree-llvmcpu-stack-allocation-limit={60000 + list(CARDS).index(card)}"]}
+    # The flag does nothing but keep each card's stages apart in the compile cache.
+    return {"compiler_flags": [f"--iree-scheduling-dump-statistics-file={card}"]}

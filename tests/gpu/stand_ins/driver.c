@@ -150,9 +150,9 @@ static char *map(size_t size, int access) {
 static int allocate(char **address, size_t size, int card, int flags) {
   RULE(size, INVALID, "an allocation of no bytes");
   char *bytes = map(size, PROT_READ | PROT_WRITE);
-  *address = card == -1 ? bytes : map(size, PROT_NONE);
+  Area area = {card == -1 ? bytes : map(size, PROT_NONE), bytes, size, card, flags};
   note("%s %zu", card == -1 ? "pin" : "allocate", size);
-  return add((Area){*address, bytes, size, card, flags});
+  return add(area) ?: (*address = area.address, 0);
 }
 
 static int release(char *address, int card) {

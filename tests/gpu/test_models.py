@@ -1,0 +1,43 @@
+"""Whole models with the GPU's kernels and host code, on the CPU and on Vulkan, against transformers."""
+
+
+import pytest
+
+from tests.gpu.emulation import emulate
+from tests.support.bundles import export
+from tests.support.cli import shardc
+from tests.support.running import assert_generates_as_transformers, prompts_of
+from tests.support.stepping import largest_error
+from tests.support.tiny_models import write_tiny
+
+ONE, TWO = {}, {"tensor": 2}
+KINDS = {
+    "gpt_oss": TWO,  # sinks, windows, biased and transposed experts
+    "deepseek_v3": {"tensor": 2, "experts": True},  # latents, values narrower than keys
+    "llama4_text": ONE,  # chunks
+    "gemma2": {"pipeline": 2},  # soft caps
+    "gemma4_text": ONE,  # caches that layers share
+    "bloom": ONE,  # ALiBi
+    "gpt2": ONE,  # transposed projections
+    "qwen3_next": ONE,  # gated delta nets
+    "nemotron_h": ONE,  # Mamba 2
+    "jamba": ONE,  # Mamba 1
+    "lfm2": ONE,  # short convolutions
+}
+
+
+def cases(*quick):
+    return [pytest.param(it, marks=[] if it in quick else pytest.mark.matrix) for it in KINDS]
+
+
+@pytest.mark.parametrize("model_type", cases("qwen3_next"))
+def test_nvidias_kernels_in_float32(tmp_path, monkeypatch, model_type):
+    model = write_tiny(tmp_path / "model", model_type)
+    bundle = export(tmp_path, "model", parallel=KINDS[model_type], **emulate(monkeypatch, "h100"))
+    assert largest_error(bundle, model) < 1e-4
+
+
+@pytest.mark.parametrize("model_type", cases())
+def test_on_vulkan(tmp_path, model_type):
+    model = write_tiny(tmp_path / "model", model_type)
+    assert largest_error(export(tmp_path, "model", parallel=KINDS[model_type], target="vulkan:llvmpipe"), model) < 1e-4
