@@ -168,9 +168,9 @@ def _typed_lines() -> Iterator[str]:
     while True:
         if sys.stdin.isatty():
             click.echo("> ", nl=False, err=True)
-        if not (line := sys.stdin.readline()):
+        if not (line := sys.stdin.buffer.readline()):
             return
-        yield line.rstrip("\r\n")
+        yield line.decode("utf-8-sig", "surrogateescape").rstrip("\r\n")
 
 
 def _refuse_generation_options(context: click.Context, other: str) -> None:

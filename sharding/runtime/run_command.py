@@ -42,7 +42,7 @@ class Asked:
     def options(self, prompter: Prompter) -> Options:
         if self.max_new_tokens is not None and self.max_new_tokens < 1:
             raise InputError(f"--max-new-tokens must be at least 1, not {self.max_new_tokens}")
-        sampling = prompter.defaults.greedy.but(**self.sampling)
+        sampling = prompter.defaults.greedy().but(**self.sampling)
         return Options(sampling, self.max_new_tokens, stop=self.stop, ignore_eos=self.ignore_eos)
 
     def framed(self, prompt: Prompt) -> Prompt:
@@ -194,6 +194,8 @@ def _text_calls(manifest: Manifest, codec: Codec, prompts: Sequence[Prompt]) -> 
         codec.encode(it, f"prompt {number}") if isinstance(it, str | Chat) else it
         for number, it in enumerate(prompts, start=1)
     ]
+    if [] in rows:
+        raise InputError(f"prompt {rows.index([]) + 1} has no tokens")
     by_row = all(spec.shape[:1] == ("batch",) for spec in manifest.model.outputs)
     size, width = manifest.limits["batch"] if by_row else len(rows), max(map(len, rows))
     return [

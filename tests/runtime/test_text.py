@@ -11,7 +11,8 @@ from sharding.bundle.side_files import SideFiles
 from sharding.errors import InputError
 from sharding.frontends import tokenizing
 from sharding.runtime.engine.chat import Chat
-from sharding.runtime.engine.defaults import read_defaults
+from sharding.runtime.engine.defaults import Defaults
+from sharding.runtime.engine.sampling import Sampling
 from sharding.runtime.engine.text import Codec, TextStream
 from tests.runtime import tokenizer_files
 from tests.support.checkpoints import write_tokenizer
@@ -111,7 +112,18 @@ def test_a_stream_holds_back_half_a_character_and_loses_nothing(tmp_path):
 def test_end_tokens(tmp_path, config, generation, ends):
     (tmp_path / "config.json").write_text(json.dumps(config))
     (tmp_path / "generation_config.json").write_text(json.dumps(generation))
-    assert read_defaults(files_in(tmp_path)).ends == ends
+    assert Defaults(files_in(tmp_path)).ends == ends
+
+
+def test_only_a_server_takes_the_checkpoints_way_of_sampling(tmp_path):
+    def defaults(**settings):
+        (tmp_path / "generation_config.json").write_text(json.dumps(settings))
+        return Defaults(files_in(tmp_path))
+
+    assert defaults().sampled() == Sampling(1.0)
+    assert defaults(temperature=0.6, top_k=20).sampled() == Sampling(0.6, top_k=20)
+    assert defaults(temperature=0.6, do_sample=False).sampled() == Sampling()
+    assert defaults(top_p=7, repetition_penalty=1.1).greedy() == Sampling(repetition_penalty=1.1)
 
 
 def test_a_library_that_lacks_a_method_is_not_blamed_on_the_file(folder, monkeypatch):

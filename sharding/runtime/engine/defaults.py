@@ -1,7 +1,6 @@
 """How a checkpoint wants to generate: its generation_config.json."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import msgspec
@@ -37,37 +36,39 @@ _NOT_APPLIED = {
 }
 
 
-@dataclass(frozen=True)
 class Defaults:
-    ends: frozenset[int]  # the tokens that end a text
-    greedy: Sampling
-    sampled: Sampling  # at temperature 1, unless the checkpoint says otherwise
-    warnings: tuple[str, ...]
+    def __init__(self, files: SideFiles) -> None:
+        config = files.json("config.json")
+        name, settings = (_FILE, files.json(_FILE)) if files.path(_FILE) else ("config.json", config)
+        self._where = f"{files.location}/{name}"
+        self._given = {key: value for key, value in settings.items() if value is not None}
+        self.ends = _end_tokens(settings, config, config.get("text_config"))
+        self.warnings = [
+            f"`{key}` in {self._where} is not applied, so transformers' tokens may differ"
+            for key, neutral in _NOT_APPLIED.items()
+            if self._given.get(key, neutral) != neutral
+        ]
 
+    def greedy(self) -> Sampling:
+        return self._converted(self._taken(_ALWAYS))
 
-def read_defaults(files: SideFiles) -> Defaults:
-    config = files.json("config.json")
-    name, settings = (_FILE, files.json(_FILE)) if files.path(_FILE) else ("config.json", config)
-    where = f"{files.location}/{name}"
-    given = {key: value for key, value in settings.items() if value is not None}
-    if given.get("top_k") == -1:
-        del given["top_k"]
-    if given.get("do_sample") is False:
-        given["temperature"] = 0
+    def sampled(self) -> Sampling:
+        """At temperature 1, unless the checkpoint says otherwise."""
+        settings = {"temperature": 1.0, **self._taken(_ALWAYS + _WHEN_SAMPLING)}
+        if settings.get("top_k") == -1:
+            del settings["top_k"]
+        return self._converted(
+            settings | ({"temperature": 0} if self._given.get("do_sample") is False else {})
+        )
 
-    def sampling(names: tuple[str, ...], **base: float) -> Sampling:
+    def _taken(self, names: tuple[str, ...]) -> dict[str, Any]:
+        return {name: self._given[name] for name in names if name in self._given}
+
+    def _converted(self, settings: dict[str, Any]) -> Sampling:
         try:
-            return msgspec.convert(base | {key: given[key] for key in names if key in given}, Sampling)
+            return msgspec.convert(settings, Sampling, strict=False)
         except (msgspec.ValidationError, InputError) as error:
-            raise InputError(f"cannot use {where}: {error}", hint="correct that setting") from None
-
-    ignored = [key for key, neutral in _NOT_APPLIED.items() if given.get(key, neutral) != neutral]
-    return Defaults(
-        _end_tokens(settings, config, config.get("text_config")),
-        sampling(_ALWAYS),
-        sampling(_ALWAYS + _WHEN_SAMPLING, temperature=1.0),
-        tuple(f"`{key}` in {where} is not applied, so transformers' tokens may differ" for key in ignored),
-    )
+            raise InputError(f"cannot use {self._where}: {error}", hint="correct that setting") from None
 
 
 def _end_tokens(*places: Any) -> frozenset[int]:

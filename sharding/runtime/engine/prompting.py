@@ -7,7 +7,7 @@ from sharding.bundle.side_files import SideFiles
 from sharding.errors import InputError
 from sharding.runtime.engine.capacity import Capacity
 from sharding.runtime.engine.chat import Chat
-from sharding.runtime.engine.defaults import read_defaults
+from sharding.runtime.engine.defaults import Defaults
 from sharding.runtime.engine.generation import Generation, Options
 from sharding.runtime.engine.rows import Request
 from sharding.runtime.engine.sampling import Chooser
@@ -18,7 +18,7 @@ Prompt = str | Chat | Sequence[int]
 
 class Prompter:
     def __init__(self, files: SideFiles, capacity: Capacity) -> None:
-        self.files, self.capacity, self.defaults = files, capacity, read_defaults(files)
+        self.files, self.capacity, self.defaults = files, capacity, Defaults(files)
 
     @cached_property
     def codec(self) -> Codec:

@@ -44,6 +44,7 @@ class Order:
 class Completions:
     def __init__(self, prompter: Prompter) -> None:
         self._prompter, self._codec = prompter, prompter.codec
+        self._sampling = prompter.defaults.sampled()
         ends = prompter.defaults.ends | self._codec.end_of_turn()
         self._vocabulary = Vocabulary(self._codec, prompter.capacity.vocabulary, ends)
 
@@ -87,7 +88,7 @@ class Completions:
         )
 
     def _options(self, body: Generating) -> Options:
-        sampling = self._prompter.defaults.sampled.but(
+        sampling = self._sampling.but(
             **{name: getattr(body, name) for name in _AS_GIVEN},
             top_p=None if body.top_p is None else max(body.top_p, 1e-9),
             top_k=body.top_k and max(body.top_k, 0),
