@@ -181,16 +181,6 @@ def test_a_row_that_could_never_fit_the_pool_is_refused():
         Recorder(replace(ROOMY, pages=2)).engine.add(request([1] * 30))
 
 
-def test_logits_that_are_not_numbers_end_only_their_row(monkeypatch):
-    recorder, land = Recorder(), Recorder._land
-    monkeypatch.setattr(
-        recorder, "_land", lambda rows: land(recorder, [rows[0] * (np.nan if rows[1:] else 1), *rows[1:]])
-    )
-    first, *others = recorder.finish(request([1, 2]), request([3, 4]))
-    assert "the logits of the prompt at position 1 are not finite" in first.error.message
-    assert [event.finish for event in others] == [None, None, None, "length"]
-
-
 def test_a_failed_device_ends_every_generation_and_refuses_more(monkeypatch):
     def fail(_):
         raise ShardcError("device 0 failed")

@@ -1,10 +1,13 @@
 """Starting, filling up, losing clients and ending."""
 
+import shutil
 import signal
 import socket
 
+import numpy as np
 import openai
 import pytest
+from safetensors.numpy import load_file, save_file
 
 from tests.server.clients import ENDLESS, client_of, eventually, metrics, serving
 from tests.support.bundles import exported
@@ -86,3 +89,22 @@ def test_what_cannot_be_served_is_refused_before_loading(bundle):
         ]:
             result = shardc("serve", *arguments)
             assert (result.exit_code, words in result.stderr, "loading" in result.stderr) == (2, True, False)
+
+
+@pytest.mark.parametrize("under_torchrun", [False, True])
+def test_a_request_that_gives_nan_spoils_no_other(tmp_path, under_torchrun):
+    bundle = exported("llama", pipeline=2)
+    path = shutil.copytree(bundle.with_name("checkpoint"), tmp_path / "weights") / "model.safetensors"
+    weights = load_file(path)
+    weights["model.embed_tokens.weight"][3] = np.nan
+    save_file(weights, path, {"format": "pt"})
+    arguments = ["serve", bundle, "--port", 0, "--name", "tiny", "--weights", path.parent]
+    launched = torchrun(2, *arguments) if under_torchrun else started(SHARDC, *arguments)
+    sound = ENDLESS | {"temperature": 0, "logit_bias": {"3": -100}}
+    with launched as server, client_of(url_of(server)) as client:
+        wanted = client.completions.create(**sound).choices[0].text
+        beside = client.completions.create(**sound, stream=True)
+        with pytest.raises(openai.InternalServerError, match="are not finite"):
+            client.completions.create(model="tiny", prompt=[3] * 100)
+        assert "".join(chunk.choices[0].text for chunk in beside) == wanted
+        assert [it.text for it in client.completions.create(**sound, n=3).choices] == [wanted] * 3

@@ -171,11 +171,15 @@ class Hardware:
         return np.ndarray(view.shape, dtype, staging.map())
 
     def zeros(self, shape: Sequence[int], dtype: DType) -> Any:
-        size = math.prod(shape) * dtype.itemsize
-        buffer = self.on_device(size)
-        commands = iree.HalCommandBuffer(self.device)
-        commands.fill(buffer, bytes(math.gcd(size, 4)), end=True)
+        view = iree.HalBufferView(
+            self.on_device(math.prod(shape) * dtype.itemsize), shape, element_type(dtype)
+        )
+        self.clear(view)
+        return view
+
+    def clear(self, view: Any) -> None:
+        buffer, commands = view.get_buffer(), iree.HalCommandBuffer(self.device)
+        commands.fill(buffer, bytes(math.gcd(buffer.byte_length(), 4)), end=True)
         done = self.device.create_semaphore(0)
         self.device.queue_execute(commands, [], [(done, 1)])
         done.wait(1)
-        return iree.HalBufferView(buffer, shape, element_type(dtype))

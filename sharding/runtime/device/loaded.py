@@ -23,6 +23,7 @@ from sharding.theta import Theta
 from sharding.theta.layout import Array, DType
 
 Values = Mapping[str, Array]
+CLEAR = "clear"  # called like a function of the modules, it fills the state with zeros again
 
 
 class LoadedDevice:
@@ -112,6 +113,11 @@ class LoadedDevice:
 
     def call(self, function: str, values: Values, *, read: bool = True) -> dict[str, Array]:
         """The stage's results. All ranks have the same, so only one needs to `read` them."""
+        if function == CLEAR:
+            with explained(f"device {self._id} failed to clear its state"), self._hardware.current():
+                for state in self._states:
+                    self._hardware.clear(state)
+            return {}
         hardware, specs = self._hardware, self._stage.results if read else ()
         arrays, dtypes = (
             [values[it.name] for it in self._stage.arguments],

@@ -177,7 +177,7 @@ class _Member:
         while (call := self._calls.receive(before[self._rank % len(before)])).fields != _END.fields:
             results = rank.call(call.fields["function"], call.values, read=bool(after) or answers)
             for process in after:
-                inputs = {name: call.values[name] for name in passed}
+                inputs = {name: array for name, array in call.values.items() if name in passed}
                 self._calls.send(process, Message(call.fields, inputs | results))
             if answers:
                 self._results.send(LEADER, Message(values=results))

@@ -13,7 +13,7 @@ from typing import Protocol
 import numpy as np
 
 from sharding.bundle.manifest import Model
-from sharding.runtime.device.loaded import Values
+from sharding.runtime.device.loaded import CLEAR, Values
 from sharding.runtime.engine.batching import (
     CHUNK_TOKENS,
     Span,
@@ -58,8 +58,8 @@ class Engine:
         self._prompts_first = prompts_first
         self._rows: dict[Request, Row] = {}
         self._slots = list(reversed(range(capacity.batch)))
-        # Each call under way, with the spans whose logits are wanted, by their place in it.
-        self._flying: deque[tuple[Future[Values], dict[int, Span]]] = deque()
+        # Each call under way, with the places of those spans whose logits are wanted.
+        self._flying: deque[tuple[Future[Values], list[Span], set[int]]] = deque()
         self._arrivals, self._turns = count(), count(1)
         self._chunks = 0
         self._tokens_since_step = 0
@@ -90,16 +90,30 @@ class Engine:
             self._send(spans)
         if not self._flying:
             return []
-        future, wanted = self._flying.popleft()
-        logits = future.result()["logits"]
-        events = [
-            self._land(span.row, span.stop - 1, logits[place])
-            for place, span in wanted.items()
-            if span.row.request in self._rows
-        ]
+        future, spans, wanted = self._flying.popleft()
+        logits = future.result().get("logits", ())
+        is_finite = [np.isfinite(it.max()) for it in logits]
+        events = []
+        for place, (row, _, stop) in enumerate(spans):
+            if row.request not in self._rows:
+                continue
+            if not is_finite[place]:
+                what = f"the logits of {row.request.name} at position {stop - 1} are not finite"
+                events.append(self._fail(row, stop - 1, logits[place], not_numbers(what, self._model)))
+            elif place in wanted:
+                events.append(self._land(row, stop - 1, logits[place]))
+        if not all(is_finite):
+            self._start_afresh()
         for row in sorted(self.running, key=lambda row: row.arrival):
             self._grow(row)
         return events
+
+    def _start_afresh(self) -> None:
+        """NaN that is left in a page would spoil its next row, even where that row's mask hides it."""
+        for row in sorted(self.running, key=lambda row: -row.arrival):
+            self._send_back(row)
+        self.pool = PagePool(self.pool.size)
+        self._flying.append((self._pipeline.submit(CLEAR, {}), [], set()))
 
     def _admit(self) -> None:
         while self.waiting and self._slots and not (row := self.waiting[0]).awaited:
@@ -169,7 +183,7 @@ class Engine:
 
     def _send(self, spans: list[Span]) -> None:
         future = self._pipeline.submit(*call_of(spans, self._capacity))
-        size, turn, wanted = self._capacity.page_size, next(self._turns), {}
+        size, turn, wanted = self._capacity.page_size, next(self._turns), set()
         for place, span in enumerate(spans):
             row = span.row
             if not self._capacity.has_slots:
@@ -179,23 +193,22 @@ class Engine:
             if span.stop - 1 == row.wanted:
                 row.wanted += 1
                 row.awaited += 1
-                wanted[place] = span
-        self._flying.append((future, wanted))
+                wanted.add(place)
+        self._flying.append((future, spans, wanted))
 
     def _land(self, row: Row, position: int, logits: Array) -> Event:
-        request = row.request
         row.awaited -= 1
         try:
-            if not np.isfinite(logits.max()):
-                where = f"of {request.name} at position {position}"
-                raise not_numbers(f"the logits {where} are not finite", self._model)
             token, finish = self._follow(row, position, logits)
         except Exception as error:
-            self.cancel(request)
-            return Event(request, position, logits, error=error)
+            return self._fail(row, position, logits, error)
         if finish:
-            self.cancel(request)
-        return Event(request, position, logits, token, finish, reused=row.reused)
+            self.cancel(row.request)
+        return Event(row.request, position, logits, token, finish, reused=row.reused)
+
+    def _fail(self, row: Row, position: int, logits: Array, error: Exception) -> Event:
+        self.cancel(row.request)
+        return Event(row.request, position, logits, error=error)
 
     def _follow(self, row: Row, position: int, logits: Array) -> tuple[int | None, Finish | None]:
         request = row.request
