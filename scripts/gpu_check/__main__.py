@@ -16,7 +16,9 @@ def main() -> int:
     parser.add_argument("folder", nargs="?", type=Path, default=FOLDER, help="what `prepare` wrote")
     folder, began = parser.parse_args().folder, time.monotonic()
     if not (folder / "check.json").is_file():
-        parser.error(f"nothing is prepared in {folder}; run `scripts/check-gpu prepare` where there is a network")
+        parser.error(
+            f"nothing is prepared in {folder}; run `scripts/check-gpu prepare` where there is a network"
+        )
     prepared = json.loads((folder / "check.json").read_text())
     with tempfile.TemporaryDirectory(prefix="shardc-") as scratch:
         for wheel in (folder / "wheels").glob("*.whl"):
@@ -29,7 +31,12 @@ def main() -> int:
             are_right = numbers.check(folder, prepared["cases"])
             speed.measure(folder / "speed/bundle", Path(scratch, "weights"), prepared["shape"])
         except ShardcError as error:
-            print(f"error: {error.message}", *[f"hint: {error.hint}"] * bool(error.hint), sep="\n", file=sys.stderr)
+            print(
+                f"error: {error.message}",
+                *[f"hint: {error.hint}"] * bool(error.hint),
+                sep="\n",
+                file=sys.stderr,
+            )
             return error.status
     print(f"\nThe numbers are {'right' if are_right else 'WRONG'}. It took {time.monotonic() - began:.0f} s.")
     return 0 if are_right else 1

@@ -12,7 +12,9 @@ from sharding.runtime.engine.pipeline import Pipeline, load_pipeline
 from sharding.theta import load_theta
 
 
-def step(pipeline: Pipeline, tokens: np.ndarray, start: np.ndarray, table: np.ndarray, count: np.ndarray) -> np.ndarray:
+def step(
+    pipeline: Pipeline, tokens: np.ndarray, start: np.ndarray, table: np.ndarray, count: np.ndarray
+) -> np.ndarray:
     """The logits after each row's next `count` tokens."""
     inputs = {"start": start, "count": count, "total": start + count, "slots": np.arange(len(start))}
     inputs["tokens"] = np.take_along_axis(tokens, start[:, None] + np.arange(count.max()), 1)

@@ -63,7 +63,9 @@ def main() -> None:
     parser.add_argument("--target", default="h100")
     parser.add_argument("--python", default="3.12", help="the version on the machine with the card")
     parser.add_argument("--machine", default="x86_64", help="its processor")
-    parser.add_argument("--shape", type=json.loads, default={}, help="JSON that changes Llama 3 8B's settings")
+    parser.add_argument(
+        "--shape", type=json.loads, default={}, help="JSON that changes Llama 3 8B's settings"
+    )
     options = parser.parse_args()
     folder, cases = options.folder.resolve(), []
     if folder.exists():
@@ -79,7 +81,9 @@ def main() -> None:
             cases.append([name, dtype, TOLERANCES[dtype]])
     print("compiling the model for the speeds", file=sys.stderr)
     weights = write_sparse_llama(folder / "speed/weights", **options.shape)
-    export(folder / "speed", "weights", target=options.target, dtype="bfloat16", limits={"context": 2 * PROMPT})
+    export(
+        folder / "speed", "weights", target=options.target, dtype="bfloat16", limits={"context": 2 * PROMPT}
+    )
     shutil.rmtree(weights)
     (folder / "check.json").write_text(json.dumps({"cases": cases, "shape": options.shape}))
     size = sum(file.stat().st_size for file in folder.rglob("*") if file.is_file())

@@ -81,7 +81,9 @@ def time_torch(config: dict) -> tuple[float, float]:
             q, k = (it * cos + it.roll(width // 2, -1) * sin for it in (q, k))
             cache[0, :, start:stop], cache[1, :, start:stop] = k, v
             keys, values = cache[:, None, :, :stop]
-            mixed = functional.scaled_dot_product_attention(q[None], keys, values, is_causal=not start, enable_gqa=True)
+            mixed = functional.scaled_dot_product_attention(
+                q[None], keys, values, is_causal=not start, enable_gqa=True
+            )
             x = x + mixed[0].transpose(0, 1).flatten(1) @ out.T
             normed = functional.rms_norm(x, [hidden], gain)
             x = x + (functional.silu(normed @ gate.T) * (normed @ up.T)) @ down.T

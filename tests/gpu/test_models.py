@@ -1,12 +1,9 @@
 """Whole models with the GPU's kernels and host code, on the CPU and on Vulkan, against transformers."""
 
-
 import pytest
 
 from tests.gpu.emulation import emulate
 from tests.support.bundles import export
-from tests.support.cli import shardc
-from tests.support.running import assert_generates_as_transformers, prompts_of
 from tests.support.stepping import largest_error
 from tests.support.tiny_models import write_tiny
 
@@ -40,4 +37,7 @@ def test_nvidias_kernels_in_float32(tmp_path, monkeypatch, model_type):
 @pytest.mark.parametrize("model_type", cases())
 def test_on_vulkan(tmp_path, model_type):
     model = write_tiny(tmp_path / "model", model_type)
-    assert largest_error(export(tmp_path, "model", parallel=KINDS[model_type], target="vulkan:llvmpipe"), model) < 1e-4
+    assert (
+        largest_error(export(tmp_path, "model", parallel=KINDS[model_type], target="vulkan:llvmpipe"), model)
+        < 1e-4
+    )

@@ -33,13 +33,17 @@ with load_pipeline(bundle, open_weights(bundle, None), {{}}, Room(pages)) as pip
 """
 
 
-@pytest.fixture(scope="module", params=[(shape, target) for shape in SHAPES for target in INSTRUCTION], ids="-".join)
+@pytest.fixture(
+    scope="module", params=[(shape, target) for shape in SHAPES for target in INSTRUCTION], ids="-".join
+)
 def built(request, tmp_path_factory):
     """The target, the bundle, and the assembly of all its kernels. Layers after the third would add none."""
     (shape, target), folder = request.param, tmp_path_factory.mktemp("shape")
     flags = [f"--iree-hal-dump-executable-{it}-to={folder / 'code'}" for it in ("intermediates", "binaries")]
     weights = SHAPES[shape](folder / "weights", layers=3)
-    bundle = export(folder, weights, target=target, dtype="bfloat16", limits={"context": CONTEXT}, compiler_flags=flags)
+    bundle = export(
+        folder, weights, target=target, dtype="bfloat16", limits={"context": CONTEXT}, compiler_flags=flags
+    )
     (assembly,) = (folder / "code").glob("*.ptx" if target == "h100" else "*.rocmasm")
     return target, bundle, assembly
 
@@ -72,7 +76,9 @@ def test_no_kernel_spills(built):
         spills = re.findall(r"\.vgpr_spill_count: +(\d+)", assembly.read_text())
     elif shutil.which("ptxas"):
         command = ["ptxas", "-arch=sm_90", "-v", assembly, "-o", assembly.with_suffix(".cubin")]
-        spills = re.findall(r"(\d+) bytes spill", subprocess.run(command, capture_output=True, text=True).stderr)
+        spills = re.findall(
+            r"(\d+) bytes spill", subprocess.run(command, capture_output=True, text=True).stderr
+        )
     else:
         pytest.skip("NVIDIA's ptxas is not installed")
     assert set(spills) == {"0"}

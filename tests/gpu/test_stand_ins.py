@@ -24,13 +24,25 @@ both_vendors = pytest.mark.parametrize("target", LIBRARIES)
 def bundle_of(target, pipeline=1, tensor=1):
     """Its ranks have equal shapes, and so share their code."""
     folder, sizes = scratch_folder(), {"vocab_size": 128, "num_key_value_heads": 2, "num_attention_heads": 4}
-    write_checkpoint(folder / "checkpoint", "llama", dtype="bfloat16", hidden_size=64, intermediate_size=64, **sizes)
+    write_checkpoint(
+        folder / "checkpoint", "llama", dtype="bfloat16", hidden_size=64, intermediate_size=64, **sizes
+    )
     parallel = {"pipeline": pipeline, "tensor": tensor}
     return export(folder, "checkpoint", target=target, dtype="bfloat16", parallel=parallel)
 
 
 def asking(bundle, tokens=3):
-    return ["run", bundle, "--tokens", "1,2,3,4,5,6", "--tokens", "7", "--max-new-tokens", tokens, "--ignore-eos"]
+    return [
+        "run",
+        bundle,
+        "--tokens",
+        "1,2,3,4,5,6",
+        "--tokens",
+        "7",
+        "--max-new-tokens",
+        tokens,
+        "--ignore-eos",
+    ]
 
 
 def warnings_of(run):
@@ -57,9 +69,13 @@ def test_four_devices_on_two_cards_keep_each_stages_collectives_there(target):
 
 def test_with_nccl_each_card_waits_once_a_step():
     machine = Machine("h100", 2, **SLURM)
-    short, long = (machine.shardc(*asking(bundle_of("h100", 1, 2), tokens)).ended_well() for tokens in (3, 23))
+    short, long = (
+        machine.shardc(*asking(bundle_of("h100", 1, 2), tokens)).ended_well() for tokens in (3, 23)
+    )
     assert long.by_card("wait") - short.by_card("wait") == {0: 20, 1: 20}
-    assert long.by_card("all_reduce") - short.by_card("all_reduce") == dict.fromkeys((0, 1), 20 * (2 * LAYERS + 1))
+    assert long.by_card("all_reduce") - short.by_card("all_reduce") == dict.fromkeys(
+        (0, 1), 20 * (2 * LAYERS + 1)
+    )
     assert long.count("all_gather") - short.count("all_gather") == 2 * 20
     assert (long.count("free"), long.count("unpin")) == (long.count("allocate"), long.count("pin"))
 
@@ -102,7 +118,9 @@ def test_under_srun_where_each_task_sees_one_card_as_its_first(cards, connection
         {"SLURM_PROCID": str(task), "SLURM_LOCALID": str(task), "STAND_IN_CARDS": card}
         for task, card in enumerate(cards)
     ]
-    run = Machine("h100", **SLURM, **LOOPBACK, **step).shardc(*asking(bundle_of("h100", 1, 2)), processes=tasks)
+    run = Machine("h100", **SLURM, **LOOPBACK, **step).shardc(
+        *asking(bundle_of("h100", 1, 2)), processes=tasks
+    )
     assert run.ended_well().count("connect") == connections
     assert len(warnings_of(run)) == (not connections)
     assert len(run.stdout.splitlines()) == 2  # only the first task prints the two rows
@@ -126,7 +144,12 @@ def test_a_module_of_the_first_release_runs_on_threads(tmp_path):
 @pytest.mark.parametrize(
     ("variables", "flags", "status", "message"),
     [
-        ({"STAND_IN_BYTES": "100000"}, [], 3, "cannot load device 0 (target `cuda:sm_90`) on cuda: it is out of memory"),
+        (
+            {"STAND_IN_BYTES": "100000"},
+            [],
+            3,
+            "cannot load device 0 (target `cuda:sm_90`) on cuda: it is out of memory",
+        ),
         ({"STAND_IN_BYTES": "400000"}, [], 3, "device 0 failed in `prefill`: it is out of memory"),
         ({"STAND_IN_CARDS": ""}, [], 3, "but this machine has no cuda device"),
         ({}, ["--device", "cuda://GPU-0"], 2, "cuda://GPU-0, which is not here"),

@@ -11,6 +11,7 @@ import json
 import math
 import os
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -64,7 +65,7 @@ def test_gptqmodel(tmp_path, scheme):
     tree = ast.parse(Path(os.environ["MAKERS"], "gptqmodel/nn_modules/qlinear/__init__.py").read_text())
     (method,) = (it for it in ast.walk(tree) if getattr(it, "name", None) == "pack_original")
     scope = {"t": torch, "nn": torch.nn, "np": np, "math": math, "transformers": transformers}
-    scope |= {"_ConvNd": torch.nn.Conv1d}
+    scope |= {"_ConvNd": torch.nn.Conv1d, "THREADPOOLCTL": SimpleNamespace(threadpool_limits=nullcontext)}
     exec(
         compile(ast.Module([method], []), "gptqmodel", "exec", flags=__future__.annotations.compiler_flag),
         scope,
