@@ -4,7 +4,7 @@ from collections.abc import Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 from urllib.parse import quote
 
 import msgspec
@@ -115,7 +115,7 @@ class _Revision(msgspec.Struct):
 def _describe(repository: str, revision: str, retries: int) -> _Revision:
     """`model_info` gives up at the first refusal. Without a connection, so does this."""
     url = f"{constants.ENDPOINT}/api/models/{repository}/revision/{quote(revision, safe='')}"
-    options = {"headers": build_hf_headers(), "timeout": constants.HF_HUB_DOWNLOAD_TIMEOUT}
+    options: dict[str, Any] = {"headers": build_hf_headers(), "timeout": constants.HF_HUB_DOWNLOAD_TIMEOUT}
     reply = http_backoff("GET", url, max_retries=retries, retry_on_exceptions=(), **options)
     hf_raise_for_status(reply)
     try:

@@ -164,6 +164,7 @@ def _group_scheme(group: _Settings, layout: str | None) -> Scheme:
     weights = group.section("weights")
     weights.word("dynamic", (None, False))
     block = _block(weights)
+    kinds: tuple[str, ...]
     if weights.word("type", ("int", "float"), "int") == "float":
         kinds, zero_points = (
             _FLOAT8 if weights.word("num_bits", (4, 8), 8) == 8 else ("nvfp4", "mxfp4"),

@@ -34,7 +34,7 @@ def _product(x: Tensor, dim: int, keepdim: bool = False, *, dtype: torch.dtype |
     return last.unsqueeze(dim) if keepdim and x.dim() else last
 
 
-def _any(x: Tensor, dim: Sequence[int] | int | None = None, keepdim: bool = False) -> Tensor:
+def _any(x: Tensor, dim: list[int] | int | None = None, keepdim: bool = False) -> Tensor:
     truths = x != 0
     found = truths if dim in ([], ()) else truths.float().amax(() if dim is None else dim, keepdim) > 0
     return found.to(torch.uint8) if x.dtype == torch.uint8 else found
@@ -68,7 +68,8 @@ def _norm(
 
 def _log_softmax(x: Tensor, dim: int, half_to_float: bool) -> Tensor:
     below = x.float() - x.float().amax(dim, keepdim=True)
-    return (below - below.exp().sum(dim, keepdim=True).log()).to(torch.float32 if half_to_float else x.dtype)
+    logarithms: Tensor = below - below.exp().sum(dim, keepdim=True).log()
+    return logarithms.to(torch.float32 if half_to_float else x.dtype)
 
 
 def _unfold(x: Tensor, dim: int, size: int, step: int) -> Tensor:
@@ -76,7 +77,7 @@ def _unfold(x: Tensor, dim: int, size: int, step: int) -> Tensor:
         return x.reshape(1)[:size].clone()
     dim %= x.dim()
     windows = torch.arange((x.shape[dim] - size) // step + 1)[:, None] * step + torch.arange(size)
-    return x.index_select(dim, windows.flatten()).unflatten(dim, windows.shape).movedim(dim + 1, -1)
+    return torch.unflatten(x.index_select(dim, windows.flatten()), dim, windows.shape).movedim(dim + 1, -1)
 
 
 def _diagonal_scatter(x: Tensor, values: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Tensor:

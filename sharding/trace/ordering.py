@@ -83,7 +83,7 @@ def _amax(x: Tensor, dim: Sequence[int] = (), keepdim: bool = False) -> Any:
     """One dimension at a time, which shardc's own kernels take."""
     dims = sorted(it % max(x.dim(), 1) for it in dim or range(x.dim()))
     if not x.dim() or x.dtype == torch.bool:
-        return x.int().amax(dim, keepdim).bool() if x.dim() else x.clone()
+        return x.int().amax(list(dim), keepdim).bool() if x.dim() else x.clone()
     if len(dim) == 1 and (keepdim or dims[0] < x.dim() - 1):
         return NotImplemented
     for each in dims:
@@ -92,7 +92,7 @@ def _amax(x: Tensor, dim: Sequence[int] = (), keepdim: bool = False) -> Any:
 
 
 def _amin(x: Tensor, dim: Sequence[int] = (), keepdim: bool = False) -> Tensor:
-    return -(-x).amax(dim, keepdim) if x.is_floating_point() else ~(~x).amax(dim, keepdim)
+    return -(-x).amax(list(dim), keepdim) if x.is_floating_point() else ~(~x).amax(list(dim), keepdim)
 
 
 def _searchsorted(

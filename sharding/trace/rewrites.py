@@ -235,7 +235,9 @@ _OWN: dict[Op, Callable[..., Any]] = {
 }
 # torch's rewrites of these go wrong at an edge, and shardc has a kernel for each.
 _KEPT = {aten.trunc, aten.hardtanh, aten.copysign, aten.signbit}
-_REWRITES = {op: it for op, it in core_decompositions().items() if op.overloadpacket not in _KEPT}
+_REWRITES = {
+    op: it for op, it in core_decompositions().items() if getattr(op, "overloadpacket", None) not in _KEPT
+}
 _REWRITES |= (
     further_decompositions([aten.grid_sampler_2d, aten.eye])
     | ordering.REWRITES

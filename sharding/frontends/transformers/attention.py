@@ -96,7 +96,8 @@ def attend(
             kv_head_of = torch.arange(heads, dtype=torch.int32) // (heads // kv_heads)
         scoring = (float(scale), attention_mask.window, attention_mask.chunk, float(softcap or 0))
         extras = (None if s_aux is None else s_aux.float().reshape(heads), key_bias)
-        return paged_attention(queries, cache, *rows, kv_head_of, *scoring, value_start, value_width, *extras)
+        settings: tuple[Any, ...] = (*rows, kv_head_of, *scoring, value_start, value_width, *extras)
+        return paged_attention(queries, cache, *settings)
 
     if isinstance(module, KeepsLatent):
         return module.attend_to_latent(queries, keys, values, over_cache), None

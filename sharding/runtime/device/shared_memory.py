@@ -59,7 +59,7 @@ def share_memory(exchange: Exchange, rank: int, ranks: int, has_own_core: bool) 
             os.ftruncate(descriptor, size)
     try:
         offer = np.array(f"{os.getpid()} {descriptor} {name}".encode(), "S80")
-        memory = _mapped(*exchange(offer, np.stack)[0].decode().split(), size)
+        memory = _mapped(exchange(offer, np.stack)[0].decode(), size)
         is_everywhere = exchange(np.array(memory is not None), np.stack).all()
     finally:
         if descriptor >= 0:
@@ -67,7 +67,8 @@ def share_memory(exchange: Exchange, rank: int, ranks: int, has_own_core: bool) 
     return SharedMemory(memory, rank, ranks, has_own_core) if memory and is_everywhere else None
 
 
-def _mapped(process: str, descriptor: str, name: str, size: int) -> mmap.mmap | None:
+def _mapped(offer: str, size: int) -> mmap.mmap | None:
+    process, descriptor, name = offer.split()
     path = f"/proc/{int(process)}/fd/{int(descriptor)}"
     with suppress(OSError, ValueError):
         if os.readlink(path).startswith(f"/memfd:{name} "):  # on another host, it is some other file

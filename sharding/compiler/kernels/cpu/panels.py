@@ -151,10 +151,10 @@ class Panels:
                             output + column + row, start + first * coding.per_word, 0
                         )
                         self._scales[block - begin, first, column + row], zeros[first, row] = own
-            for lane, words in enumerate(
+            for number, words in enumerate(
                 transposed([square.vector((row, 0), lanes) for row in range(lanes)])
             ):
-                square[lane, 0] = words
+                square[number, 0] = words
             with code.each(0, lanes) as lane:
                 zero = zeros.vector((lane // together * together, 0), lanes) if coding.group else None
                 self._put(square.vector((lane, 0), lanes), (block - begin, lane), column, zero)

@@ -51,7 +51,7 @@ class Product:
         # The sums of a tile, a vector for each of its columns and one of x fill the registers.
         height, width = 4, (4 if coding.unit.registers >= 32 else 2) // (2 if coding.group else 1)
         tall, total = count // height * height, code.index(self.result.shape[1])
-        apart = blocks(total, STREAMS)
+        apart = code.index(blocks(total, STREAMS))
 
         def outputs(first: Register, stream: Size, streams: int) -> list[Register]:
             return [(first + apart * stream + apart * it).min(total - 1) for it in range(streams)]
