@@ -75,8 +75,10 @@ def load_plugin():
 
 
 def emulate(monkeypatch, card):
-    """Until the test ends, `target: cpu` gets this card's kernels. It gives the settings that a config needs."""
+    """Until the test ends, `target: cpu` gets this card's kernels. It gives settings for the config."""
     load_plugin()
+    # Shared memory is a global, so workgroups must take turns.
+    monkeypatch.setattr("sharding.runtime.device.assignment.usable_cores", lambda: 1)
     monkeypatch.setattr("sharding.compiler.stage_mlir._kernels_for", lambda machine: Emulated(CARDS[card]))
     # The flag does nothing but keep each card's stages apart in the compile cache.
     return {"compiler_flags": [f"--iree-scheduling-dump-statistics-file={card}"]}

@@ -28,7 +28,7 @@ def to_numpy(tensor):
 def compiled(card, operation, examples, dynamic):
     """`operation(kernels, *tensors)` as a function of torch tensors, whose result is float32.
 
-    `dynamic` has, for the first tensors, a letter for each dimension: `.` is static, and equal letters are equal.
+    `dynamic` names the first tensors' dynamic sizes, with a letter for each leading dimension.
     """
     on_vulkan, code, sizes, tensors = card == "vulkan", Code(), {}, []
     if not on_vulkan:
@@ -41,9 +41,8 @@ def compiled(card, operation, examples, dynamic):
         shape = tuple(sizes.get(it, size) for it, size in zip(letters, example.shape, strict=True))
         tensors.append(Tensor(code, name, shape, ELEMENTS[example.dtype], "outside"))
         for letter, size in new.items():
-            code.line(
-                f"{size.name} = tensor.dim {name}, {code.index(letters.index(letter)).name} : {tensors[-1].type}"
-            )
+            dim = code.index(letters.index(letter))
+            code.line(f"{size.name} = tensor.dim {name}, {dim.name} : {tensors[-1].type}")
     result = operation(kernels, *tensors)
     source = kernels.definitions() + define_entry("main", tensors, [result], code)
     flags = [*FLAGS, *resolve_target(parse_target("vulkan:llvmpipe" if on_vulkan else "cpu")).flags]

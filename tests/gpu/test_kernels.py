@@ -1,9 +1,10 @@
-"""The numbers of each GPU kernel, at sizes that reach all its forms, against the operator's meaning in torch."""
+"""Each GPU kernel, at sizes that reach all its forms, against the operator's meaning in torch."""
 
 import numpy as np
 import pytest
 import torch
 
+from sharding.compiler.kernels.formula import Formula
 from sharding.compiler.kernels.gpu import launches
 from sharding.compiler.kernels.interface import Attending, Rows
 from sharding.compiler.kernels.weight_parts import WeightParts
@@ -13,7 +14,7 @@ from sharding.trace import ops
 from tests.gpu.single_kernels import compiled
 
 BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
-# A result is rounded once, and so are expanded weights and attention's shares. As a share of the largest value.
+# Of the largest value. A result is rounded once, and so are expanded weights and attention's shares.
 TOLERANCE = {BF16: 2**-7, F16: 2**-10, F32: 1e-5}
 
 
@@ -210,3 +211,14 @@ def test_attention(card, dtype, kind):
         queries, *others = step(start, count)
         wanted = ops.paged_attention(queries.float(), *others, *numbers, *used(optional.values()))
         assert_right(call(queries, *others, *optional.values()), wanted, dtype)
+
+
+def test_a_nan_as_nvidias_cards_make_it_stays_one_in_bfloat16():
+    x = torch.tensor([0x7FFFFFFF, -1, 0x3F800000], dtype=torch.int32).view(F32)
+    call = compiled(
+        "h100",
+        lambda kernels, it: kernels.evaluate(Formula.of(it), it.code.fresh_tensor(it.shape, "bf16")),
+        [x],
+        [],
+    )
+    assert call(x).isnan().tolist() == [True, True, False]

@@ -2,6 +2,7 @@
 
 import pytest
 
+from sharding.verify.compare import TOLERANCES
 from tests.gpu.emulation import emulate
 from tests.support.bundles import export
 from tests.support.stepping import largest_error
@@ -20,6 +21,15 @@ KINDS = {
     "nemotron_h": ONE,  # Mamba 2
     "jamba": ONE,  # Mamba 1
     "lfm2": ONE,  # short convolutions
+}
+# Rounding must not make a router choose otherwise.
+ALL_EXPERTS = {
+    "gpt_oss": {
+        "num_local_experts": 3,
+        "num_experts_per_tok": 3,
+        "layer_types": ["sliding_attention", "full_attention"],
+    },
+    "deepseek_v3": {"first_k_dense_replace": 2},
 }
 
 
@@ -41,3 +51,28 @@ def test_on_vulkan(tmp_path, model_type):
         largest_error(export(tmp_path, "model", parallel=KINDS[model_type], target="vulkan:llvmpipe"), model)
         < 1e-4
     )
+
+
+@pytest.mark.parametrize(
+    ("card", "dtype", "model_type"),
+    [
+        ("h100", "bfloat16", "llama"),
+        *(
+            pytest.param(*it, marks=pytest.mark.matrix)
+            for it in (
+                ("mi300x", "bfloat16", "gpt_oss"),
+                ("h100", "float16", "deepseek_v3"),
+                ("t4", "float16", "bloom"),
+            )
+        ),
+    ],
+)
+def test_on_tensor_cores_for_shardc_and_for_a_host_that_only_calls(
+    tmp_path, monkeypatch, card, dtype, model_type
+):
+    model = write_tiny(tmp_path / "model", model_type, num_hidden_layers=2, **ALL_EXPERTS.get(model_type, {}))
+    bundle = export(tmp_path, "model", parallel=TWO, dtype=dtype, **emulate(monkeypatch, card))
+    error = largest_error(bundle, model)
+    assert error < TOLERANCES[dtype]
+    monkeypatch.setattr("sharding.runtime.device.loaded.Steps", lambda *_: None)
+    assert largest_error(bundle, model) == error

@@ -1,4 +1,4 @@
-"""The code for Llama 3 8B and Qwen3-30B-A3B, and what it asks of a card. `scripts/compile-matrix` runs these."""
+"""The code for Llama 3 8B and Qwen3-30B-A3B, and what it asks of a card."""
 
 import re
 import shutil

@@ -1,4 +1,4 @@
-"""Bundles on IREE's CUDA and HIP drivers, over stand-ins that enforce the vendors' rules but compute nothing."""
+"""Bundles on IREE's CUDA and HIP drivers, over stand-ins that enforce rules but compute nothing."""
 
 import functools
 import sys
@@ -177,7 +177,8 @@ cu.cuMemHostAlloc(c.byref(pinned), size(64), 4)
 cu.cuModuleLoadDataEx(c.byref(module), b".entry k(.param .u64 p) .maxntid 64 {", 0, None, None)
 cu.cuModuleGetFunction(c.byref(kernel), module, b"k")
 def launch(down=1, threads=64, shared=0, stream=1):
-    cu.cuLaunchKernel(kernel, 1, down, 1, threads, 1, 1, shared, word(stream), c.byref(c.pointer(memory)), None)
+    arguments = c.byref(c.pointer(memory))
+    cu.cuLaunchKernel(kernel, 1, down, 1, threads, 1, 1, shared, word(stream), arguments, None)
 launch(); launch(down=65536); launch(threads=65); launch(shared=50000); launch(stream=2)
 cu.cuMemcpyAsync(pinned, memory, size(64), word(1))
 cu.cuMemcpyAsync(memory, memory, size(8), word(2))

@@ -18,6 +18,7 @@ from sharding.bundle.reading import sha256_of
 
 WIDTH = 16
 _FLAGS = {
+    "cuda": ("--iree-hal-target-device=cuda", "--iree-cuda-target=sm_80"),
     "local-task": (
         "--iree-hal-target-device=local",
         "--iree-hal-local-target-device-backends=llvm-cpu",

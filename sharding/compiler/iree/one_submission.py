@@ -74,7 +74,8 @@ def _queued(statement: str, number: int, staging: set[str], unchecked: set[str])
     if operation == "hal.device.queue.alloca":
         size, type, usage = operand("{"), operand("type("), operand("usage(")
         if type in staging:
-            yield f"{result} = util.call @step_allocate({size}, {type}, {usage}) : (index, i32, i32) -> {_BUFFER}"
+            call = f"util.call @step_allocate({size}, {type}, {usage})"
+            yield f"{result} = {call} : (index, i32, i32) -> {_BUFFER}"
         else:
             yield f"{result} = util.call @step_take({size}) : (index) -> {_BUFFER}"
     elif operation == "hal.device.queue.dealloca":
@@ -92,7 +93,8 @@ def _queued(statement: str, number: int, staging: set[str], unchecked: set[str])
     elif operation == "hal.buffer.load":
         yield from (_call("flush"), statement)
     elif operation == "util.call" and (name := re.match(r" @comm\.(\w+)", rest)):
-        yield f"{own}, {result} = util.call @step_{name[1]}({operand('(')}) : ({_VIEW}) -> ({_BUFFER}, {_VIEW})"
+        call = f"util.call @step_{name[1]}({operand('(')})"
+        yield f"{own}, {result} = {call} : ({_VIEW}) -> ({_BUFFER}, {_VIEW})"
     elif operation in _NEEDLESS or (operation in _CHECKS and re.findall(_NAME, rest)[0] in unchecked):
         pass
     elif operation.startswith(("hal.device.queue.", "hal.fence.")):
@@ -170,7 +172,7 @@ def _without_the_host(name: str, driver: str) -> str:
         return f"%c4 = arith.constant 4 : index\n%count = arith.divui %length, %c4 : index\n{total}"
     if driver != "hip":
         return collective("all_gather : ui8", "%given", "%length", "%length")
-    # IREE gives RCCL's gather a wrong address. So each rank puts its bytes among zeros, and they add those up.
+    # IREE gives RCCL's gather a wrong address. So the ranks add up their bytes, each set among zeros.
     return f"""
   %zero = arith.constant 0 : i8
   %rank, %all = hal.channel.rank_and_count<%channel : !hal.channel> : i32, i32
@@ -179,7 +181,8 @@ def _without_the_host(name: str, driver: str) -> str:
   hal.command_buffer.fill_buffer<%commands : {_COMMANDS}> target(%taken : {_BUFFER})[%c0, %whole]
     pattern(%zero : i8) flags("None")
   {_call("barrier")}
-  util.call @step_copy(%given, %c0, %taken, %place, %length) : ({_BUFFER}, index, {_BUFFER}, index, index) -> ()
+  util.call @step_copy(%given, %c0, %taken, %place, %length)
+    : ({_BUFFER}, index, {_BUFFER}, index, index) -> ()
   {collective("all_reduce with sum : ui8", "%taken", "%whole", "%whole")}"""
 
 

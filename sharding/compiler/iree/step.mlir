@@ -32,7 +32,8 @@ util.func private @step_allocate(%size: index, %type: i32, %usage: i32) -> !hal.
   util.return %buffer : !hal.buffer
 }
 
-// The smallest free block that is large enough. If none is, a new one replaces the largest free one.
+// The smallest free block that is large enough, unless it is far too large: a layer's result would keep it from
+// the next layer. Otherwise a new block replaces the largest free one that is too small.
 util.func private @step_take(%wanted: index) -> !hal.buffer attributes {inlining_policy = #util.inline.never} {
   %c0 = arith.constant 0 : index
   %c1 = arith.constant 1 : index
@@ -47,6 +48,10 @@ util.func private @step_take(%wanted: index) -> !hal.buffer attributes {inlining
   %exact = arith.index_cast %wanted : index to i64
   %byte = arith.constant 1 : i64
   %needed = arith.maxsi %exact, %byte : i64
+  %grain = arith.constant 65536 : i64
+  %four = arith.constant 4 : i64
+  %grains = util.align %needed, %grain : i64
+  %most = arith.muli %grains, %four : i64
   %best:2 = scf.for %at = %c0 to %count step %c1 iter_args(%so_far = %count, %its_merit = %none) -> (index, i64) {
     %size = util.list.get %sizes[%at] : !util.list<i64>
     %used = util.list.get %users[%at] : !util.list<i32>
@@ -55,7 +60,9 @@ util.func private @step_take(%wanted: index) -> !hal.buffer attributes {inlining
     %snugness = arith.subi %huge, %size : i64
     %merit = arith.select %fits, %snugness, %size : i64
     %is_better = arith.cmpi sgt, %merit, %its_merit : i64
-    %wins = arith.andi %is_free, %is_better : i1
+    %is_modest = arith.cmpi sle, %size, %most : i64
+    %may_serve = arith.andi %is_free, %is_modest : i1
+    %wins = arith.andi %may_serve, %is_better : i1
     %place = arith.select %wins, %at, %so_far : index
     %its = arith.select %wins, %merit, %its_merit : i64
     scf.yield %place, %its : index, i64
@@ -74,7 +81,6 @@ util.func private @step_take(%wanted: index) -> !hal.buffer attributes {inlining
     %three = arith.constant 3 : i64
     %spare = arith.shrui %needed, %three : i64
     %ample = arith.addi %needed, %spare : i64
-    %grain = arith.constant 65536 : i64
     %size = util.align %ample, %grain : i64
     %length = arith.index_cast %size : i64 to index
     %type = hal.memory_type<"DeviceLocal"> : i32

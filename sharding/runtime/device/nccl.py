@@ -32,7 +32,7 @@ def in_turn(cards: Iterable[str]) -> Iterator[None]:
 
 
 def connect(hardware: Hardware, invoke: Invoke | None, exchange: Exchange, rank: int) -> bool:
-    """All ranks call it at once, and all get the same answer. `invoke` is None for a module too old for it."""
+    """All ranks call it at once, and get the same answer. `invoke` is None for a module that is too old."""
     if hardware.is_cpu:
         return False
     obstacle = _obstacle(hardware, invoke, exchange, rank)

@@ -41,7 +41,7 @@ VENDORS = {
         Library("libcuda.so", (1,)),
         Library("libnccl.so", (2,), ("nvidia/nccl/lib",)),
         "NCCL",
-        "install NVIDIA's driver; a container also needs to be given the cards, as by `docker run --gpus all`",
+        "install NVIDIA's driver; a container must also be given the cards, as by `docker run --gpus all`",
     ),
     "hip": Vendor(
         "hip",

@@ -33,7 +33,7 @@ def power_of_two_from(number: int) -> int:
 
 @dataclass(frozen=True)
 class AlignedBuffer(Buffer):
-    """A vector must start at a multiple of its length. Only when told so does a card take it in one access."""
+    """A vector must start at a multiple of its length. Told so, a card takes it in one access."""
 
     def _access(self, operation: str, stored: Sequence[Register], indices: Sequence[Size], lanes: int) -> str:
         row = self.shape[-1] if isinstance(self.shape[-1], int) else 1
