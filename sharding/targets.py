@@ -105,6 +105,12 @@ def parse_target(text: str, at: Position | None = None) -> Target:
     raise InputError(f"unknown target `{text}`", at=at, hint=hint or "`shardc targets` lists them all")
 
 
+def check_tensor_size(driver: str, what: str, size: int, hint: str) -> None:
+    if size >= (most := LARGEST_TENSOR.get(driver, size + 1)):
+        limit = f"on {driver} a tensor must be under {most >> 30} GiB"
+        raise InputError(f"{what} would take {size / 2**30:.1f} GiB, but {limit}", hint=hint)
+
+
 def iree_program(package: str, path: str) -> Path:
     """A native program inside one of IREE's packages, found without importing it."""
     spec = importlib.util.find_spec(package)

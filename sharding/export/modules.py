@@ -19,6 +19,7 @@ from sharding.export.parameters import StageParameters
 from sharding.export.prepare import Prepared
 from sharding.files import key_of
 from sharding.plan.types import Stage
+from sharding.targets import LARGEST_TENSOR, check_tensor_size
 from sharding.theta import Lazy
 
 if TYPE_CHECKING:
@@ -50,6 +51,8 @@ def build_stages(
 ) -> tuple[list[BuiltStage], int]:
     """Every stage with its modules finished, and how many of those had to be compiled."""
     stages, store = prepared.plan.stages, CompileCache(options.use_cache)
+    for stage, machine in zip(stages, machines, strict=True):
+        _check_sizes(stage, machine.record.driver)
 
     @cache
     def sources() -> StageMlir:
@@ -77,6 +80,12 @@ def build_stages(
         for module in as_completed(pending):
             module.result()
     return built, count
+
+
+def _check_sizes(stage: Stage, driver: str) -> None:
+    for name, placed in stage.weights.items() if driver in LARGEST_TENSOR else ():
+        size = max(part.nbytes for shard in placed.sharded.shards for part in shard.parts().values())
+        check_tensor_size(driver, f"a shard of `{name}`", size, "split it over more devices")
 
 
 def _unchecked_between_passes(machine: Machine) -> Machine:

@@ -4,9 +4,16 @@ import json
 
 import pytest
 
-from tests.support.bundles import export
+from sharding.bundle import open_bundle
+from sharding.errors import InputError
+from sharding.frontends.fit import open_weights
+from sharding.ir.paging import Room
+from sharding.runtime.device.threaded_stage import load_stage
+from tests.support.bundles import export, exported
 from tests.support.checkpoints import FAMILIES, write_checkpoint
+from tests.support.cli import shardc
 from tests.support.quantized import write_quantized
+from tests.support.sparse import write_sparse_llama
 
 # What a module of each kind holds: PTX, a code object for the chip, SPIR-V, Metal source, and Arm code.
 MARKS = {
@@ -60,3 +67,17 @@ def test_quantized_in_bfloat16(tmp_path, target, scheme):
 def test_smollm2_on_three_ranks(tmp_path, target):
     weights = "hf://HuggingFaceTB/SmolLM2-135M-Instruct"
     assert_built_for(export(tmp_path, weights, target=target, parallel={"tensor": 3}), target)
+
+
+def test_vulkan_refuses_tensors_that_32_bits_cannot_address(tmp_path):
+    weights = write_sparse_llama(tmp_path / "weights", layers=1, vocab_size=2**19)
+    (tmp_path / "large.yaml").write_text(f"weights: {weights}\ntarget: vulkan:rdna3\n")
+    result = shardc("export", tmp_path / "large.yaml", "-o", tmp_path / "large")
+    assert result.exit_code == 2
+    assert (
+        "embed_tokens.weight` would take 4.0 GiB, but on vulkan a tensor must be under 4 GiB" in result.output
+    )
+    bundle = open_bundle(exported(target="vulkan:llvmpipe"))
+    refusal = pytest.raises(InputError, match="of device 0 would take .* must be under 4 GiB")
+    with refusal, load_stage(bundle, 0, open_weights(bundle, None), {}, Room(2**24)):
+        pass

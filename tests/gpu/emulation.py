@@ -79,6 +79,7 @@ def emulate(monkeypatch, card):
     load_plugin()
     # Shared memory is a global, so workgroups must take turns.
     monkeypatch.setattr("sharding.runtime.device.assignment.usable_cores", lambda: 1)
+    monkeypatch.setattr("sharding.runtime.device.loaded.share_memory", lambda *_: None)  # a CPU kernel
     monkeypatch.setattr("sharding.compiler.stage_mlir._kernels_for", lambda machine: Emulated(CARDS[card]))
     # The flag does nothing but keep each card's stages apart in the compile cache.
     return {"compiler_flags": [f"--iree-scheduling-dump-statistics-file={card}"]}

@@ -10,7 +10,7 @@ import numpy as np
 
 from sharding.bundle.manifest import Device, Manifest, Target
 from sharding.errors import InputError, ShardcError
-from sharding.targets import DRIVERS, LARGEST_TENSOR, host_features
+from sharding.targets import DRIVERS, check_tensor_size, host_features
 
 _ARCHITECTURES = {"arm64": "aarch64", "amd64": "x86_64"}
 
@@ -50,9 +50,5 @@ def check_cpu(device: int, target: Target) -> None:
 def check_sizes(device: Device, target: Target, cache_shapes: Sequence[Sequence[int]]) -> None:
     for cache, shape in zip(device.caches, cache_shapes, strict=True):
         size = math.prod(shape) * np.dtype(cache.dtype).itemsize
-        if size >= LARGEST_TENSOR.get(target.driver, math.inf):
-            raise InputError(
-                f"`{cache.name}` of device {device.id} would take {size / 2**30:.1f} GiB,"
-                f" but on {target.driver} a tensor must be under {LARGEST_TENSOR[target.driver] >> 30} GiB",
-                hint="ask for fewer or shorter rows, or export with more devices in a stage",
-            )
+        hint = "ask for fewer or shorter rows, or export with more devices in a stage"
+        check_tensor_size(target.driver, f"`{cache.name}` of device {device.id}", size, hint)
