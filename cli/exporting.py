@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from .planning import plan_document, plan_table
+from .planning import plan_document, plan_table, set_option
 from .running import bundle_argument, device_option, weights_option
 from .terminal import allow_code_option, err, json_option, out, print_json, progress, warn
 
@@ -46,6 +46,7 @@ def _no_garbage_collection() -> Iterator[None]:
 @click.option("--no-cache", is_flag=True, help="Neither read nor write the compile cache.")
 @jobs_option
 @click.option("--emit-mlir", is_flag=True, help="Also write each device's MLIR.")
+@set_option
 @allow_code_option
 @json_option
 @_no_garbage_collection()
@@ -55,6 +56,7 @@ def export(
     no_cache: bool,
     jobs: int,
     emit_mlir: bool,
+    settings: tuple[str, ...],
     allow_code: bool,
     as_json: bool,
 ) -> None:
@@ -69,7 +71,7 @@ def export(
     from sharding.export.modules import Options
     from sharding.export.prepare import prepare
 
-    prepared = prepare(config, allow_code, not no_cache)
+    prepared = prepare(config, allow_code, not no_cache, settings)
     plan = prepared.plan
     for warning in (*prepared.theta.checkpoint.warnings, *plan.warnings):
         warn(warning)

@@ -12,12 +12,13 @@ from .failures import WANTS_JSON, reported
 # Each command's module, in the order of use. It is imported on demand, so no command pays for another.
 COMMANDS = {
     "inspect": "planning",
-    "init": "planning",
+    "init": "init_command",
     "plan": "planning",
     "export": "exporting",
     "verify": "exporting",
     "run": "running",
     "serve": "serving",
+    "bench": "bench_command",
     "pack": "running",
     "upgrade": "exporting",
     "targets": "housekeeping",

@@ -1,34 +1,30 @@
 """Plans and checkpoints as tables."""
 
-from collections.abc import Iterable, Sequence
+import re
+from collections import defaultdict
+from collections.abc import Sequence
 from itertools import groupby
 
 from rich.console import Group, RenderableType
-from rich.table import Column, Table
 from rich.text import Text
 
 from sharding.config.memory import format_bytes
 from sharding.config.stage_checks import spell_range
 from sharding.frontends.inventory import Inventory
 from sharding.plan.budget import excess, fullest
+from sharding.plan.estimates import estimate_speed
 from sharding.plan.report import weight_groups
 from sharding.plan.report.lock import Change
-from sharding.plan.report.weight_groups import WeightGroup
+from sharding.plan.report.weight_groups import WeightGroup, spell_numbers
 from sharding.plan.search import spell_layout
 from sharding.plan.traffic import estimate_traffic, total_bytes
 from sharding.plan.types import Device, Plan, Stage
 from sharding.theta.placement import Split
 
-UNUSED_SHOWN = 3
+from .speed_tables import estimate_table
+from .terminal import plain_table
 
-
-def _table(columns: Iterable[str], figures: Iterable[str] = ()) -> Table:
-    """A narrow terminal folds a cell: an ellipsis would hide part of a key or a number."""
-    return Table(
-        *(Column(name, justify="right" if name in figures else "left", overflow="fold") for name in columns),
-        box=None,
-        pad_edge=False,
-    )
+CHANGES_SHOWN = 24
 
 
 def _count(number: int, noun: str) -> str:
@@ -45,26 +41,22 @@ def _budget(device: Device) -> Text:
 
 def plan_table(plan: Plan) -> RenderableType:
     budgets = ["budget"] * any(device.memory for device in plan.devices)
-    figures = ["weights", "cache", "total", *budgets]
-    table = _table(["stage", "layers", "target", "device", *figures], ["device", *figures])
+    figures = ["weights", "cache", "total", *budgets, "activations"]
+    table = plain_table(["stage", "layers", "target", "device", *figures], ["device", *figures])
     for stage in plan.stages:
         for device in stage.devices:
             about = [str(stage.index), spell_range(stage.layers), str(stage.target)]
             sizes = map(format_bytes, (device.weight_bytes, device.cache_bytes, device.total_bytes))
             cells = [*([""] * len(about) if device.rank else about), str(device.id), *sizes]
-            table.add_row(*cells, *[_budget(device)] * len(budgets))
+            table.add_row(*cells, *[_budget(device)] * len(budgets), format_bytes(device.activation_bytes))
     limits = ", ".join(f"{name} {limit}" for name, limit in plan.limits.items())
     title = (
         f"{plan.outline.family}: {_count(plan.outline.layers, 'layer')} "
         f"in {_count(len(plan.stages), 'stage')} "
         f"on {_count(len(plan.devices), 'device')}; {plan.config.dtype}; {limits}"
     )
-    return Group(Text(title, "bold"), table, *_unused(plan.outline.unused))
-
-
-def _unused(keys: Sequence[str]) -> list[Text]:
-    more = f" and {len(keys) - UNUSED_SHOWN} more; `shardc inspect` lists them" * (len(keys) > UNUSED_SHOWN)
-    return [Text(f"unused: {', '.join(keys[:UNUSED_SHOWN])}{more}", "dim")] if keys else []
+    estimate = estimate_speed(plan)
+    return Group(Text(title, "bold"), table, *([Text(), estimate_table(estimate)] if estimate else []))
 
 
 def weight_table(plan: Plan, found: Sequence[tuple[Stage, WeightGroup]]) -> RenderableType:
@@ -79,7 +71,7 @@ def _weight_block(plan: Plan, stage: Stage, kind: WeightGroup) -> RenderableType
         f"{kind.pattern} in layers {weight_groups.spell_numbers(kind.layers)}" if many else placed.weight.name
     )
     origin, remark = weight_groups.spell_origin(placed, plan.config), weight_groups.remark(placed)
-    table = _table(["device", "indices", "bytes"], ["device", "bytes"])
+    table = plain_table(["device", "indices", "bytes"], ["device", "bytes"])
     for rank, device in enumerate(sharded.devices):
         ranges = sharded.placement.ranges[rank] if isinstance(sharded.placement, Split) else ()
         table.add_row(
@@ -94,19 +86,28 @@ def _weight_block(plan: Plan, stage: Stage, kind: WeightGroup) -> RenderableType
 
 
 def changes_table(changes: Sequence[Change]) -> RenderableType:
-    lines = [Text()]
+    """Sections that changed alike, as devices do, stand together."""
+    alike: dict[tuple[str, tuple[tuple[str, object, object], ...]], list[str]] = defaultdict(list)
     for section, group in groupby(changes, key=lambda change: change.section):
-        lines.append(Text(section, "bold"))
-        for change in group:
-            for sign, value, style in (("-", change.locked, "red"), ("+", change.planned, "green")):
+        kind = re.sub("[0-9]+", "{}", section)
+        alike[kind, tuple((it.fact, it.locked, it.planned) for it in group)].append(section)
+    lines = []
+    for (kind, facts), sections in alike.items():
+        numbers = [int(it) for section in sections for it in re.findall("[0-9]+", section)]
+        lines.append(Text(kind.replace("{}", spell_numbers(numbers)), "bold"))
+        for fact, locked, planned in facts:
+            for sign, value, style in (("-", locked, "red"), ("+", planned, "green")):
                 if value is not None:
-                    lines.append(Text(f"{sign} {change.fact}: {value}", style))
-    return Group(*lines)
+                    lines.append(Text(f"{sign} {fact}: {value}", style))
+    more = len(lines) - CHANGES_SHOWN
+    return Group(
+        Text(), *lines[:CHANGES_SHOWN], *[Text(f"and {more} more lines; --json has all", "dim")] * (more > 0)
+    )
 
 
 def layouts_table(plans: Sequence[Plan]) -> RenderableType:
     figures = ["fullest device", "traffic per token", *["budget"] * bool(plans[0].devices[0].memory)]
-    table = _table(["pipeline x tensor", *figures], figures)
+    table = plain_table(["pipeline x tensor", *figures], figures)
     for plan in plans:
         device = fullest(plan)
         sizes = map(format_bytes, (device.total_bytes, total_bytes(estimate_traffic(plan) or [])))
@@ -116,7 +117,7 @@ def layouts_table(plans: Sequence[Plan]) -> RenderableType:
 
 def inventory_table(inventory: Inventory) -> RenderableType:
     unused = set(inventory.unused)
-    table = _table(["key", "count", "dtype", "shape", "bytes", *[""] * bool(unused)], ["count", "bytes"])
+    table = plain_table(["key", "count", "dtype", "shape", "bytes", *[""] * bool(unused)], ["count", "bytes"])
     for key, tensors in inventory.groups():
         first, size = tensors[0], format_bytes(sum(tensor.nbytes for tensor in tensors))
         cells = [key, str(len(tensors)), weight_groups.spell_type(first), str(list(first.shape)), size]

@@ -1,4 +1,4 @@
-"""The commands that need only headers: inspect, init, plan and schema."""
+"""The commands that need only headers: inspect, plan and schema."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from .terminal import allow_code_option, err, json_option, out, print_json, warn
+from .terminal import allow_code_option, json_option, out, print_json, warn
 
 if TYPE_CHECKING:
     from rich.console import RenderableType
@@ -17,6 +17,13 @@ if TYPE_CHECKING:
     from sharding.theta import Theta
 
 FILE = click.Path(path_type=Path)
+set_option = click.option(
+    "--set",
+    "settings",
+    multiple=True,
+    metavar="KEY=VALUE",
+    help="Override the config: parallel.tensor=4. Repeats.",
+)
 
 
 # The library is imported where it is used, so that `--help` answers at once.
@@ -32,7 +39,7 @@ def plan_document(plan: Plan) -> dict[str, object]:
     return json_document.plan_document(plan)
 
 
-def _load(weights: str) -> Theta:
+def load_weights(weights: str) -> Theta:
     from sharding.theta import load_theta
 
     theta = load_theta(weights)
@@ -57,7 +64,7 @@ def inspect(weights: str, as_json: bool) -> None:
 
     from .plan_tables import inventory_table
 
-    inventory = take_inventory(_load(weights))
+    inventory = take_inventory(load_weights(weights))
     if as_json:
         print_json(inventory.document())
     else:
@@ -67,50 +74,12 @@ def inspect(weights: str, as_json: bool) -> None:
 
 
 @click.command()
-@click.argument("weights", type=click.Path())
-@click.option("--devices", required=True, type=click.IntRange(1), metavar="N", help="How many there are.")
-@click.option(
-    "--tensor", type=click.IntRange(1), metavar="T", help="Devices in a stage; else the fewest that fit."
-)
-@click.option("--memory", metavar="SIZE[,SIZE...]", help="One budget for every device, or one for each.")
-@click.option("-o", "--output", type=FILE, metavar="FILE", help="Write the config here, not on stdout.")
-def init(weights: str, devices: int, tensor: int | None, memory: str | None, output: Path | None) -> None:
-    """Write a config that spreads a model over N devices.
-
-    The layers are cut so that the fullest device uses the least of its memory. Exits 1 if nothing fits.
-
-    \b
-    Example:
-      shardc init hf://HuggingFaceTB/SmolLM2-135M-Instruct --devices 2 --memory 1GiB,512MiB -o plan.yaml
-    """
-    from sharding.config.memory import parse_budgets
-    from sharding.frontends import choose_front_end
-    from sharding.plan.report.config_text import blank_config, draft_config, write_config
-    from sharding.plan.search import Search, spell_layout
-
-    from .plan_tables import layouts_table
-
-    budgets = [] if memory is None else parse_budgets(memory)
-    config = blank_config(weights, output)
-    search = Search(config, choose_front_end(config, _load(weights)).outline, devices, tensor, budgets)
-    err.print(layouts_table(search.candidates))
-    chosen, reason = search.choose()
-    err.print(f"chose {spell_layout(chosen)}: {reason}")
-    for warning in chosen.warnings:
-        warn(warning)
-    if output:
-        write_config(draft_config(chosen, reason), output)
-        err.print(f"wrote {output}")
-    else:
-        click.echo(draft_config(chosen, reason), nl=False)
-
-
-@click.command()
 @click.argument("config", type=FILE)
 @click.option("--html", type=FILE, metavar="FILE", help="Draw the plan as one self-contained page.")
 @click.option("--lock", type=FILE, metavar="FILE", help="Record the plan, to keep in a repository.")
 @click.option("--check", type=FILE, metavar="FILE", help="Exit 1 if the plan differs from this lock.")
 @click.option("--explain", metavar="KEY", help="Show how a weight is cut, and which rule decided that.")
+@set_option
 @allow_code_option
 @json_option
 def plan(
@@ -119,6 +88,7 @@ def plan(
     lock: Path | None,
     check: Path | None,
     explain: str | None,
+    settings: tuple[str, ...],
     allow_code: bool,
     as_json: bool,
 ) -> None:
@@ -141,7 +111,7 @@ def plan(
     from .plan_tables import changes_table, weight_table
 
     locked = read_lock(check) if check else None
-    prepared = prepare(config, allow_code=allow_code)
+    prepared = prepare(config, allow_code=allow_code, settings=settings)
     planned = prepared.plan
     found = [] if explain is None else find_weight(planned, explain)
     changes = [] if locked is None else compare(locked, make_lock(planned))

@@ -12,6 +12,7 @@ from typing import Any
 import click
 from rich.console import Console, ConsoleOptions, RenderableType
 from rich.segment import Segment
+from rich.table import Column, Table
 from rich.text import Text
 
 DOCUMENT_PRINTED = "shardc.document_printed"  # a key of click's `Context.meta`
@@ -100,3 +101,12 @@ def progress() -> Iterator[Callable[[str], None]]:
     spinner = Spinner("dots")
     with Live(spinner, console=err, transient=True, refresh_per_second=8, redirect_stdout=False):
         yield lambda text: spinner.update(text=Text(text))
+
+
+def plain_table(columns: Iterable[str], figures: Iterable[str] = ()) -> Table:
+    """A narrow terminal folds a cell: an ellipsis would hide part of a key or a number."""
+    return Table(
+        *(Column(name, justify="right" if name in figures else "left", overflow="fold") for name in columns),
+        box=None,
+        pad_edge=False,
+    )

@@ -42,5 +42,5 @@ class CheckError(ShardcError):
 
 def did_you_mean(word: str, options: Iterable[str], count: int = 1) -> str | None:
     """A hint with the options nearest to `word`, if any is near."""
-    nearest = difflib.get_close_matches(word, list(options), n=count, cutoff=0.5)
+    nearest = difflib.get_close_matches(word, list(options), n=count, cutoff=0.7)
     return f"did you mean {' or '.join(f'`{option}`' for option in nearest)}?" if nearest else None

@@ -3,7 +3,7 @@
 import functools
 import importlib.util
 import subprocess
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from sharding.errors import InputError, Position, ShardcError, did_you_mean
@@ -62,6 +62,7 @@ LARGEST_TENSOR = {"vulkan": 2**32, "metal": 2**32}
 class Target:
     kind: str
     name: str = ""
+    product: str = field(default="", compare=False)  # the card, if the config names one
 
     def __str__(self) -> str:
         return f"{self.kind}:{self.name}" if self.name else self.kind
@@ -77,7 +78,7 @@ def _spellings() -> dict[str, Target]:
     for spelling, products in PRODUCTS.items():
         target = spellings[spelling]
         for product in products:
-            spellings[product] = spellings[f"{target.kind}:{product}"] = target
+            spellings[product] = spellings[f"{target.kind}:{product}"] = replace(target, product=product)
     return spellings
 
 

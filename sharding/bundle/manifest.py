@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from sharding.ir.estimate import Estimate
+
 VERSION = 2
 MANIFEST = "manifest.json"
 FUNCTIONS = {"decoder": ("prefill", "decode"), "forward": ("forward",)}  # of a module, by the model's kind
@@ -104,6 +106,7 @@ class Model:
     refill_at: int | None = None  # a row that grows past this length is prefilled again
     factory: Factory | None = None
     minimums: dict[str, int] | None = None  # of the named sizes that cannot be 1
+    window: int | None = None  # the most tokens that a cache of `window_pages` must keep of a row
     front_end: str | None = None  # version 1 does not say; reading fills it in
 
 
@@ -144,6 +147,7 @@ class Manifest:
     stages: tuple[Stage, ...]
     files: tuple[File, ...] = ()  # after `pack`, the tokenizer and its kin
     config: dict[str, Any] | None = None  # the resolved config; version 1 lacks it, and reading fills it in
+    estimate: Estimate | None = None
 
     @property
     def devices(self) -> tuple[Device, ...]:

@@ -15,7 +15,7 @@ from sharding.bundle.manifest import MANIFEST, VERSION, Device, File, Manifest
 from sharding.bundle.migrations import migrate
 from sharding.bundle.repeats import MAX_UNFOLDED, unfold, unfold_experts, unfolded_count
 from sharding.errors import InputError
-from sharding.ir.paging import PAGES, SLOTS
+from sharding.ir.paging import PAGES, SLOTS, WINDOW_PAGES
 
 _COPY_AGAIN = "copy the bundle again, or export it again"
 
@@ -159,7 +159,7 @@ def _tensor_faults(manifest: Manifest) -> Iterator[str]:
                 ):
                     yield f"device {device.id} reads `{key}`, which is not among `weights.tensors`"
         for cache in device.caches:
-            if cache.shape[:1] not in ((PAGES,), (SLOTS,)) or not all(
+            if cache.shape[:1] not in ((PAGES,), (SLOTS,), (WINDOW_PAGES,)) or not all(
                 type(it) is int for it in cache.shape[1:]
             ):
                 yield f"the shape of `{cache.name}` is not `{PAGES}` or `{SLOTS}`, and then numbers"

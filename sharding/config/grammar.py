@@ -9,6 +9,7 @@ from sharding.targets import known_targets, parse_target
 VERSION = 1
 MAX_DEVICES = 4096
 MAX_LIMIT = 2**31 - 1  # positions are 32-bit integers
+FILL = "fill"
 MAX_STARS = 4  # in a pattern under `rename`
 SCHEMA_FILE = "shardc.schema.json"
 
@@ -91,18 +92,35 @@ _MODEL = Record(
     },
     "model: {factory: net.py:build, layers: blocks, inputs: {x: {shape: [batch, 32]}}}",
 )
+_BYTE_RATE = scalars.rate("B/s|Bps", "450GB/s")
+_HARDWARE = Record(
+    {
+        "bandwidth": Key(_BYTE_RATE, "How fast a device reads its memory."),
+        "compute": Key(
+            scalars.rate("(?:FLOP|[fF]lop)(?:/s|[sS])?", "989TFLOP/s"), "How fast it multiplies, in `dtype`."
+        ),
+        "link": Key(_BYTE_RATE, "How fast it sends to the other devices of its host."),
+        "network": Key(_BYTE_RATE, "How fast it sends to other hosts."),
+        "per_host": Key(_COUNT, "How many devices a host has."),
+    },
+    "hardware: {bandwidth: 3350GB/s, compute: 989TFLOP/s, link: 450GB/s}",
+)
 _LIMITS = MapOf(
-    scalars.integer(1, MAX_LIMIT),
+    scalars.or_word(scalars.integer(1, MAX_LIMIT), FILL),
     "{batch: 4, context: 2048}",
     known={
         "batch": f"The most rows in a batch; {DEFAULT_LIMITS['batch']} by default.",
         "context": f"The most tokens in a row; {DEFAULT_LIMITS['context']} by default, or the model's own.",
+        "tokens": "The cache, as one pool for all rows; `fill` takes what `memory` leaves.",
     },
 )
 
 CONFIG = Record(
     {
         "version": Key(scalars.integer(1, VERSION), "The version of this format.", VERSION),
+        "extends": Key(
+            scalars.text("a path", "../base.yaml"), "A config to start from; relative to this file."
+        ),
         "weights": Key(
             scalars.text("a path or hf://ORG/NAME", "weights: ./model"),
             "hf://ORG/NAME[@REVISION], a folder, a .safetensors file or an index; relative to this file.",
@@ -118,8 +136,12 @@ CONFIG = Record(
             "Of activations and the cache. Weights stay as stored.",
             "float32",
         ),
+        "cache_dtype": Key(
+            scalars.choice(["float8", *DTYPE_BYTES]), "Of keys and values; by default `dtype`."
+        ),
+        "hardware": Key(_HARDWARE, "A device's figures for the estimates, over those of the target."),
         "memory": Key(scalars.MEMORY, "Each device's budget for weights and cache, such as 24GiB."),
-        "limits": Key(_LIMITS, "The bounds of dynamic sizes. The cache holds batch x context tokens.", ()),
+        "limits": Key(_LIMITS, "The bounds of dynamic sizes, and the size of the cache.", ()),
         "rules": Key(RULES, "Globs over checkpoint keys, laid over the family's. The last match wins.", ()),
         "compiler_flags": Key(_FLAGS, "Further flags for iree-compile.", ()),
         "implementation": Key(
@@ -138,5 +160,7 @@ def config_schema() -> Schema:
         "$schema": "http://json-schema.org/draft-07/schema#",
         "title": "shardc config",
         **CONFIG.schema(),
+        "required": [],
+        "anyOf": [{"required": ["weights"]}, {"required": ["extends"]}],
         "not": {"required": ["parallel", "stages"]},
     }

@@ -1,25 +1,43 @@
 """From a YAML file to a `Config`, with every check that needs no checkpoint."""
 
 import os.path
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from pathlib import Path
 
+from sharding.config.extending import read_extended, with_settings
 from sharding.config.fields import Named, Values
-from sharding.config.grammar import CONFIG, MAX_DEVICES, MAX_STARS, VERSION
+from sharding.config.grammar import CONFIG, FILL, MAX_DEVICES, MAX_STARS, VERSION
 from sharding.config.rules import build_rules
 from sharding.config.scalars import parse_integer
 from sharding.config.stage_checks import check_stages
-from sharding.config.text import Text, read_text
-from sharding.config.types import DEFAULT_LIMITS, Config, Factory, InputSpec, Parallel, Renaming, StageSpec
-from sharding.config.yaml_tree import Entries, Node, Scalar, parse_tree
-from sharding.errors import InputError, did_you_mean
+from sharding.config.text import Text
+from sharding.config.types import (
+    DEFAULT_LIMITS,
+    FLOAT8,
+    Config,
+    Factory,
+    InputSpec,
+    Parallel,
+    Renaming,
+    StageSpec,
+)
+from sharding.config.yaml_tree import Entries, Items, Node, Scalar, parse_tree
+from sharding.errors import InputError, Position, did_you_mean
+from sharding.hardware import Hardware
 
 
-def load_config(path: str | Path) -> Config:
-    return parse_config(read_text(Path(path)))
+def load_config(path: str | Path, settings: Iterable[str] = ()) -> Config:
+    """`settings` are those of `--set`."""
+    root, files = read_extended(Path(path))
+    return replace(_config(with_settings(root, settings, Path(path).parent), Path(path)), files=files)
 
 
 def parse_config(text: Text) -> Config:
-    path, root = Path(text.file), parse_tree(text)
+    return _config(parse_tree(text), Path(text.file))
+
+
+def _config(root: Node, path: Path) -> Config:
     _check_version(root)
     top = CONFIG.read(root, "config")
     if "parallel" in top and "stages" in top:
@@ -39,7 +57,11 @@ def parse_config(text: Text) -> Config:
         path=path,
         weights=top["weights"],
         dtype=top["dtype"],
-        limits={limit.name: limit.value for limit in top["limits"]},
+        limits={limit.name: limit.value for limit in top["limits"] if limit.value != FILL},
+        fills_memory=any(limit.value == FILL for limit in top["limits"]),
+        cache_dtype=FLOAT8 if top["cache_dtype"] == "float8" else top["cache_dtype"],
+        hardware=Hardware(**top["hardware"].by_key) if "hardware" in top else Hardware(),
+        flags_at=dict(_flags_at([top, *top["stages"]])),
         rules=build_rules(top["rules"]),
         model=model,
         implementation=top["implementation"],
@@ -63,6 +85,12 @@ def _check_version(root: Node) -> None:
             at=entry.value.at,
             hint="upgrade shardc",
         )
+
+
+def _flags_at(holders: Iterable[Values]) -> Iterator[tuple[str, Position]]:
+    for entry in filter(None, (it.node.entries.get("compiler_flags") for it in holders)):
+        items = entry.value.items if isinstance(entry.value, Items) else ()
+        yield from ((it.text, it.at) for it in items if isinstance(it, Scalar))
 
 
 def _parallel(given: Values) -> Parallel:
@@ -137,7 +165,12 @@ def _check_limits(top: Values) -> None:
     inputs = top["model"]["inputs"] if "model" in top else ()
     dynamic = {size: entry for entry in inputs for size in entry.value["shape"] if isinstance(size, str)}
     names = [*DEFAULT_LIMITS, *(size for size in dynamic if size not in DEFAULT_LIMITS)]
+    names += ["tokens"] * ("model" not in top)
     for limit in top["limits"]:
+        if limit.value == FILL and (limit.name != "tokens" or "model" in top):
+            raise InputError(
+                f"`{limit.name}` cannot be `fill`", at=limit.at, hint="only a decoder's `tokens` can"
+            )
         if limit.name not in names:
             hint = did_you_mean(limit.name.lower(), names) or f"the limits are {', '.join(names)}"
             raise InputError(f"unknown limit `{limit.name}`", at=limit.at, hint=hint)

@@ -5,28 +5,31 @@ from typing import Any
 
 from sharding.config.grammar import VERSION
 from sharding.config.stage_checks import spell_range
-from sharding.config.types import Rule, StageSpec
+from sharding.config.types import FLOAT8, Config, Rule, StageSpec
 
 
-def resolved_config(
-    dtype: str, limits: Mapping[str, int], stages: Iterable[StageSpec], rules: Iterable[Rule]
-) -> dict[str, Any]:
+def resolved_config(config: Config, limits: Mapping[str, int], stages: Iterable[StageSpec]) -> dict[str, Any]:
     """It leaves out the paths, which are true only from where the config is, and the budgets."""
+    optional = {
+        "cache_dtype": "float8" if config.cache_dtype == FLOAT8 else config.cache_dtype,
+        "hardware": {name: it for name, it in vars(config.hardware).items() if it},
+    }
     return {
         "version": VERSION,
-        "dtype": dtype,
+        "dtype": config.dtype,
+        **{name: it for name, it in optional.items() if it},
         "limits": dict(sorted(limits.items())),
         "stages": [
             {
                 "layers": spell_range(stage.layers),
                 "devices": list(stage.devices),
-                "target": str(stage.target),
+                "target": stage.target.product or str(stage.target),
                 "experts": stage.experts,
                 "compiler_flags": list(stage.compiler_flags),
             }
             for stage in stages
         ],
-        "rules": {rule.pattern: _spelled(rule) for rule in rules},
+        "rules": {rule.pattern: _spelled(rule) for rule in config.rules},
     }
 
 

@@ -102,3 +102,28 @@ EXTENT = Word(
     _number_or(1, _FACTOR),
     "give a size that varies a name, and bound that name under `limits`",
 )
+
+
+def rate(unit: str, example: str) -> Word[float]:
+    """So many bytes or operations a second."""
+
+    def parse(node: Scalar) -> float | None:
+        found = re.fullmatch(pattern, node.text)
+        return (
+            (float(found[1]) * 1000 ** (" kmgtp".index(found[2].lower() or " ")) or None) if found else None
+        )
+
+    pattern = rf"([0-9]{{1,18}}(?:\.[0-9]{{1,9}})?(?:[eE]\+?[0-9]{{1,2}})?)\s*([kKmMgGtTpP]?)(?:{unit})?"
+    return Word(
+        f"a rate such as {example}",
+        parse,
+        {**_string(pattern), "type": ["number", "string"]},
+        f"for example `{example}`",
+    )
+
+
+def or_word(field: Word[int], word: str) -> Word[int | str]:
+    def parse(node: Scalar) -> int | str | None:
+        return word if node.text.lower() == word else field.parse(node)
+
+    return Word(field.wanted, parse, {"anyOf": [field.json, {"enum": [word]}]}, field.hint)

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Final, Literal
 
 from sharding.errors import Position
+from sharding.hardware import Hardware
 from sharding.targets import Target
 
 Size = int | str  # a number, or a product of numbers and the model's sizes: "kv_heads * head_dim"
@@ -14,6 +15,8 @@ Dimension = int | Literal["experts"]  # of the stored tensor, or the one that ex
 EXPERTS: Final = "experts"
 DEFAULT_LIMITS = {"batch": 4, "context": 2048}
 DTYPE_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2}  # what activations and the cache can be
+FLOAT8 = "float8_e4m3fn"
+STATE_BYTES = DTYPE_BYTES | {FLOAT8: 1}
 
 
 @dataclass(frozen=True)
@@ -95,6 +98,11 @@ class Config:
     parallel: Parallel = Parallel()  # applies when `stages` is empty
     stages: tuple[StageSpec, ...] = ()
     memory: int | None = None
+    fills_memory: bool = False  # `limits.tokens` is `fill`
+    cache_dtype: str | None = None  # by default, `dtype`
+    hardware: Hardware = field(default_factory=Hardware)
+    files: tuple[Path, ...] = field(default=(), compare=False)  # with those that it extends
+    flags_at: dict[str, Position] = field(default_factory=dict, compare=False)
     weights_at: Position | None = field(default=None, compare=False)
     memory_at: Position | None = field(default=None, compare=False)
     limits_at: dict[str, Position] = field(default_factory=dict, compare=False)

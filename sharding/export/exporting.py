@@ -15,10 +15,12 @@ from sharding.compiler.iree.flags import Machine, resolve_target
 from sharding.compiler.record import StageRecord
 from sharding.config.resolved import resolved_config
 from sharding.config.types import Config, Factory
+from sharding.errors import InputError
 from sharding.export.modules import BuiltStage, Options, build_stages
 from sharding.export.prepare import Prepared
 from sharding.ir.paging import PAGE_SIZE
 from sharding.plan import check_budget
+from sharding.plan.estimates import estimate_speed
 from sharding.plan.matching import generalise
 from sharding.plan.types import Stage
 from sharding.theta.checkpoint import HUB_PREFIX
@@ -46,7 +48,7 @@ def export(
 ) -> Exported:
     config = prepared.plan.config
     check_budget(prepared.plan)
-    inputs = [*local_files(prepared.theta), config.path, *code_files(config)]
+    inputs = [*local_files(prepared.theta), config.path, *config.files, *code_files(config)]
     check_destination(destination, inputs)
     built = build(prepared, options, report)
     described = replace(
@@ -69,7 +71,7 @@ def code_files(config: Config) -> list[Path]:
 
 def build(prepared: Prepared, options: Options, report: Callable[[str], None]) -> Built:
     plan, files = prepared.plan, dict[str, bytes]()
-    machines = [resolve_target(stage.target, stage.compiler_flags) for stage in plan.stages]
+    machines = [_machine(plan.config, stage) for stage in plan.stages]
     built, compiled = build_stages(prepared, machines, options, report)
     described = manifest.Manifest(
         version=manifest.VERSION,
@@ -79,15 +81,28 @@ def build(prepared: Prepared, options: Options, report: Callable[[str], None]) -
         limits=dict(plan.limits),
         weights=describe_weights(prepared.theta, plan.outline, None),
         stages=tuple(map(partial(_stage, files), plan.stages, machines, built)),
-        config=resolved_config(
-            plan.config.dtype, plan.limits, (it.spec for it in plan.stages), plan.config.rules
-        ),
+        config=resolved_config(plan.config, plan.limits, (it.spec for it in plan.stages)),
+        estimate=estimate_speed(plan),
     )
     collectives = tuple(stage.record.collectives for stage in built)
     warnings = tuple(dict.fromkeys(_gather_warnings(plan.stages, built)))
     return Built(
         described, files, Exported(compiled, collectives, warnings, any(it.from_host for it in machines))
     )
+
+
+def _machine(config: Config, stage: Stage) -> Machine:
+    try:
+        return resolve_target(stage.target, stage.compiler_flags)
+    except InputError as error:
+        for flag in stage.compiler_flags:  # the compiler does not say which
+            try:
+                resolve_target(stage.target, [flag])
+            except InputError as own:
+                own.at = config.flags_at.get(flag)
+                raise own from None
+        error.at = next(filter(None, map(config.flags_at.get, stage.compiler_flags)), None)
+        raise
 
 
 def _stage(files: dict[str, bytes], stage: Stage, machine: Machine, built: BuiltStage) -> manifest.Stage:
@@ -118,6 +133,7 @@ def _model(prepared: Prepared, last: StageRecord) -> manifest.Model:
         page_size=PAGE_SIZE if outline.kind == "decoder" else None,
         refill_at=outline.refill_at,
         minimums=dict(outline.minimums) or None,
+        window=outline.kept_window or None,
         front_end=prepared.front_end.name,
     )
 

@@ -1,5 +1,6 @@
 """From a config file to a plan."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -20,8 +21,10 @@ class Prepared:
         return self.front_end.theta
 
 
-def prepare(config_path: Path, allow_code: bool = False, use_cache: bool = True) -> Prepared:
-    config = load_config(config_path)
+def prepare(
+    config_path: Path, allow_code: bool = False, use_cache: bool = True, settings: Iterable[str] = ()
+) -> Prepared:
+    config = load_config(config_path, settings)
     try:
         theta = load_theta(config.weights_location)
     except InputError as error:

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from sharding.config.types import InputSpec
 from sharding.ir.outline import State
-from sharding.ir.paging import PAGES, SLOTS
+from sharding.ir.paging import PAGES, SLOTS, WINDOW_PAGES
 from sharding.trace.tracer import Subject
 
 UNLIMITED = 2**20  # the code holds for every size, so `limits` are no part of its modules
@@ -20,22 +20,24 @@ def decoder_subject(
     logits_of: Callable[[dict[str, Tensor]], Tensor],
     refills: bool = False,
     has_slots: bool = False,
+    keeps_windows: bool = False,
 ) -> Subject:
     """`logits_of` takes the inputs and the states by name, and gives those of each row's last token."""
     rows = ["start", "count", *["total"] * refills, *[SLOTS] * has_slots]
+    tables = ["page_table", *["window_table"] * keeps_windows]
     inputs = (
         InputSpec("tokens", ("batch", "length"), "int32"),
         *(InputSpec(name, ("batch",), "int32") for name in rows),
-        InputSpec("page_table", ("batch", "table"), "int32"),
+        *(InputSpec(name, ("batch", "table"), "int32") for name in tables),
     )
-    limits = dict.fromkeys(["batch", "length", "table", PAGES, SLOTS], UNLIMITED)
+    limits = dict.fromkeys(["batch", "length", "table", PAGES, SLOTS, WINDOW_PAGES], UNLIMITED)
     return Subject(
         module,
         layers,
         inputs,
         limits,
         lambda given: {"logits": logits_of(given)},
-        (*rows, "page_table"),
+        (*rows, *tables),
         states,
     )
 

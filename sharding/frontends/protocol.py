@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, ClassVar, Protocol
 
 from sharding.bundle.manifest import Manifest
 from sharding.config import Config
-from sharding.ir.outline import Outline
+from sharding.ir.outline import Caching, Outline
 from sharding.theta import Theta
 from sharding.theta.layout import Array
 
@@ -42,6 +42,10 @@ class FrontEnd(ABC):
     ) -> None:
         self.config, self.theta = config, theta
         self.allow_code, self.use_cache = allow_code, use_cache
+
+    @property
+    def caching(self) -> Caching:
+        return Caching(self.config.cache_dtype, "tokens" in self.config.limits or self.config.fills_memory)
 
     @staticmethod
     @abstractmethod

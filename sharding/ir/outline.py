@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from sharding.config.types import Rule
-from sharding.ir.paging import PAGES, SLOTS
+from sharding.ir.paging import PAGES, SLOTS, WINDOW_PAGES
 from sharding.theta import Lazy
 
 
@@ -42,10 +42,15 @@ class State:
     shape: tuple[int, ...]
     dtype: str | None = None  # by default, that of the activations
     split: StateSplit | None = None
+    window: int = 0  # its layers see only so many of the last tokens
+    keeps_window: bool = False  # and it holds no more
 
     @property
     def dimensions(self) -> tuple[int | str, ...]:
-        return (PAGES if self.kind == "paged" else SLOTS, *self.shape)
+        return (
+            SLOTS if self.kind == "per_row" else WINDOW_PAGES if self.keeps_window else PAGES,
+            *self.shape,
+        )
 
 
 @dataclass(frozen=True)
@@ -61,6 +66,9 @@ class Outline:
     rules: tuple[Rule, ...] = ()  # the default placements
     expert_rules: tuple[Rule, ...] = ()  # laid over `rules` in a stage with `experts: true`
     head: str | None = None  # the weight that gives a decoder's logits
+    chosen_experts: int = 1  # by each token
+    # What `forward` holds at its peak: each value's bytes, to be multiplied by these limits.
+    largest_values: tuple[tuple[float, tuple[str, ...]], ...] = ()
     max_context: int | None = None
     usual_context: int | None = None  # the limit if the config gives none, in place of the default
     minimums: Mapping[str, int] = field(default_factory=dict)  # of the dynamic sizes that cannot be 1
@@ -70,3 +78,15 @@ class Outline:
     side_files: tuple[str, ...] = ()  # the JSON files beside config.json that shape it
     notes: tuple[str, ...] = ()  # what a user should know of it, such as a part that is left out
     identity: str | None = None  # equal only for equal graphs; None if they may depend on anything
+
+    @property
+    def kept_window(self) -> int:
+        return max((state.window for state in self.states if state.keeps_window), default=0)
+
+
+@dataclass(frozen=True)
+class Caching:
+    """What a config asks of a decoder's paged state."""
+
+    dtype: str | None = None
+    keeps_windows: bool = False

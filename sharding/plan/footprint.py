@@ -9,17 +9,24 @@ from itertools import accumulate
 from operator import add
 from typing import Any, cast
 
-from sharding.config.types import DTYPE_BYTES
+from sharding.config.types import STATE_BYTES
 from sharding.ir.outline import Outline, State, Weight
-from sharding.ir.paging import pages_for
+from sharding.ir.paging import Room, pages_for, pool_pages, ring_pages
 from sharding.plan.layout import Layout
 from sharding.theta.placement import Split
 
 
-def state_bytes(state: State, limits: Mapping[str, int], dtype: str) -> int:
-    """Unsplit, with room for every row at its longest."""
-    entries = limits["batch"] * (pages_for(limits["context"]) if state.kind == "paged" else 1)
-    return entries * math.prod(state.shape) * DTYPE_BYTES[state.dtype or dtype]
+def state_bytes(state: State, room: Room, dtype: str) -> int:
+    """Unsplit."""
+    entries: int = getattr(room, str(state.dimensions[0]))
+    return entries * math.prod(state.shape) * STATE_BYTES[state.dtype or dtype]
+
+
+def room_for(outline: Outline, limits: Mapping[str, int]) -> Room:
+    """As the engine makes it."""
+    pages, ring = pool_pages(limits), ring_pages(outline.kept_window)
+    has_rings = ring < pages_for(limits["context"]) or any(it.kind == "per_row" for it in outline.states)
+    return Room(pages, limits["batch"], min(pages, limits["batch"] * ring) if has_rings else pages)
 
 
 class _Tally:
@@ -54,7 +61,7 @@ class _Tally:
 class Footprint:
     def __init__(self, outline: Outline, layout: Layout, limits: Mapping[str, int], dtype: str) -> None:
         self._depth, ranks = outline.layers, range(layout.width)
-        self.weights, self.states = _Tally(outline.layers, layout.width), _Tally(outline.layers, layout.width)
+        self.weights = _Tally(outline.layers, layout.width)
         aliases: dict[Hashable, list[Weight]] = defaultdict(list)
         for weight in outline.weights:
             view = replace(cast(Any, weight.tensor), name="")  # two sections of one stored tensor differ
@@ -65,11 +72,21 @@ class Footprint:
             if isinstance(placement := layout.weights[name], Split):
                 held = [tensor.cut_nbytes(placement.dim, ranges) for ranges in placement.ranges]
             self.weights.add(name, {layer for weight in weights for layer in weight.needed_at}, held)
+        self._outline, self._layout, self._dtype = outline, layout, dtype
+        self.states = self.states_under(limits)
+
+    def states_under(self, limits: Mapping[str, int]) -> _Tally:
+        outline, layout = self._outline, self._layout
+        states, room = _Tally(outline.layers, layout.width), room_for(outline, limits)
         for state in outline.states:
-            held = [state_bytes(state, limits, dtype) for _ in ranks]
+            held = [state_bytes(state, room, self._dtype)] * layout.width
             if isinstance(placement := layout.states[state.name], Split):
-                held = [held[rank] // state.shape[placement.dim - 1] * placement.size(rank) for rank in ranks]
-            self.states.add(state.name, state.layers, held)
+                held = [
+                    held[0] // state.shape[placement.dim - 1] * placement.size(it)
+                    for it in range(layout.width)
+                ]
+            states.add(state.name, state.layers, held)
+        return states
 
     @cached_property
     def loads(self) -> list[list[int]]:

@@ -1,31 +1,45 @@
 """From a config and a model's outline to a plan."""
 
-from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from bisect import bisect_left
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 
+from sharding.config.grammar import MAX_LIMIT
 from sharding.config.stage_checks import check_depth
 from sharding.config.types import DEFAULT_LIMITS, Config, StageSpec
-from sharding.errors import InputError
+from sharding.errors import CheckError, InputError
 from sharding.ir.outline import Outline
+from sharding.ir.paging import PAGE_SIZE, pool_pages
+from sharding.plan import cautions
+from sharding.plan.activations import activation_bytes
 from sharding.plan.coverage import check_coverage
 from sharding.plan.cuts import Loads, cut_layers
 from sharding.plan.footprint import Footprint
 from sharding.plan.layout import Layout, lay_out
-from sharding.plan.matching import generalise, match_overrides
+from sharding.plan.matching import match_overrides
 from sharding.plan.splits import Splits
 from sharding.plan.types import Device, PlacedWeight, Plan, Stage
 from sharding.plan.widths import check_width
-from sharding.theta.placement import Placement, Split
+from sharding.theta.placement import Placement
 
-_BIG_BYTES, _BIG_SHARE = 2**20, 0.05
+_WIDTHS_TRIED = 9
 
 
 def make_plan(config: Config, outline: Outline) -> Plan:
     planner = Planner(config, outline)
     if config.stages:
         check_depth(config.stages, outline.layers)
-    return planner.plan(config.stages or planner.parallel_stages())
+    specs = config.stages or planner.parallel_stages()
+    if config.fills_memory:
+        limits = config.limits | {"tokens": planner.tokens_that_fit(specs)}
+        planner = Planner(replace(config, limits=limits), outline)
+    plan = planner.plan(specs)
+    uneven = next(filter(cautions.is_uneven, plan.stages), None)
+    return (
+        replace(plan, warnings=(*plan.warnings, cautions.unevenness(uneven, planner.cure(uneven))))
+        if uneven
+        else plan
+    )
 
 
 @dataclass(frozen=True)
@@ -92,10 +106,65 @@ class Planner:
             self._outline,
             self._limits,
             stages,
-            (*self._outline.notes, *_warnings(stages), *_big_copies(stages)),
+            (
+                *self._outline.notes,
+                *cautions.uncut(stages),
+                *cautions.big_copies(stages),
+                *cautions.no_room(stages),
+            ),
         )
         check_coverage(plan)
         return plan
+
+    def tokens_that_fit(self, specs: Sequence[StageSpec]) -> int:
+        """The largest pool that leaves every device room for its activations, and that the rows can use."""
+        stages, at = self.plan(specs).stages, self._config.limits_at.get("tokens")
+        if not any(spec.memory for spec in specs):
+            raise InputError(
+                "`tokens: fill` has no `memory` to fill",
+                at=at,
+                hint="give each device's, as in `memory: 80GB`",
+            )
+
+        def overflows(pages: int) -> bool:
+            limits = self._limits | {"tokens": pages * PAGE_SIZE}
+            shapes = {(len(it.devices), it.experts) for it in stages}
+            tallies = {shape: self._shape(*shape).footprint.states_under(limits) for shape in shapes}
+            return any(
+                device.memory and device.weight_bytes + device.activation_bytes + cache > device.memory
+                for stage in stages
+                for device, cache in zip(
+                    stage.devices, tallies[len(stage.devices), stage.experts].total(stage.layers), strict=True
+                )
+            )
+
+        most = MAX_LIMIT // PAGE_SIZE if overflows(MAX_LIMIT // PAGE_SIZE) else pool_pages(self._limits)
+        if not (pages := bisect_left(range(1, most + 1), True, key=overflows)):
+            hint = "use more devices or more memory; `shardc init` finds the layouts that fit"
+            raise CheckError(
+                "the weights and activations leave no memory for `tokens: fill`", at=at, hint=hint
+            )
+        return pages * PAGE_SIZE
+
+    def cure(self, stage: Stage) -> str | None:
+        """The nearest setting under which a stage's ranks hold about the same."""
+        width, heads = len(stage.devices), self._outline.sizes.get("heads", 0)
+        experts = min((it.tensor.shape[0] for it in self._outline.weights if it.stacked), default=0)
+        ways = [(width, not stage.experts, f"`experts: {str(not stage.experts).lower()}`")] * (
+            experts >= width
+        )
+        near = sorted(range(2, min(heads, 2 * width) + 1), key=lambda it: (abs(it - width), it))
+        ways += [
+            (it, False, f"a stage of {it} devices" + ", without `experts`," * stage.experts)
+            for it in near[1:_WIDTHS_TRIED]
+        ]
+        for own_width, by_expert, setting in ways:
+            if (
+                cautions.imbalance(self._shape(own_width, by_expert).footprint.weights.total(stage.layers))
+                <= cautions.UNEVEN
+            ):
+                return setting
+        return None
 
     def _shape(self, width: int, experts: bool) -> _Shape:
         if (width, experts) not in self._shapes:
@@ -115,25 +184,35 @@ class Planner:
         shape = self._new_shape(width, spec.experts, pinned) if pinned else self._shape(width, spec.experts)
         weight_bytes = shape.footprint.weights.total(spec.layers)
         cache_bytes = shape.footprint.states.total(spec.layers)
+        weights = {
+            weight.name: PlacedWeight(
+                weight,
+                weight.tensor.shard(shape.layout.weights[weight.name], spec.devices),
+                shape.splits.rule(weight),
+                shape.layout.obstacles.get(weight.name),
+            )
+            for weight in self._outline.weights
+            if any(layer in spec.layers for layer in weight.needed_at)
+        }
+        kinds = {
+            (it.weight.tensor.shape, it.sharded.placement, it.weight.layer is None and name): it
+            for name, it in weights.items()
+        }
+        activations = [
+            activation_bytes(self._outline, kinds.values(), rank, self._limits) for rank in range(width)
+        ]
         return Stage(
             index=index,
             layers=spec.layers,
             devices=tuple(
-                Device(device, index, rank, weight_bytes[rank], cache_bytes[rank], spec.memory)
+                Device(
+                    device, index, rank, weight_bytes[rank], cache_bytes[rank], spec.memory, activations[rank]
+                )
                 for rank, device in enumerate(spec.devices)
             ),
             target=spec.target,
             compiler_flags=spec.compiler_flags,
-            weights={
-                weight.name: PlacedWeight(
-                    weight,
-                    weight.tensor.shard(shape.layout.weights[weight.name], spec.devices),
-                    shape.splits.rule(weight),
-                    shape.layout.obstacles.get(weight.name),
-                )
-                for weight in self._outline.weights
-                if any(layer in spec.layers for layer in weight.needed_at)
-            },
+            weights=weights,
             states={
                 state.name: shape.layout.states[state.name]
                 for state in self._outline.states
@@ -145,6 +224,12 @@ class Planner:
 
 def _limits(config: Config, outline: Outline) -> dict[str, int]:
     limits = DEFAULT_LIMITS | {"context": outline.usual_context or DEFAULT_LIMITS["context"]} | config.limits
+    if outline.kind != "decoder" and not config.model and ("tokens" in limits or config.fills_memory):
+        raise InputError(
+            f"this {outline.family} model has no cache for `tokens` to size",
+            at=config.limits_at.get("tokens"),
+            hint="remove it",
+        )
     for name, least in outline.minimums.items():
         if limits[name] < least:
             message = f"a `{name}` of {limits[name]} is less than the model's shortest, {least}"
@@ -158,38 +243,3 @@ def _limits(config: Config, outline: Outline) -> dict[str, int]:
             )
         limits["context"] = outline.max_context
     return limits
-
-
-def _warnings(stages: Sequence[Stage]) -> Iterator[str]:
-    uncut: dict[str, dict[str, None]] = defaultdict(dict)  # the kinds of weight behind each obstacle
-    for stage in stages:
-        for placed in stage.weights.values():
-            if placed.obstacle:
-                uncut[placed.obstacle][generalise(placed.weight.keys[0])] = None
-    for obstacle, kinds in uncut.items():
-        yield f"replicating {', '.join(f'`{kind}`' for kind in kinds)}: {obstacle}"
-    for stage in stages:
-        splits = any(isinstance(placed.sharded.placement, Split) for placed in stage.weights.values())
-        if len(stage.devices) > 1 and not splits:
-            yield (
-                f"no weight of stage {stage.index} is split, so its {len(stage.devices)} devices all hold "
-                "and do the same; `rules` say what to split"
-            )
-
-
-def _big_copies(stages: Sequence[Stage]) -> Iterator[str]:
-    """The weights that no rule splits, in a model whose others are split."""
-    big: dict[str, None] = {}
-    for stage in stages:
-        sizes: Counter[str] = Counter()
-        for placed in stage.weights.values():
-            if placed.rule is None:
-                sizes[generalise(placed.weight.keys[0])] += placed.weight.tensor.nbytes
-        if any(isinstance(placed.sharded.placement, Split) for placed in stage.weights.values()):
-            least = max(_BIG_BYTES, _BIG_SHARE * stage.devices[0].weight_bytes)
-            big |= dict.fromkeys(kind for kind, size in sizes.items() if size >= least)
-    if big:
-        yield (
-            f"replicating {', '.join(f'`{kind}`' for kind in big)}: no rule splits it, "
-            f"and it is over {_BIG_SHARE:.0%} of a device's weights"
-        )

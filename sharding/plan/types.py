@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from sharding.config.types import Config, Rule, StageSpec
 from sharding.ir.outline import Outline, Weight
+from sharding.ir.paging import PAGE_SIZE, pool_pages
 from sharding.targets import Target
 from sharding.theta import ShardedTensor
 from sharding.theta.placement import Placement
@@ -26,10 +27,15 @@ class Device:
     weight_bytes: int
     cache_bytes: int
     memory: int | None  # its budget
+    activation_bytes: int = 0
 
     @property
     def total_bytes(self) -> int:
         return self.weight_bytes + self.cache_bytes
+
+    @property
+    def peak_bytes(self) -> int:
+        return self.total_bytes + self.activation_bytes
 
 
 @dataclass(frozen=True)
@@ -58,6 +64,11 @@ class Plan:
     limits: Mapping[str, int]  # with the defaults filled in
     stages: tuple[Stage, ...]
     warnings: tuple[str, ...] = ()
+
+    @property
+    def cache_tokens(self) -> int:
+        """The pool, in whole pages."""
+        return pool_pages(self.limits) * PAGE_SIZE if self.outline.kind == "decoder" else 0
 
     @property
     def devices(self) -> tuple[Device, ...]:

@@ -17,6 +17,11 @@ class Need:
     shape: tuple[int, ...]
     dtype: str | None = None
     is_shared: bool = False  # with every other layer that needs this label
+    window: int = 0
+    keeps_window: bool = False
+
+    def as_state(self, name: str) -> State:
+        return State(name, (), self.kind, self.shape, self.dtype, None, self.window, self.keeps_window)
 
 
 provider: ContextVar[Callable[[Need], Tensor | None]] = ContextVar("provider")
@@ -36,14 +41,14 @@ class DeclaredStates:
         self.tensors: dict[str, Tensor] = {}
 
     def stand_in(self, need: Need) -> Tensor:
-        return self._blank(State("", (), need.kind, need.shape).dimensions, need.dtype)
+        return self._blank(need.as_state("").dimensions, need.dtype)
 
     def of_layer(self, need: Need, layer: int) -> Tensor:
         name = need.label if need.is_shared else f"layers.{layer}.{need.label}"
         while name in self.states and not need.is_shared:
             name += "+"
         if name not in self.states:
-            self.states[name] = State(name, (), need.kind, need.shape, need.dtype)
+            self.states[name] = need.as_state(name)
             self.tensors[name] = self.stand_in(need)
         self.states[name] = replace(self.states[name], layers=(*self.states[name].layers, layer))
         return self.tensors[name]

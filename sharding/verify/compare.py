@@ -23,7 +23,7 @@ from sharding.verify.references import Expected, expected_of_decoder, first_take
 from sharding.verify.rehearsal import Trial
 from sharding.verify.trials import forward_choices, given_passages, seeded_passages
 
-TOLERANCES = {"float32": 1e-3, "float16": 2e-2, "bfloat16": 1e-1}
+TOLERANCES = {"float32": 1e-3, "float16": 2e-2, "bfloat16": 1e-1, "float8_e4m3fn": 0.25}
 
 
 @dataclass(frozen=True)
@@ -93,7 +93,7 @@ def verify_bundle(
         trials, expected, room = [it for it, _ in taken], [it for _, it in taken], Room()
     exact = exact_outputs(front_end.graph)
     widths = {front_end.outline.sizes.get(name) for name in ("hidden", "vocab")}
-    tolerance = TOLERANCES[manifest.model.dtype]
+    tolerance = max(TOLERANCES[it] for it in (manifest.model.dtype, front_end.config.cache_dtype) if it)
     handed: list[dict[str, Array]] = [{} for _ in trials]
     checks = []
     for index, stage in enumerate(manifest.stages):

@@ -74,6 +74,7 @@ def _run_rows(
         "count": ends,
         "total": ends,
         "page_table": table,
+        "window_table": table,
         "slots": torch.arange(len(rows), dtype=torch.int32),
     }
     for state in reference.subject.states:

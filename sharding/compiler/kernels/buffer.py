@@ -6,9 +6,10 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from sharding.compiler.mlir import Code, Register, Size, names, shaped, static
+from sharding.compiler.mlir import FLOAT8, Code, Register, Size, names, shaped, static
 
 ROUND_TO_NEAREST = 0x7FFF
+_FLOAT8_BIAS, _FLOAT8_LARGEST = 2.0**8, 448
 QUIET_NAN = 0x7FC00000
 
 
@@ -25,7 +26,7 @@ class Buffer:
     @property
     def stored(self) -> str:
         # Shifting the bits of a bfloat16 is exact and is what every vector unit does best.
-        return {"bf16": "i16", "i1": "i8"}.get(self.element, self.element)
+        return {"bf16": "i16", "i1": "i8", FLOAT8: "i8"}.get(self.element, self.element)
 
     @property
     def type(self) -> str:
@@ -76,6 +77,9 @@ class Buffer:
 def widened(stored: Register, element: str) -> Register:
     if element == "bf16":
         return (stored.cast("extui", "i32") << 16).cast("bitcast", "f32")
+    if element == FLOAT8:  # through float16, whose subnormals a CPU converts at full speed
+        bits = (stored.cast("extsi", "i16") << 7) & -0x4001  # clears the exponent bit that e4m3 lacks
+        return bits.cast("bitcast", "f16").to_f32() * _FLOAT8_BIAS
     if element == "i1":
         return stored.cast("trunci", "i1")
     return stored.to_f32() if stored.is_float else stored
@@ -86,6 +90,11 @@ def narrowed(value: Register, element: str) -> Register:
         # Rounding would carry NVIDIA's NaN, which has every bit set, over into a zero.
         bits = value.cast("bitcast", "i32").where(value.compare("oeq", value), QUIET_NAN)
         return ((bits + ((bits >> 16) & 1) + ROUND_TO_NEAREST) >> 16).cast("trunci", "i16")
+    if element == FLOAT8:
+        size = value.apply("math.absf").min(_FLOAT8_LARGEST) * (1 / _FLOAT8_BIAS)
+        half = size.from_f32("f16").cast("bitcast", "i16").cast("extui", "i32")
+        sign = (value.cast("bitcast", "i32") >> 24) & 0x80
+        return (((half + ((half >> 7) & 1) + 0x3F) >> 7) + sign).cast("trunci", "i8")
     if element == "i1":
         return value.cast("extui", "i8")
     return value.from_f32(element) if value.is_float else value

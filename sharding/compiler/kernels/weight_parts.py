@@ -7,9 +7,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Protocol, cast
 
-from sharding.compiler.kernels.buffer import Buffer
+from sharding.compiler.kernels.buffer import Buffer, widened
 from sharding.compiler.kernels.formula import spread
-from sharding.compiler.mlir import Register, Size, Tensor
+from sharding.compiler.mlir import FLOAT8, Register, Size, Tensor
 from sharding.theta import Quantization
 from sharding.theta.formats import COLUMNS, ROWS, Part
 
@@ -181,8 +181,7 @@ def decoded(stored: Register, part: Part) -> Register:
     """Narrow floats go through float16, whose subnormals a CPU converts at full speed."""
     match part.numbers:
         case "e4m3":
-            bits = (stored.cast("extsi", "i16") << 7) & -0x4001  # clears the exponent bit that e4m3 lacks
-            return bits.cast("bitcast", "f16").to_f32() * 2.0**8
+            return widened(stored, FLOAT8)
         case "e5m2":
             return (stored.cast("extsi", "i16") << 8).cast("bitcast", "f16").to_f32()
         case "e2m1":

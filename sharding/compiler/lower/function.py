@@ -12,7 +12,7 @@ from sharding.compiler.kernels.formula import Formula, Place
 from sharding.compiler.kernels.interface import Kernels
 from sharding.compiler.kernels.weight_parts import WeightParts
 from sharding.compiler.lower.calls import Reference
-from sharding.compiler.mlir import Code, Tensor
+from sharding.compiler.mlir import FLOAT8, Code, Tensor
 from sharding.ir.graph import Size, Value
 
 ELEMENTS = {
@@ -20,6 +20,7 @@ ELEMENTS = {
     torch.float64: "f64",
     torch.float16: "f16",
     torch.bfloat16: "bf16",
+    torch.float8_e4m3fn: FLOAT8,
     torch.int64: "i64",
     torch.int32: "i32",
     torch.int16: "i16",

@@ -2,6 +2,7 @@
 
 from sharding.compiler.mlir.code import Code
 from sharding.compiler.mlir.values import (
+    FLOAT8,
     ON_THE_DEVICE,
     Number,
     Register,
@@ -17,6 +18,7 @@ from sharding.compiler.mlir.values import (
 )
 
 __all__ = [
+    "FLOAT8",
     "ON_THE_DEVICE",
     "Code",
     "Number",

@@ -14,6 +14,8 @@ if TYPE_CHECKING:
 Number = int | float
 Origin = Literal["here", "call", "outside"]  # who made a tensor's memory
 
+FLOAT8 = "e4m3"  # only in caches, and to IREE as bytes
+
 # Unless it knows the device of what a function imports, IREE copies the function's arguments on every call.
 ON_THE_DEVICE = "on(#hal.device.promise<@__device_0>)"
 
@@ -43,6 +45,7 @@ def formals(values: Iterable[Register | Tensor]) -> str:
 
 
 def shaped(kind: str, shape: Sequence[int | Register], element: str) -> str:
+    element = "i8" if element == FLOAT8 else element
     return f"{kind}<{''.join('?x' if isinstance(size, Register) else f'{size}x' for size in shape)}{element}>"
 
 

@@ -64,6 +64,13 @@ class Settings(ABC):
         """The total length past which every position is encoded differently, so that the cache is stale."""
         return None
 
+    @property
+    def chosen_experts(self) -> int:
+        return 1
+
+    def window_of(self, layer: int) -> int:
+        return 0
+
     def sizes(self) -> dict[str, int]:
         """The names that rules may use for sizes."""
         names = ("vocab", "hidden", "heads", "kv_heads", "head_dim", "intermediate")

@@ -10,11 +10,12 @@ from sharding.frontends.builtin.base_settings import HEAD
 from sharding.frontends.builtin.settings import Settings
 from sharding.frontends.stored_weights import SAME_MODEL, absent, check_is_float, check_shape, renamed
 from sharding.frontends.unused import check_layers
-from sharding.ir.outline import Outline, State, StateSplit, Weight
+from sharding.ir.outline import Caching, Outline, State, StateSplit, Weight
 from sharding.ir.paging import PAGE_SIZE
 from sharding.theta import Lazy, Theta, stack
 from sharding.theta.layout import Shape
 
+_PLAIN = Caching()
 # The tensor that holds a projection of all experts, the projection's section of it, and how many it has.
 _FUSED_EXPERTS = {
     "gate_proj": ("gate_up_proj", 0, 2),
@@ -23,7 +24,7 @@ _FUSED_EXPERTS = {
 }
 
 
-def outline_family(theta: Theta, settings: Settings) -> Outline:
+def outline_family(theta: Theta, settings: Settings, caching: Caching = _PLAIN) -> Outline:
     weights = tuple(_Binder(theta, settings).weights())
     decodes = settings.kind == "decoder"
     used = {key for weight in weights for key in weight.keys}
@@ -34,7 +35,7 @@ def outline_family(theta: Theta, settings: Settings) -> Outline:
         weights=weights,
         unused=tuple(sorted(key for key in theta if key not in used)),
         kind="decoder" if decodes else "forward",
-        states=tuple(_caches(settings)) if decodes else (),
+        states=tuple(_caches(settings, caching)) if decodes else (),
         sizes=settings.sizes(),
         rules=parse_rules(rules),
         expert_rules=parse_rules(rules, "expert_rules"),
@@ -43,19 +44,30 @@ def outline_family(theta: Theta, settings: Settings) -> Outline:
         refill_at=settings.refill_at,
         input_defaults={} if decodes else {"token_type_ids": 0},
         settings=settings.as_json(),
-        identity=repr(settings),
+        identity=repr((settings, caching)),
+        chosen_experts=settings.chosen_experts,
     )
     check_layers(outline, theta)
     return outline
 
 
-def _caches(settings: Settings) -> Iterator[State]:
+def _caches(settings: Settings, caching: Caching) -> Iterator[State]:
     """A page holds the keys and then the values of its tokens."""
     shape = (2, settings.kv_heads, PAGE_SIZE, settings.head_dim)
     for layer in range(settings.layers):
         path = f"{settings.layers_path}.{layer}"
         split = StateSplit(1, f"{path}.{settings.attention_output}", settings.head_dim)
-        yield State(f"{path}.cache", (layer,), "paged", shape, split=split)
+        window = settings.window_of(layer)
+        yield State(
+            f"{path}.cache",
+            (layer,),
+            "paged",
+            shape,
+            caching.dtype,
+            split,
+            window,
+            caching.keeps_windows and window > 0,
+        )
 
 
 class _Binder:

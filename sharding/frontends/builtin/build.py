@@ -26,9 +26,16 @@ def family_subject(settings: Settings, states: tuple[State, ...]) -> Subject:
         limits = {"batch": UNLIMITED, "context": settings.max_context}
         return Subject(model, layers, inputs, limits, lambda given: model(**given))
 
+    keeps_windows = any(state.keeps_window for state in states)
+
     def logits_of(given: dict[str, Tensor]) -> Tensor:
         step = (given[name] for name in ("tokens", "start", "count", "page_table"))
-        logits: Tensor = model(*step, [given[state.name] for state in states], given.get("total"))[0]
+        optional = {
+            name: given[name] for name in ("total", *["window_table"] * keeps_windows) if name in given
+        }
+        logits: Tensor = model(*step, [given[state.name] for state in states], **optional)[0]
         return logits
 
-    return decoder_subject(model, layers, states, logits_of, refills=bool(settings.refill_at))
+    return decoder_subject(
+        model, layers, states, logits_of, bool(settings.refill_at), keeps_windows=keeps_windows
+    )

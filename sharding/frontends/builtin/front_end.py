@@ -61,7 +61,7 @@ class BuiltIn(FrontEnd):
 
     @cached_property
     def outline(self) -> Outline:
-        outline = outline_family(self.theta, self._settings)
+        outline = outline_family(self.theta, self._settings, self.caching)
         return self._pooling.added_to(outline) if self._pooling else outline
 
     @cached_property

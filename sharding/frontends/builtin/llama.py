@@ -138,6 +138,7 @@ class Model(nn.Module):
         page_table: Tensor,
         caches: list[Tensor],
         total: Tensor | None = None,
+        window_table: Tensor | None = None,
     ) -> tuple[Tensor, list[Tensor]]:
         hidden = self.model.embed_tokens(tokens)
         if self.settings.gemma:
@@ -148,7 +149,10 @@ class Model(nn.Module):
         written = []
         for index, (layer, cache) in enumerate(zip(self.model.layers, caches, strict=True)):
             cos, sin = local_angles if self.settings.window_of(index) else angles
-            hidden, cache = layer(hidden, cache, cos, sin, start, count, page_table)
+            table = (
+                window_table if window_table is not None and self.settings.window_of(index) else page_table
+            )
+            hidden, cache = layer(hidden, cache, cos, sin, start, count, table)
             written.append(cache)
         logits = self.lm_head(self.model.norm(last_position(hidden, count))).float()
         if cap := self.settings.final_logit_softcapping:

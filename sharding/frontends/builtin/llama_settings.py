@@ -69,6 +69,10 @@ class LlamaSettings(Settings):
         rope = self.rope_parameters
         return rope.original_max_position_embeddings if rope.rope_type == "longrope" else None
 
+    @property
+    def chosen_experts(self) -> int:
+        return self.experts.num_experts_per_tok if self.experts else 1
+
     def window_of(self, layer: int) -> int:
         return self.sliding_window if layer in self.sliding_layers else 0
 

@@ -21,6 +21,7 @@ from sharding.ir.graph import ModelGraph
 from sharding.ir.homes import layers_needing
 from sharding.ir.outline import Outline, Weight
 from sharding.theta import Lazy, Theta
+from sharding.trace.measures import largest_values
 from sharding.trace.model_code import blaming_the_model
 from sharding.trace.tracer import Subject
 from sharding.trace.weights import weights_of
@@ -129,5 +130,6 @@ def outline_own(subject: Subject, theta: Theta, keys: Mapping[str, str], traced:
         unused=tuple(key for name, key in keys.items() if name not in bound),
         stored_twice=tuple(name for name in traced.weights if name in keys and name not in bound),
         minimums=traced.minimums,
+        largest_values=largest_values(traced),
         settings=dict(theta.checkpoint.config_json),
     )

@@ -17,6 +17,7 @@ from sharding.frontends.transformers.encoders import encoder_subject
 from sharding.frontends.transformers.experts import hold_as_stored, mix_experts
 from sharding.frontends.transformers.step import Step, current_step
 from sharding.frontends.transformers.survey import Recipe
+from sharding.ir.outline import Caching
 from sharding.theta import Theta
 from sharding.trace.layer_number import LayerNumber
 from sharding.trace.model_code import blaming_the_model
@@ -38,7 +39,7 @@ class Adapted:
     refill_at: int | None = None
 
 
-def adapt(theta: Theta) -> Adapted:
+def adapt(theta: Theta, caching: Caching) -> Adapted:
     model = build_model(theta)
     recipes, decodes = find_recipes(model, theta), generates(model)
     library.use_implementation(model, _NAME, for_attention=decodes)
@@ -53,7 +54,7 @@ def adapt(theta: Theta) -> Adapted:
         if isinstance(recipe, Recipe) and recipe.transposed:
             path, _, leaf = name.rpartition(".")
             _hold_transposed(model.get_submodule(path), leaf)
-    subject = _decoder(model, refill_at) if decodes else encoder_subject(model, theta)
+    subject = _decoder(model, refill_at, caching) if decodes else encoder_subject(model, theta)
     return Adapted(model, replace(subject, drops_unread=True), recipes, refill_at)
 
 
@@ -103,7 +104,7 @@ def _adapt_decoder(model: Any) -> int | None:
     return min(switches, default=None)
 
 
-def _decoder(model: Any, refill_at: int | None) -> Subject:
+def _decoder(model: Any, refill_at: int | None, caching: Caching) -> Subject:
     functions = {**recurrent.STAND_INS, **quirks.FUNCTIONS.get(model.config.get_text_config().model_type, {})}
     head, embedding = model.get_output_embeddings(), model.get_input_embeddings()
 
@@ -116,6 +117,8 @@ def _decoder(model: Any, refill_at: int | None) -> Subject:
             given["slots"],
             given.get("total"),
             embedding.weight.dtype,
+            given.get("window_table"),
+            caching.dtype,
         )
 
         def only_the_last(_: nn.Module, arguments: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
@@ -137,5 +140,11 @@ def _decoder(model: Any, refill_at: int | None) -> Subject:
         ).float()
 
     return decoder_subject(
-        model, repeated_layers(model), (), logits_of, refills=bool(refill_at), has_slots=True
+        model,
+        repeated_layers(model),
+        (),
+        logits_of,
+        refills=bool(refill_at),
+        has_slots=True,
+        keeps_windows=caching.keeps_windows,
     )

@@ -87,10 +87,23 @@ def attend(
     def over_cache(queries: Tensor, planes: list[Tensor], value_start: int, value_width: int) -> Tensor:
         heads, (kv_heads, width) = queries.shape[2], planes[0].shape[2:]
         shared = _shared_as(module)
-        cache = state_for(
-            Need(shared or "cache", "paged", (len(planes), kv_heads, PAGE_SIZE, width), None, bool(shared))
+        window, shape = (
+            attention_mask.window or attention_mask.chunk,
+            (len(planes), kv_heads, PAGE_SIZE, width),
         )
-        rows, written = (step.start, step.count, step.page_table), [it.to(step.dtype) for it in planes]
+        table = step.window_table if window and step.window_table is not None else step.page_table
+        cache = state_for(
+            Need(
+                shared or "cache",
+                "paged",
+                shape,
+                step.cache_dtype,
+                bool(shared),
+                window,
+                table is step.window_table,
+            )
+        )
+        rows, written = (step.start, step.count, table), [it.to(step.dtype) for it in planes]
         cache = write_cache(cache, written[0], written[1] if written[1:] else None, *rows)
         with without_modes():
             kv_head_of = torch.arange(heads, dtype=torch.int32) // (heads // kv_heads)

@@ -64,7 +64,12 @@ class Transformers(FrontEnd):
     def outline(self) -> Outline:
         theta, cache = self.theta, CompileCache(self.use_cache)
         beside = [theta.checkpoint.settings_in(name) for name in self._side_files]
-        identity = key_of(code_digest("torch", "transformers"), without_bookkeeping(theta.config), beside)
+        identity = key_of(
+            code_digest("torch", "transformers"),
+            without_bookkeeping(theta.config),
+            beside,
+            repr(self.caching),
+        )
         key = key_of(identity, [(key, it.shape, it.dtype.char) for key, it in theta.stored.items()])
         if stored := cache.get(key):
             survey = msgspec.json.decode(stored, type=Survey)
@@ -82,7 +87,7 @@ class Transformers(FrontEnd):
     def _adapted(self) -> Adapted:
         from sharding.frontends.transformers.adapted import adapt
 
-        return adapt(self.theta)
+        return adapt(self.theta, self.caching)
 
     @cached_property
     def subject(self) -> Subject:

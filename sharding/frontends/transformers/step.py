@@ -25,6 +25,8 @@ class Step:
     slots: Tensor | None
     total: Tensor | None
     dtype: torch.dtype
+    window_table: Tensor | None
+    cache_dtype: str | None
 
     def positions(self, length: int) -> Tensor:
         """Padding repeats a row's last position, so that it stays within any table of positions."""

@@ -97,6 +97,8 @@ class Survey:
     refill_at: int | None
     input_defaults: dict[str, int]
     notes: tuple[str, ...]
+    chosen_experts: int
+    largest_values: tuple[tuple[float, tuple[str, ...]], ...]
     optional: tuple[str, ...]  # the unused keys that transformers loads or expects to pass over
 
     def outline(self, theta: Theta) -> Outline:
@@ -118,6 +120,8 @@ class Survey:
             rules=tuple(it.as_rule() for it in self.rules),
             expert_rules=tuple(it.as_rule() for it in self.expert_rules),
             head=self.head,
+            chosen_experts=self.chosen_experts,
+            largest_values=self.largest_values,
             max_context=self.max_context,
             usual_context=self.usual_context,
             minimums=self.minimums,

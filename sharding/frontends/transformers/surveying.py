@@ -21,6 +21,7 @@ from sharding.ir.graph import LayerCall, ModelGraph
 from sharding.ir.homes import layers_needing
 from sharding.ir.outline import State, StateSplit
 from sharding.theta import Theta
+from sharding.trace.measures import chosen_experts, largest_values
 
 _SIZES = {
     "vocab": "vocab_size",
@@ -67,6 +68,8 @@ def take_survey(adapted: Adapted, graph: ModelGraph, theta: Theta) -> Survey:
         rules=(*by_vocabulary, *splits.generalised(splits.rules)),
         expert_rules=tuple(splits.generalised(splits.expert_rules)),
         sizes=sizes,
+        chosen_experts=chosen_experts(graph.program),
+        largest_values=() if decodes else largest_values(graph),
         head=head if decodes else None,
         max_context=max_context(model),
         usual_context=USUAL_SAMPLES if "input_values" in graph.inputs else None,

@@ -11,8 +11,8 @@ from sharding.config.memory import format_bytes, spell_memory
 from sharding.config.stage_checks import spell_range
 from sharding.config.types import Config
 from sharding.plan.report.own_files import check_replaceable, save
-from sharding.plan.search import spell_layout
 from sharding.plan.types import Plan, Stage
+from sharding.targets import Target
 
 _SEAL = "# Until this file is edited, `shardc init` may replace it: "
 
@@ -22,16 +22,18 @@ def blank_config(weights: str, output: Path | None) -> Config:
     return Config(output or Path("-"), _relocate(weights, output))
 
 
-def draft_config(plan: Plan, reason: str) -> str:
+def draft_config(plan: Plan, layout: str, reason: str) -> str:
     budgets = {device.memory for device in plan.devices}
     common = budgets.pop() if len(budgets) == 1 else None
     memory = f"memory: {spell_memory(common)}" if common else "# memory: 24GiB"
     settings = {
-        f"target: {plan.config.target}": "or cuda:sm_80, rocm:gfx942, ...; see `shardc targets`",
+        f"target: {_spelled(plan.config.target)}": "or cuda:sm_80, rocm:gfx942, ...; see `shardc targets`",
         f"dtype: {plan.config.dtype}": "of activations and cache; weights stay as stored",
         f"limits: {_flow(dict(plan.limits))}": "the cache holds batch x context tokens",
         memory: "each device's budget, where its stage gives none",
     }
+    if per_host := plan.config.hardware.per_host:
+        settings[f"hardware: {{per_host: {per_host}}}"] = "for the estimates"
     lines = [
         f"# yaml-language-server: $schema={SCHEMA_FILE}",
         f"# For completion in an editor, run `shardc schema > {SCHEMA_FILE}` beside this file.",
@@ -40,19 +42,24 @@ def draft_config(plan: Plan, reason: str) -> str:
         "",
         *_commented(settings),
         "",
-        f"# {plan.outline.family} with {plan.outline.layers} layers on {spell_layout(plan)} devices "
-        "(pipeline x tensor):",
+        f"# {plan.outline.family} with {plan.outline.layers} layers on {layout} devices (pipeline x tensor):",
         f"# {reason}.",
         "stages:",
-        *_commented({_stage(stage, common): _load(stage) for stage in plan.stages}),
+        *_commented({_stage(stage, common, plan.config.target): _load(stage) for stage in plan.stages}),
     ]
     return "\n".join(lines) + "\n"
 
 
-def _stage(stage: Stage, common: int | None) -> str:
+def _stage(stage: Stage, common: int | None, usual: Target) -> str:
     budget = stage.devices[0].memory
     memory = f", memory: {spell_memory(budget)}" if budget and not common else ""
-    return f"  - {{layers: {spell_range(stage.layers)}, devices: {[d.id for d in stage.devices]}{memory}}}"
+    target = f", target: {_spelled(stage.target)}" * (_spelled(stage.target) != _spelled(usual))
+    more = memory + target + ", experts: true" * stage.experts
+    return f"  - {{layers: {spell_range(stage.layers)}, devices: {[d.id for d in stage.devices]}{more}}}"
+
+
+def _spelled(target: Target) -> str:
+    return target.product or str(target)
 
 
 def _load(stage: Stage) -> str:

@@ -1,7 +1,9 @@
 """A plan as JSON. Other programs read these fields, so they are only ever added to."""
 
+from dataclasses import asdict
 from typing import Any
 
+from sharding.plan.estimates import estimate_speed
 from sharding.plan.report.weight_groups import WeightGroup, spell_origin, spell_placement, spell_rule
 from sharding.plan.types import Plan, Stage
 from sharding.theta.placement import Split
@@ -24,10 +26,13 @@ def plan_document(plan: Plan) -> dict[str, Any]:
                 "target": str(plan.stages[device.stage].target),
                 "weight_bytes": device.weight_bytes,
                 "cache_bytes": device.cache_bytes,
+                "activation_bytes": device.activation_bytes,
                 "memory_bytes": device.memory,
             }
             for device in plan.devices
         ],
+        "cache_tokens": plan.cache_tokens,
+        **({"estimate": asdict(estimate)} if (estimate := estimate_speed(plan)) else {}),
         "unused": list(plan.outline.unused),
         "warnings": list(plan.warnings),
     }

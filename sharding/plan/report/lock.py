@@ -43,6 +43,8 @@ class Change:
 def make_lock(plan: Plan) -> Lock:
     model: dict[str, Fact] = {"family": plan.outline.family, "layers": plan.outline.layers}
     lock: Lock = {"model": model | {"dtype": plan.config.dtype}, "limits": dict(sorted(plan.limits.items()))}
+    if plan.config.cache_dtype:
+        lock["model"]["cache_dtype"] = plan.config.cache_dtype
     for stage in plan.stages:
         lock[f"stage {stage.index}"] = {
             "layers": spell_range(stage.layers),

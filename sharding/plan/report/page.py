@@ -7,6 +7,8 @@ from pathlib import Path
 
 from sharding.config.memory import format_bytes
 from sharding.plan.budget import excess
+from sharding.plan.choosing import ANSWER_TOKENS, Card, Chooser, Layout
+from sharding.plan.estimates import estimate_speed
 from sharding.plan.report import weight_groups
 from sharding.plan.report.weight_groups import WeightGroup
 from sharding.plan.traffic import estimate_traffic
@@ -53,6 +55,18 @@ def _rows(plan: Plan) -> list[_Row]:
     ]
 
 
+def _layouts(plan: Plan) -> list[Layout]:
+    """The plan's own, and then the others that fit the same devices."""
+    if (estimate := estimate_speed(plan)) is None:
+        return []
+    own, cards = (
+        Layout(plan, estimate),
+        [Card(plan.stages[it.stage].target, it.memory) for it in plan.devices],
+    )
+    others = Chooser(replace(plan.config, limits=dict(plan.limits)), plan.outline).layouts(cards)
+    return [own, *{it.name: it for it in others if not it.excess and it.name != own.name}.values()]
+
+
 def render_page(plan: Plan) -> str:
     import jinja2  # a plan without a page does not pay for it
 
@@ -69,8 +83,10 @@ def render_page(plan: Plan) -> str:
         plan=plan,
         mark=_MARK,
         rows=_rows(plan),
+        layouts=_layouts(plan),
+        answer_tokens=ANSWER_TOKENS,
         traffic=estimate_traffic(plan),
-        scale=max(1, *(max(device.total_bytes, device.memory or 0) for device in plan.devices)),
+        scale=max(1, *(max(device.peak_bytes, device.memory or 0) for device in plan.devices)),
         excess=excess,
         groups=weight_groups,
     )

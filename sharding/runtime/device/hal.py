@@ -115,7 +115,7 @@ def _open_for_good(driver: str, index: int) -> tuple[Any, Callable[[], AbstractC
 
 @cache
 def element_type(dtype: DType) -> int:
-    return int(map_dtype_to_hal_element_type(dtype))
+    return int(map_dtype_to_hal_element_type(np.dtype("i1") if "float8" in dtype.name else dtype))
 
 
 class Growing:

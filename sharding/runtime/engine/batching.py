@@ -9,24 +9,13 @@ from sharding.runtime.engine.capacity import Capacity
 from sharding.runtime.engine.rows import Row
 from sharding.theta.layout import Array
 
-CHUNK_TOKENS = 256  # in one call of `prefill`, over all its rows; this bounds the activations' memory
-SHORTEST_CHUNK = 64  # below this, a call spends its time on reading the weights
 PADDING_TOKENS = 16  # so many cost less than another call
-_CHUNKS_A_STAGE = 4  # while a pipeline fills and empties, some stages are idle
 
 
 class Span(NamedTuple):
     row: Row
     start: int
     stop: int
-
-
-def chunk_tokens(rows: Sequence[Row], depth: int) -> int:
-    """How many of these rows' tokens a call should take."""
-    if depth == 1:
-        return CHUNK_TOKENS
-    even = sum(len(row.tokens) for row in rows) // (_CHUNKS_A_STAGE * depth)
-    return min(CHUNK_TOKENS, max(SHORTEST_CHUNK, (1 << even.bit_length()) // 2))
 
 
 def prompt_spans(rows: Sequence[Row], budget: int, capacity: Capacity) -> list[Span]:
@@ -74,4 +63,9 @@ def call_of(spans: Sequence[Span], capacity: Capacity) -> tuple[str, dict[str, A
     }
     inputs = {name: np.array(values, np.int32) for name, values in by_row.items()}
     function = "decode" if max(counts) == 1 and min(starts) else "prefill"
-    return function, inputs | {"tokens": tokens, "page_table": table}
+    rings = [np.resize(np.array(span.row.ring, np.int32), table.shape[1]) for span in spans if span.row.ring]
+    return function, inputs | {
+        "tokens": tokens,
+        "page_table": table,
+        "window_table": np.array(rings or table),
+    }

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from sharding.bundle.manifest import Manifest
 from sharding.errors import InputError
-from sharding.ir.paging import SLOTS, Room
+from sharding.ir.paging import SLOTS, Room, pages_for, ring_pages
 
 
 class TooLong(InputError):
@@ -29,6 +29,7 @@ class Capacity:
     vocabulary: int
     refill_at: int | None = None
     has_slots: bool = False  # some state sums up a row's past, and so cannot be shared or visited again
+    window: int = 0  # of the layers that keep only their window
 
     @classmethod
     def of(cls, manifest: Manifest, cache_tokens: int | None = None) -> "Capacity":
@@ -40,8 +41,17 @@ class Capacity:
         if cache_tokens is not None and cache_tokens < 1:
             raise InputError(f"the cache must hold at least 1 token, not {cache_tokens}")
         has_slots = any(cache.shape[0] == SLOTS for device in manifest.devices for cache in device.caches)
+        window = model.window or 0
+        has_slots |= window > 0 and ring_pages(window) < pages_for(limits["context"])
         sizes = cls(
-            limits["batch"], limits["context"], 0, model.page_size, vocabulary, model.refill_at, has_slots
+            limits["batch"],
+            limits["context"],
+            0,
+            model.page_size,
+            vocabulary,
+            model.refill_at,
+            has_slots,
+            window,
         )
         tokens = cache_tokens or limits.get("tokens")
         pages = sizes.pages_for(tokens) if tokens else sizes.batch * sizes.pages_for(sizes.context)
@@ -49,7 +59,13 @@ class Capacity:
 
     @property
     def room(self) -> Room:
-        return Room(self.pages, self.batch)
+        window_pages = min(self.pages, self.batch * self.ring) if self.ring else self.pages
+        return Room(self.pages, self.batch, window_pages if self.window else 0)
+
+    @property
+    def ring(self) -> int:
+        """The most pages that a row's windows take; 0 if they follow its other pages, which can be shared."""
+        return ring_pages(self.window) if self.window and self.has_slots else 0
 
     @property
     def longest(self) -> int:

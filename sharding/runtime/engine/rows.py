@@ -44,6 +44,7 @@ class Row:
         self.turn = 0  # the last call that it was in
         self.slot: int | None = None  # while it runs
         self.pages: list[int] = []
+        self.ring: list[int] = []  # the pages of its sliding windows, which it uses in turn
         self.keys: list[bytes] = []
         self._capacity = capacity
 

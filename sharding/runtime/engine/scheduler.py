@@ -13,12 +13,11 @@ from typing import Protocol
 import numpy as np
 
 from sharding.bundle.manifest import Model
+from sharding.ir.paging import CHUNK_TOKENS, chunk_tokens
 from sharding.runtime.device.loaded import CLEAR, Values
 from sharding.runtime.engine.batching import (
-    CHUNK_TOKENS,
     Span,
     call_of,
-    chunk_tokens,
     prompt_spans,
     step_spans,
 )
@@ -56,6 +55,7 @@ class Engine:
         self.waiting: deque[Row] = deque()
         self._pipeline, self._model, self._capacity = pipeline, model, capacity
         self._prompts_first = prompts_first
+        self._window_pages = list(range(capacity.room.window_pages))  # enough for whatever `pool` allows
         self._rows: dict[Request, Row] = {}
         self._slots = list(reversed(range(capacity.batch)))
         # Each call under way, with the places of those spans whose logits are wanted.
@@ -159,7 +159,8 @@ class Engine:
 
     def _forget(self, row: Row) -> None:
         self.pool.release(row.pages)
-        row.slot, row.pages, row.sent = None, [], 0
+        self._window_pages += row.ring
+        row.slot, row.pages, row.ring, row.sent = None, [], [], 0
         if row.wanted < len(row.request.prompt):
             row.reused = 0
 
@@ -172,7 +173,9 @@ class Engine:
         depth = self._pipeline.depth
         if self._chunks % 2:  # so that a short prompt does not wait for all of a long one
             prompts.sort(key=lambda row: row.unsent)
-        spans = prompt_spans(prompts, chunk_tokens(prompts, depth), self._capacity)
+        spans = prompt_spans(
+            prompts, chunk_tokens(sum(len(row.tokens) for row in prompts), depth), self._capacity
+        )
         self._tokens_since_step += sum(span.stop - span.start for span in spans)
         if spans and (not ready or self._prompts_first or self._tokens_since_step <= CHUNK_TOKENS):
             self._chunks += 1
@@ -182,6 +185,9 @@ class Engine:
         return step_spans(ready, -(-len(stepping) // depth), self._capacity)
 
     def _send(self, spans: list[Span]) -> None:
+        for row in (span.row for span in spans):
+            while len(row.ring) < min(self._capacity.ring, len(row.pages)):
+                row.ring.append(self._window_pages.pop())
         future = self._pipeline.submit(*call_of(spans, self._capacity))
         size, turn, wanted = self._capacity.page_size, next(self._turns), set()
         for place, span in enumerate(spans):

@@ -1,0 +1,147 @@
+"""`init`."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from sharding.errors import InputError
+
+from .planning import FILE, load_weights
+from .terminal import err, warn
+
+if TYPE_CHECKING:
+    from sharding.config import Config
+    from sharding.ir.outline import Outline
+    from sharding.plan import Plan
+    from sharding.plan.choosing import Goal
+    from sharding.targets import Target
+
+LAYOUTS_SHOWN = 5
+_COUNT = click.IntRange(1, 2**31 - 1)
+
+
+@click.command()
+@click.argument("weights", type=click.Path())
+@click.option("--devices", type=_COUNT, metavar="N", help="How many there are; else the fewest that fit.")
+@click.option("--tensor", type=_COUNT, metavar="T", help="Devices in a stage; else it is chosen.")
+@click.option("--memory", metavar="SIZE[,SIZE...]", help="One budget for every device, or one for each.")
+@click.option(
+    "--target", metavar="T[,T...]", help="One for every device, or one for each. A card brings its memory."
+)
+@click.option(
+    "--dtype",
+    type=click.Choice(["float32", "bfloat16", "float16"], False),
+    help="[default: bfloat16 on a GPU]",
+)
+@click.option("--batch", type=_COUNT, metavar="B", help="The most rows at a time.")
+@click.option("--context", type=_COUNT, metavar="C", help="The most tokens in a row.")
+@click.option("--per-host", type=_COUNT, metavar="N", help="Devices in a host.  [default: 8 cards]")
+@click.option("--goal", type=click.Choice(["latency", "throughput"], False), help="[default: latency]")
+@click.option("-o", "--output", type=FILE, metavar="FILE", help="Write the config here, not on stdout.")
+def init(
+    weights: str,
+    devices: int | None,
+    tensor: int | None,
+    memory: str | None,
+    target: str | None,
+    dtype: str | None,
+    batch: int | None,
+    context: int | None,
+    per_host: int | None,
+    goal: Goal | None,
+    output: Path | None,
+) -> None:
+    """Write a config that spreads a model over devices.
+
+    With only --devices, --tensor and --memory, it takes the narrowest stages that fit. With any other option
+    it searches layouts for a goal. Exits 1 if nothing fits.
+
+    \b
+    Example:
+      shardc init hf://HuggingFaceTB/SmolLM2-135M-Instruct --devices 2 --memory 1GiB,512MiB -o plan.yaml
+      shardc init hf://HuggingFaceTB/SmolLM2-135M-Instruct --target l4 --batch 64 --goal throughput
+    """
+    from sharding.config.memory import parse_budgets
+    from sharding.frontends import choose_front_end
+    from sharding.hardware import Hardware
+    from sharding.plan.report.config_text import blank_config, draft_config, write_config
+    from sharding.targets import parse_target
+
+    budgets = [] if memory is None else parse_budgets(memory)
+    targets = [parse_target(word) for word in (target or "cpu").split(",")]
+    config = replace(
+        blank_config(weights, output),
+        target=targets[0],
+        dtype=dtype or ("float32" if all(it.kind == "cpu" for it in targets) else "bfloat16"),
+        limits={name: limit for name, limit in (("batch", batch), ("context", context)) if limit},
+        hardware=Hardware(per_host=per_host),
+    )
+    outline = choose_front_end(config, load_weights(weights)).outline
+    if devices and not any((target, dtype, batch, context, per_host, goal)):
+        chosen, name, reason = _narrowest(config, outline, devices, tensor, budgets)
+    else:
+        chosen, name, reason = _for_goal(
+            config, outline, devices, tensor, budgets, targets, goal or "latency"
+        )
+    err.print(f"chose {name}: {reason}")
+    for warning in chosen.warnings:
+        warn(warning)
+    if output:
+        write_config(draft_config(chosen, name, reason), output)
+        err.print(f"wrote {output}")
+    else:
+        click.echo(draft_config(chosen, name, reason), nl=False)
+
+
+def _narrowest(
+    config: Config, outline: Outline, devices: int, tensor: int | None, budgets: list[int]
+) -> tuple[Plan, str, str]:
+    from sharding.plan.search import Search, spell_layout
+
+    from .plan_tables import layouts_table
+
+    search = Search(config, outline, devices, tensor, budgets)
+    err.print(layouts_table(search.candidates))
+    chosen, reason = search.choose()
+    return chosen, spell_layout(chosen), reason
+
+
+def _for_goal(
+    config: Config,
+    outline: Outline,
+    devices: int | None,
+    tensor: int | None,
+    budgets: list[int],
+    targets: list[Target],
+    goal: Goal,
+) -> tuple[Plan, str, str]:
+    from sharding.config.grammar import MAX_DEVICES
+    from sharding.hardware import memory_of
+    from sharding.plan.choosing import Card, Chooser, ranked, reason_for
+    from sharding.plan.estimates import estimate_speed
+
+    from .speed_tables import ranking_table
+
+    count = devices or max(len(budgets), len(targets))
+    if count > MAX_DEVICES:
+        raise InputError(f"{count:,} devices are past the limit", hint=f"the limit is {MAX_DEVICES:,}")
+    for option, given in (("--memory", len(budgets)), ("--target", len(targets))):
+        if given not in (0, 1, count):
+            hint = "give one for all of them, or one for each"
+            raise InputError(f"{option} has {given} values for {count} devices", hint=hint)
+    cards = [
+        Card(it, budgets[id % len(budgets)] if budgets else memory_of(it))
+        for id, it in enumerate(targets * (count // len(targets)))
+    ]
+    if not devices and count == 1 and not cards[0].memory:
+        hint = "give --devices, or else --memory or a card as --target to find the fewest that fit"
+        raise InputError("nothing says how many devices to take", hint=hint)
+    chooser = Chooser(config, outline, tensor)
+    layouts = ranked(chooser.layouts(cards) if devices or count > 1 else chooser.fewest(cards[0]), goal)
+    best = layouts[0]
+    err.print(ranking_table(layouts[:LAYOUTS_SHOWN], estimate_speed(best.plan) is not None))
+    return best.plan, best.name, reason_for(best, goal, len(layouts) == 1)

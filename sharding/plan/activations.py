@@ -1,0 +1,42 @@
+"""The memory that a device needs during a call, beside its weights and its state."""
+
+import math
+from collections.abc import Iterable, Mapping
+
+from sharding.ir.outline import Outline
+from sharding.ir.paging import CHUNK_TOKENS
+from sharding.plan.types import PlacedWeight
+from sharding.theta.layout import with_item
+from sharding.theta.placement import Split
+
+_FLOAT_BYTES = 4
+_HIDDEN_STATES = 8  # at once: a layer's argument, its norm, its result, and the copies between calls
+_ROOM = 1.125  # a module's pool keeps an eighth to spare
+
+
+def local_shape(placed: PlacedWeight, rank: int) -> tuple[int, ...]:
+    shape, placement = placed.weight.tensor.shape, placed.sharded.placement
+    return with_item(shape, placement.dim, placement.size(rank)) if isinstance(placement, Split) else shape
+
+
+def activation_bytes(
+    outline: Outline, weights: Iterable[PlacedWeight], rank: int, limits: Mapping[str, int]
+) -> int:
+    """The peak of the engine's largest call. `weights` are one of each kind on the stage."""
+    if outline.largest_values:
+        sizes = (size * math.prod(limits[name] for name in names) for size, names in outline.largest_values)
+        return int(sum(sizes) * _ROOM)
+    batch, context, hidden = limits["batch"], limits["context"], outline.sizes.get("hidden", 0)
+    tokens, widest, logits = batch * context, 0, 0
+    if outline.kind == "decoder":
+        tokens = min(tokens, max(CHUNK_TOKENS, batch))
+    for placed in weights:
+        shape, weight = local_shape(placed, rank), placed.weight
+        if weight.name == outline.head:
+            logits = batch * weight.tensor.shape[0] * 3  # the product's two results, and the host's copy
+        elif weight.layer is not None and len(shape) == 2 + weight.stacked:
+            # Gate and up run at once, and each has its sums so far beside its result.
+            widest = max(widest, 4 * max(shape[-2:]) * (outline.chosen_experts if weight.stacked else 1))
+    if outline.kind != "decoder":  # it holds its attention's scores, and their shares
+        widest = max(widest, 2 * context * outline.sizes.get("heads", 0))
+    return int((tokens * (widest + _HIDDEN_STATES * hidden) + logits) * _FLOAT_BYTES * _ROOM)

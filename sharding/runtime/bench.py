@@ -1,0 +1,62 @@
+"""`shardc bench`: a real bundle's speed, for the very work that its plan estimated."""
+
+import statistics
+import time
+from dataclasses import dataclass
+
+import numpy as np
+
+from sharding.ir.estimate import Estimate
+from sharding.ir.paging import estimated_load
+from sharding.runtime.engine.capacity import Capacity
+from sharding.runtime.engine.rows import Request
+from sharding.runtime.engine.scheduler import Engine
+from sharding.runtime.hosting import Host, Setup, host_job
+
+NEW_TOKENS, REPEATS = 16, 3
+
+
+@dataclass(frozen=True)
+class Measured:
+    first_token_seconds: float
+    decode_tokens_per_second: float
+    batch_tokens_per_second: float
+    prompt_tokens: int
+    batch_rows: int
+
+
+def measure(setup: Setup) -> tuple[Measured, Estimate | None] | None:
+    """None in torchrun's followers."""
+    manifest = setup.bundle.manifest
+    whole = Capacity.of(manifest)
+    prompt, rows = estimated_load(whole.context, whole.batch, whole.pages * whole.page_size)
+    new = max(2, min(NEW_TOKENS, whole.longest - prompt))
+    capacity, random = whole.just_for([prompt + new] * rows), np.random.default_rng(0)
+
+    def generate(engine: Engine, count: int) -> tuple[float, float]:
+        """The seconds until every row has a token, and the tokens a second from then on."""
+        for tokens in random.integers(whole.vocabulary, size=(count, prompt)).tolist():
+            engine.add(Request(tokens, new, lambda logits: int(logits.argmax())))
+        began, times = time.perf_counter(), dict[Request, list[float]]()
+        while engine.is_busy:
+            for event in engine.step():
+                if event.error:
+                    raise event.error
+                times.setdefault(event.request, []).append(time.perf_counter())
+        prefilled = max(own[0] for own in times.values())
+        later = [moment for own in times.values() for moment in own if moment > prefilled]
+        return prefilled - began, len(later) / (max(later) - prefilled)
+
+    def job(host: Host) -> tuple[Measured, Estimate | None]:
+        with host.launch(capacity.room) as pipeline, setup.progress() as report:
+            engine = Engine(pipeline, manifest.model, capacity, prompts_first=True)
+            report("measuring one row")
+            first, one = map(
+                statistics.median, zip(*(generate(engine, 1) for _ in range(REPEATS)), strict=True)
+            )
+            report(f"measuring {rows} rows")
+            return Measured(
+                first, one, generate(engine, rows)[1] if rows > 1 else one, prompt, rows
+            ), manifest.estimate
+
+    return host_job(setup, job)
