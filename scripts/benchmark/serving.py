@@ -22,8 +22,8 @@ from .rows import NEW_TOKENS, PROMPT_TOKENS, Row
 from .workbench import SHARDC, Workbench
 
 CLIENTS, CONTEXT, PREFIX_TOKENS = 16, 2048, 1000
-SOAK_REQUESTS, SOAK_CACHE_TOKENS = 2000, 384
-CLEAR_MARGIN = 0.25  # between the two likeliest tokens' logprobs; rounding cannot swap those
+SOAK_REQUESTS, SOAK_CACHE_TOKENS = 2000, 320
+CLEAR_MARGIN = 0.01  # between the two likeliest tokens' logprobs; float32's rounding cannot swap those
 PATIENCE_SECONDS = 600
 
 _fresh = count(100)  # a first token that no earlier prompt had, so that no cache helps

@@ -57,9 +57,10 @@ def pack_shares(bundle, folder, *second_options):
 
 
 def test_torchrun_gives_the_results_of_one_process(bundle, tmp_path):
-    # With a core for each device, one process makes the same micro-batches.
-    alone = shardc("run", bundle, *BATCH, "--json", "--outputs", tmp_path / "one", "--device", "local-sync")
-    with torchrun(4, "run", bundle, *BATCH, "--json", "--outputs", tmp_path / "four") as agent:
+    # With a thread for each device, both keep their stages busy with the same calls.
+    asked = [bundle, *BATCH, "--json", "--device", "local-sync", "--outputs"]
+    alone = shardc("run", *asked, tmp_path / "one")
+    with torchrun(4, "run", *asked, tmp_path / "four") as agent:
         stdout, stderr = agent.communicate(timeout=PATIENCE)
     assert agent.returncode == 0, stderr
     assert json.loads(stdout)["text"] == json.loads(alone.stdout)["text"]

@@ -99,7 +99,9 @@ def test_a_request_that_gives_nan_spoils_no_other(tmp_path, under_torchrun):
     weights["model.embed_tokens.weight"][3] = np.nan
     save_file(weights, path, {"format": "pt"})
     arguments = ["serve", bundle, "--port", 0, "--name", "tiny", "--weights", path.parent]
-    launched = torchrun(2, *arguments) if under_torchrun else started(SHARDC, *arguments)
+    launched = (
+        torchrun(2, *arguments, "--device", "local-sync") if under_torchrun else started(SHARDC, *arguments)
+    )
     sound = ENDLESS | {"temperature": 0, "logit_bias": {"3": -100}}
     with launched as server, client_of(url_of(server)) as client:
         wanted = client.completions.create(**sound).choices[0].text
