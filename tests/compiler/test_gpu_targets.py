@@ -78,6 +78,6 @@ def test_vulkan_refuses_tensors_that_32_bits_cannot_address(tmp_path):
         "embed_tokens.weight` would take 4.0 GiB, but on vulkan a tensor must be under 4 GiB" in result.output
     )
     bundle = open_bundle(exported(target="vulkan:llvmpipe"))
-    refusal = pytest.raises(InputError, match="of device 0 would take .* must be under 4 GiB")
+    refusal = pytest.raises(InputError, match=r"of device 0 would take .* must be under 4 GiB")
     with refusal, load_stage(bundle, 0, open_weights(bundle, None), {}, Room(2**24)):
         pass

@@ -17,7 +17,7 @@ from sharding.frontends.fit import open_weights
 from sharding.ir.paging import Room
 from sharding.runtime.device import loaded
 from sharding.runtime.device.assignment import find_seat, parse_device_map
-from sharding.runtime.device.hal import Hardware, Seat, count_devices
+from sharding.runtime.device.hal import Hardware, Seat, count_devices, explained
 from sharding.runtime.device.parameters import checkpoint_index
 from sharding.runtime.device.threaded_stage import load_stage
 from sharding.runtime.engine.forward import check_inputs
@@ -83,6 +83,12 @@ def test_arrays_come_back_from_a_device_as_they_went(driver, dtype):
     np.testing.assert_array_equal(
         hardware.peek(hardware.zeros((3, 16), dtype), dtype), np.zeros((3, 16), dtype)
     )
+
+
+def test_vulkans_limit_on_one_buffer_is_explained():
+    hardware = Hardware(Seat("vulkan", ""))
+    with pytest.raises(ShardcError, match=r"^x: it needs 64\.0 GiB in one piece, but"), explained("x"):
+        hardware.on_device(2**36)
 
 
 @pytest.mark.parametrize("left_in_file", [False, True])

@@ -23,6 +23,7 @@ from sharding.theta.layout import Array, DType
 CPU_DRIVERS = ("local-task", "local-sync")
 
 _REASON_LENGTH = 300
+_NEED_LESS = "ask for fewer or shorter rows, or export for more devices"
 _LEAST_BUFFER = 4096
 _MPI_VARIABLES = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "MPIEXEC_HOSTNAME")
 _ON_DEVICE = int(iree.MemoryType.DEVICE_LOCAL)
@@ -63,7 +64,10 @@ def explained(what: str, hint: str | None = None) -> Iterator[None]:
         status = str(error).partition("\n")[0]
         reason = re.split(r"\S*:\d+: [A-Z_]+; ", status, maxsplit=1)[-1].partition("; while ")[0]
         if re.search("out.?of.?(device.)?memory", status, re.IGNORECASE):
-            reason, hint = "it is out of memory", "ask for fewer or shorter rows, or export for more devices"
+            reason, hint = "it is out of memory", _NEED_LESS
+        elif sizes := re.search(r"allocation size (\d+) above .* max allocation size (\d+)", status):
+            wanted, most = (f"{int(size) / 2**30:.1f} GiB" for size in sizes.groups())
+            reason, hint = f"it needs {wanted} in one piece, but its driver gives at most {most}", _NEED_LESS
         raise ShardcError(f"{what}: {reason.strip('; ')[:_REASON_LENGTH]}", hint=hint) from None
 
 
