@@ -19,7 +19,7 @@ def main() -> int:
         parser.error(
             f"nothing is prepared in {folder}; run `scripts/check-gpu prepare` where there is a network"
         )
-    prepared = json.loads((folder / "check.json").read_text())
+    cases = json.loads((folder / "check.json").read_text())
     with tempfile.TemporaryDirectory(prefix="shardc-") as scratch:
         for wheel in (folder / "wheels").glob("*.whl"):
             zipfile.ZipFile(wheel).extractall(Path(scratch, "site"))
@@ -28,8 +28,8 @@ def main() -> int:
         from sharding.errors import ShardcError
 
         try:
-            are_right = numbers.check(folder, prepared["cases"])
-            speed.measure(folder / "speed/bundle", Path(scratch, "weights"), prepared["shape"])
+            are_right = numbers.check(folder, cases)
+            speed.measure(folder / "speed", Path(scratch, "weights"))
         except ShardcError as error:
             print(
                 f"error: {error.message}",

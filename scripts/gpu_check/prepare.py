@@ -50,6 +50,15 @@ def write_model(folder: Path, model_type: str, sizes: dict, scheme: str | None) 
     np.savez(folder / "expected.npz", tokens=tokens.int().numpy(), logits=logits.numpy())
 
 
+def write_speed_model(folder: Path, target: str, shape: dict) -> None:
+    """Of its weights, only the headers travel."""
+    weights = write_sparse_llama(folder / "weights", **shape)
+    export(folder, "weights", target=target, dtype="bfloat16", limits={"context": 2 * PROMPT})
+    for path in weights.glob("*.safetensors"):
+        with open(path, "r+b") as file:
+            file.truncate(8 + int.from_bytes(file.read(8), "little"))
+
+
 def download_wheels(folder: Path, python: str, machine: str) -> None:
     platforms = [f"--platform=manylinux{it}_{machine}" for it in ("2014", "_2_27", "_2_28")]
     command = [sys.executable, "-m", "pip", "download", "-qq", "--no-deps", "--only-binary=:all:"]
@@ -80,12 +89,8 @@ def main() -> None:
             export(folder / name / dtype, "../weights", target=options.target, **settings)
             cases.append([name, dtype, TOLERANCES[dtype]])
     print("compiling the model for the speeds", file=sys.stderr)
-    weights = write_sparse_llama(folder / "speed/weights", **options.shape)
-    export(
-        folder / "speed", "weights", target=options.target, dtype="bfloat16", limits={"context": 2 * PROMPT}
-    )
-    shutil.rmtree(weights)
-    (folder / "check.json").write_text(json.dumps({"cases": cases, "shape": options.shape}))
+    write_speed_model(folder / "speed", options.target, options.shape)
+    (folder / "check.json").write_text(json.dumps(cases))
     size = sum(file.stat().st_size for file in folder.rglob("*") if file.is_file())
     print(f"wrote {size / 2**20:.0f} MiB to {folder}", file=sys.stderr)
     if size >= MOST_BYTES:

@@ -1,6 +1,7 @@
 """Prefill and decode of one row, by shardc and by eager torch, and the card's bandwidth."""
 
 import json
+import shutil
 import statistics
 import time
 from collections.abc import Callable
@@ -17,7 +18,6 @@ from sharding.bundle import open_bundle
 from sharding.ir.paging import Room, pages_for
 from sharding.runtime.engine.pipeline import load_pipeline
 from sharding.theta import load_theta
-from tests.support.sparse import write_sparse_llama
 
 STEPS = 32
 CHUNKS = (256, PROMPT)  # as `run` cuts a prompt, and whole
@@ -41,10 +41,10 @@ def fill_with_noise(folder: Path) -> int:
     noise = np.random.default_rng(0).normal(0, 0.02, 2**23).astype(ml_dtypes.bfloat16).tobytes()
     written = 0
     for path in folder.glob("*.safetensors"):
-        with open(path, "r+b") as file:
-            file.seek(8 + int.from_bytes(file.read(8), "little"))
-            while left := path.stat().st_size - file.tell():
-                written += file.write(noise[:left])
+        header = json.loads(path.read_bytes()[8:])
+        size = max(entry["data_offsets"][1] for key, entry in header.items() if key != "__metadata__")
+        with open(path, "ab") as file:
+            written += sum(file.write(noise[: size - at]) for at in range(0, size, len(noise)))
     return written
 
 
@@ -99,12 +99,13 @@ def bandwidth() -> float:
     return 2 * 8 * source.nbytes / seconds(lambda: [target.copy_(source) for _ in range(8)])
 
 
-def measure(bundle: Path, weights: Path, shape: dict) -> None:
-    config = json.loads((write_sparse_llama(weights, **shape) / "config.json").read_text())
+def measure(prepared: Path, weights: Path) -> None:
+    shutil.copytree(prepared / "weights", weights)
+    config = json.loads((weights / "config.json").read_text())
     hidden, per_head = config["hidden_size"], config["hidden_size"] // config["num_attention_heads"]
     cache = 2 * config["num_hidden_layers"] * PROMPT * config["num_key_value_heads"] * per_head
     read = fill_with_noise(weights) + 2 * (cache - config["vocab_size"] * hidden)  # of the embedding, one row
-    prefills, decode = time_shardc(bundle, weights)
+    prefills, decode = time_shardc(prepared / "bundle", weights)
     peer_prefill, peer_decode = time_torch(config)
     peak, name = bandwidth(), torch.cuda.get_device_name() if PEER == "cuda" else "the CPU"
     print(f"\ntorch {torch.__version__} ran on {name}, and copies {peak / 1e9:.0f} GB/s there.\n")

@@ -9,6 +9,7 @@ from sharding.errors import InputError
 from sharding.frontends.fit import open_weights
 from sharding.ir.paging import Room
 from sharding.runtime.device.threaded_stage import load_stage
+from sharding.targets import all_targets
 from tests.support.bundles import export, exported
 from tests.support.checkpoints import FAMILIES, write_checkpoint
 from tests.support.cli import shardc
@@ -67,6 +68,16 @@ def test_quantized_in_bfloat16(tmp_path, target, scheme):
 def test_smollm2_on_three_ranks(tmp_path, target):
     weights = "hf://HuggingFaceTB/SmolLM2-135M-Instruct"
     assert_built_for(export(tmp_path, weights, target=target, parallel={"tensor": 3}), target)
+
+
+@pytest.mark.matrix
+@pytest.mark.parametrize("target", [str(it) for it in all_targets() if it.kind != "cpu"])
+def test_the_largest_tiles_fit_every_gpu(tmp_path, target):
+    sizes = {"hidden_size": 512, "intermediate_size": 512, "vocab_size": 512, "num_key_value_heads": 4}
+    weights = write_sparse_llama(tmp_path / "weights", layers=1, num_attention_heads=4, **sizes)
+    bundle = export(tmp_path, weights, target=target, dtype="float16")
+    has_mma = target.startswith("cuda") and int(target.removeprefix("cuda:sm_")) >= 75
+    assert (b"mma.sync" in (bundle / "device0.vmfb").read_bytes()) == has_mma
 
 
 def test_vulkan_refuses_tensors_that_32_bits_cannot_address(tmp_path):

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from sharding.compiler.kernels.formula import Formula
-from sharding.compiler.kernels.gpu import launches
+from sharding.compiler.kernels.gpu import product_launches
 from sharding.compiler.kernels.interface import Attending, Rows
 from sharding.compiler.kernels.weight_parts import WeightParts
 from sharding.theta import Quantization
@@ -25,7 +25,7 @@ def slow(*values, **options):
 @pytest.fixture(autouse=True)
 def small_card(monkeypatch):
     """So that few rows already get the large tiles."""
-    monkeypatch.setattr(launches, "BUSY", 6)
+    monkeypatch.setattr(product_launches, "BUSY", 6)
     torch.manual_seed(0)
 
 
@@ -222,3 +222,12 @@ def test_a_nan_as_nvidias_cards_make_it_stays_one_in_bfloat16():
         [],
     )
     assert call(x).isnan().tolist() == [True, True, False]
+
+
+def test_static_sizes_leave_some_kernels_unused():
+    for rows in (1, 9):
+        x, weight = torch.randn(rows, 24), torch.randn(5, 24)
+        call = compiled(
+            "h100", lambda kernels, x, it: kernels.project(x, WeightParts.of(it)), [x, weight], []
+        )
+        assert_right(call(x, weight), x @ weight.T, F32)

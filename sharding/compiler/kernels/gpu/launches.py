@@ -3,25 +3,20 @@
 Where the best kernel depends on a size, all are launched, and those that are not wanted get an empty grid.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from sharding.compiler.kernels.buffer import Buffer
 from sharding.compiler.kernels.executable import Executables, blocks
 from sharding.compiler.kernels.formula import Formula, Place, Reader
-from sharding.compiler.kernels.gpu import attention, products, rows
+from sharding.compiler.kernels.gpu import attention, rows
 from sharding.compiler.kernels.gpu.cards import Card
-from sharding.compiler.kernels.gpu.matrices import Matrix, read_for, weight_matrix
-from sharding.compiler.kernels.gpu.products import Tiling
-from sharding.compiler.kernels.gpu.workgroup import Workgroup, grid
+from sharding.compiler.kernels.gpu.product_launches import BUSY, Products, into
+from sharding.compiler.kernels.gpu.workgroup import THREADS, Workgroup, grid
 from sharding.compiler.kernels.interface import Attending, Rows, Task, multiply_with_linalg
 from sharding.compiler.kernels.weight_parts import WeightParts
 from sharding.compiler.mlir import Code, Register, Size, Tensor
 from sharding.ir.paging import PAGE_SIZE
 
-THREADS = 128  # of a workgroup, unless the kernel has a reason for another number
-BUSY = 120  # so many workgroups give nearly every multiprocessor of a large card one
-FEW_ROWS = 2  # up to here, each row reads the weight by itself
 FEW_TOKENS = 4  # up to here, each token attends by itself
 KEYS_PER_PART, MOST_PARTS = 128, 32
 
@@ -30,6 +25,7 @@ class GpuKernels:
     def __init__(self, card: Card) -> None:
         self._card, self.lanes = card, 1 if card.is_spirv else 4
         self._executables = Executables()
+        self._products = Products(card, self._launch)
 
     def definitions(self, has_collectives: bool = False) -> str:
         return self._executables.text()
@@ -90,114 +86,15 @@ class GpuKernels:
         )
 
     def project(self, x: Tensor, weight: WeightParts) -> Tensor:
-        count = x.code.index(x.shape[0])
-        is_thin = count.compare("ule", FEW_ROWS)
-        return self._multiply_tiles(
-            "project", x, weight, self._multiply_thinly("project", x, weight, is_thin), is_thin
-        )
+        return self._products.project(x, weight)
 
     def multiply_batches(self, left: Tensor, right: Tensor) -> Tensor:
         if left.element.startswith("i"):
             return multiply_with_linalg(left, right)
-        result = left.code.fresh_tensor((*left.shape[:2], right.shape[2]), "f32")
-        return self._multiply_tiles("multiply", left, WeightParts.of(right).transpose(), result)
-
-    def _multiply_thinly(
-        self,
-        label: str,
-        x: Tensor,
-        weight: WeightParts,
-        wanted: Register,
-        chosen: Tensor | None = None,
-        shared_by: int = 1,
-    ) -> Tensor:
-        result = x.code.fresh_tensor(((chosen or x).shape[0], weight.outputs), x.element)
-        kernel = Workgroup(self._card, THREADS if self._card.is_spirv else 2 * THREADS, x.code)
-        code, target, number = kernel.code, kernel.buffer(result), kernel.number()
-        row, block = number % target.shape[0], number // target.shape[0]
-        expert = [kernel.buffer(chosen)[row,].to_index()] if chosen else []
-        product = products.ThinProduct(weight_matrix(kernel, weight, expert, "f32"))
-        inputs = _rows_of(kernel, x, "f32", target.shape[0], lambda at: (at // shared_by,))
-        is_needed = (block * product.outputs).compare("ult", weight.outputs)
-        with code.when(is_needed & expert[0].compare("sge", 0) if expert else is_needed):
-            product.multiply(inputs, row, block * product.outputs, _into(kernel, result, lambda at: (at,)))
-        shape = (blocks(weight.outputs, product.outputs), result.shape[0])
-        return self._launch(f"{label}_thin", kernel, shape, result, wanted)
-
-    def _multiply_tiles(
-        self, label: str, x: Tensor, weight: WeightParts, result: Tensor, is_done: Register | None = None
-    ) -> Tensor:
-        """x may be a stack of matrices, each with a weight of its own."""
-        unit, (*stack, count, _) = self._card.unit_for(x.element), x.shape
-        known = products.tilings(unit, weight.outputs)
-        for tiling, wanted in _choose(x.code, known, x.code.product(stack), count, weight.outputs, is_done):
-            kernel = Workgroup(self._card, tiling.threads(unit), x.code)
-            # Workgroups that read the same weights run at the same time, and find them in the cache.
-            shape = (*stack, blocks(weight.outputs, tiling.outputs), blocks(count, tiling.rows))
-            with kernel.one_of(shape) as (*which, across, down):
-                products.multiply_tile(
-                    unit,
-                    tiling,
-                    _rows_of(
-                        kernel, x, unit.element, kernel.size(count), lambda row, which=which: (*which, row)
-                    ),
-                    weight_matrix(kernel, weight, which, unit.element),
-                    (down * tiling.rows, across * tiling.outputs),
-                    _into(kernel, result, lambda row, which=which: (*which, row)),
-                )
-            is_first = is_done is None and tiling is known[0]
-            result = self._launch(f"{label}_tiles", kernel, shape, result, wanted, in_place=not is_first)
-        return result
+        return self._products.multiply_batches(left, right)
 
     def project_by_expert(self, x: Tensor, chosen: Tensor, weight: WeightParts, shared_by: int) -> Tensor:
-        """With many choices, a workgroup takes all the rows that chose its expert through some outputs."""
-        caller, unit, experts = x.code, self._card.unit_for(x.element), weight.shape[0]
-        is_thin = caller.index(chosen.shape[0]).compare("ule", experts)
-        result = self._multiply_thinly("experts", x, weight, is_thin, chosen, shared_by)
-        members = self._list_members(chosen, experts, is_thin.compare("eq", 0))
-        known = products.tilings(unit, weight.outputs)[:2]
-        for tiling, wanted in _choose(
-            caller, known, experts, chosen.shape[0] // experts, weight.outputs, is_thin
-        ):
-            kernel = Workgroup(self._card, tiling.threads(unit), caller)
-            shape, listed = (experts, blocks(weight.outputs, tiling.outputs)), kernel.buffer(members)
-            with kernel.one_of(shape) as (expert, across):
-                count = listed[expert, listed.shape[1] - 1].to_index()
-
-                def choice(at: Register, listed: Buffer = listed, expert: Register = expert) -> Register:
-                    return listed[expert, at].to_index()
-
-                with kernel.code.each(0, count, tiling.rows) as first:
-                    products.multiply_tile(
-                        unit,
-                        tiling,
-                        _rows_of(
-                            kernel,
-                            x,
-                            unit.element,
-                            count,
-                            lambda at, choice=choice: (choice(at) // shared_by,),
-                        ),
-                        weight_matrix(kernel, weight, [expert], unit.element),
-                        (first, across * tiling.outputs),
-                        _into(kernel, result, lambda at, choice=choice: (choice(at),)),
-                    )
-            result = self._launch("experts_tiles", kernel, shape, result, wanted, in_place=True)
-        return result
-
-    def _list_members(self, chosen: Tensor, experts: Size, wanted: Register) -> Tensor:
-        """For each expert: the choices that name it, and in the last column how many they are."""
-        members = chosen.code.fresh_tensor((experts, chosen.shape[0] + 1), "i32")
-        kernel = Workgroup(self._card, THREADS, chosen.code)
-        choices, listed = kernel.buffer(chosen), kernel.buffer(members)
-        with kernel.one_of([experts]) as (expert,):
-            products.list_members(
-                kernel,
-                lambda at: choices[at,].to_index().compare("eq", expert),
-                choices.shape[0],
-                lambda at, number: listed.put_bits((expert, at), number),
-            )
-        return self._launch("members", kernel, [experts], members, wanted)
+        return self._products.project_by_expert(x, chosen, weight, shared_by)
 
     def write_cache(self, cache: Tensor, planes: Sequence[Tensor], rows: Rows) -> Tensor:
         with self._each_element(cache.code, planes[0].shape) as (kernel, (row, token, head, dim), workgroups):
@@ -226,7 +123,7 @@ class GpuKernels:
                 attention.Head(kernel, given, row, head, blocked.unit.element),
                 tile * blocked.queries,
                 piece * blocked.piece,
-                _into(kernel, result, lambda token: (row, token, head)),
+                into(kernel, result, lambda token: (row, token, head)),
             )
         return self._launch("attend_tiles", kernel, shape, result, is_few.compare("eq", 0), in_place=True)
 
@@ -257,39 +154,3 @@ class GpuKernels:
                 kernel, how, head, at, kernel.size(parts), lambda part, at: noted[row, token, part, head, at]
             )
         return self._launch("join_parts", kernel, workgroups, result, wanted)
-
-
-Locate = Callable[[Register], Sequence[Register]]  # from a row of a product to a tensor's leading indices
-
-
-def _rows_of(kernel: Workgroup, x: Tensor, element: str, count: Size, locate: Locate) -> Matrix:
-    source = kernel.buffer(x)
-    return Matrix(
-        kernel,
-        count,
-        source.shape[-1],
-        lambda row, at, lanes: read_for(element, source, (*locate(row), at), lanes),
-    )
-
-
-def _into(kernel: Workgroup, result: Tensor, locate: Locate) -> products.Store:
-    def store(row: Register, output: Register, values: Register) -> None:
-        kernel.buffer(result)[*locate(row), output] = values
-
-    return store
-
-
-def _choose(
-    caller: Code, known: Sequence[Tiling], stack: Size, count: Size, outputs: Size, is_done: Register | None
-) -> list[tuple[Tiling, Register]]:
-    """Each tiling with whether to use it: the largest whose tiles are mostly full and keep the card busy."""
-    best = caller.index(0)
-    for number, tiling in enumerate(known[1:], start=1):
-        tiles = caller.product([stack, blocks(count, tiling.rows), blocks(outputs, tiling.outputs)])
-        suits = caller.index(tiles).compare("uge", BUSY) & caller.index(count).compare(
-            "ugt", tiling.rows // 2
-        )
-        best = caller.index(number).where(suits, best)
-    if is_done:
-        best = caller.index(len(known)).where(is_done, best)
-    return [(tiling, best.compare("eq", number)) for number, tiling in enumerate(known)]

@@ -13,6 +13,7 @@ from sharding.compiler.kernels.executable import Kernel, blocks
 from sharding.compiler.kernels.gpu.cards import Card
 from sharding.compiler.mlir import Code, Register, Size, Tensor, names, shaped, types
 
+THREADS = 128  # of a workgroup, unless the kernel has a reason for another number
 WORKGROUPS_ACROSS = 32768  # Vulkan allows few in one dimension of a grid, and ROCm under 2^32 threads
 WIDEST_ACCESS = 16  # bytes
 _EXCHANGED_AT_ONCE = 4  # values of each thread
