@@ -9,7 +9,7 @@ from sharding.compiler.kernels.gpu.matrices import Matrix, read_for, weight_matr
 from sharding.compiler.kernels.gpu.products import Tiling
 from sharding.compiler.kernels.gpu.workgroup import THREADS, Workgroup
 from sharding.compiler.kernels.weight_parts import WeightParts
-from sharding.compiler.mlir import Code, Register, Size, Tensor
+from sharding.compiler.mlir import Code, Register, Size, Tensor, static
 
 BUSY = 120  # so many workgroups give nearly every multiprocessor of a large card one
 FEW_ROWS = 2  # up to here, each row reads the weight by itself
@@ -106,7 +106,7 @@ class Products:
                     )
             return kernel
 
-        known, usual = products.tilings(unit, weight.outputs)[:2], chosen.shape[0] // experts
+        known, usual = products.tilings(unit, weight.outputs)[:2], chosen.shape[0] // static(experts)
         for tiling, wanted in _choose(caller, known, experts, usual, weight.outputs, is_thin):
             shape = (experts, blocks(weight.outputs, tiling.outputs))
             result = self._launch(
