@@ -9,6 +9,7 @@ from sharding.errors import InputError
 from sharding.frontends.fit import open_weights
 from sharding.ir.paging import Room
 from sharding.runtime.device.threaded_stage import load_stage
+from sharding.targets import all_targets
 from tests.support.bundles import export, exported
 from tests.support.checkpoints import FAMILIES, write_checkpoint
 from tests.support.cli import shardc
@@ -69,6 +70,16 @@ def test_smollm2_on_three_ranks(tmp_path, target):
     assert_built_for(export(tmp_path, weights, target=target, parallel={"tensor": 3}), target)
 
 
+@pytest.mark.matrix
+@pytest.mark.parametrize("target", [str(it) for it in all_targets() if it.kind != "cpu"])
+def test_the_largest_tiles_fit_every_gpu(tmp_path, target):
+    sizes = {"hidden_size": 512, "intermediate_size": 512, "vocab_size": 512, "num_key_value_heads": 4}
+    weights = write_sparse_llama(tmp_path / "weights", layers=1, num_attention_heads=4, **sizes)
+    bundle = export(tmp_path, weights, target=target, dtype="float16")
+    has_mma = target.startswith("cuda") and int(target.removeprefix("cuda:sm_")) >= 75
+    assert (b"mma.sync" in (bundle / "device0.vmfb").read_bytes()) == has_mma
+
+
 def test_vulkan_refuses_tensors_that_32_bits_cannot_address(tmp_path):
     weights = write_sparse_llama(tmp_path / "weights", layers=1, vocab_size=2**19)
     (tmp_path / "large.yaml").write_text(f"weights: {weights}\ntarget: vulkan:rdna3\n")
@@ -78,6 +89,6 @@ def test_vulkan_refuses_tensors_that_32_bits_cannot_address(tmp_path):
         "embed_tokens.weight` would take 4.0 GiB, but on vulkan a tensor must be under 4 GiB" in result.output
     )
     bundle = open_bundle(exported(target="vulkan:llvmpipe"))
-    refusal = pytest.raises(InputError, match="of device 0 would take .* must be under 4 GiB")
+    refusal = pytest.raises(InputError, match=r"of device 0 would take .* must be under 4 GiB")
     with refusal, load_stage(bundle, 0, open_weights(bundle, None), {}, Room(2**24)):
         pass
