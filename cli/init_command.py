@@ -26,7 +26,7 @@ _COUNT = click.IntRange(1, 2**31 - 1)
 
 @click.command()
 @click.argument("weights", type=click.Path())
-@click.option("--devices", type=_COUNT, metavar="N", help="How many there are; else the fewest that fit.")
+@click.option("--devices", type=click.IntRange(1), metavar="N", help="Else the fewest that fit.")
 @click.option("--tensor", type=_COUNT, metavar="T", help="Devices in a stage; else it is chosen.")
 @click.option("--memory", metavar="SIZE[,SIZE...]", help="One budget for every device, or one for each.")
 @click.option(

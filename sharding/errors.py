@@ -41,6 +41,11 @@ class CheckError(ShardcError):
 
 
 def did_you_mean(word: str, options: Iterable[str], count: int = 1) -> str | None:
-    """A hint with the options nearest to `word`, if any is near."""
-    nearest = difflib.get_close_matches(word, list(options), n=count, cutoff=0.7)
+    """A hint with the options that `word` nearly spells, or abbreviates."""
+
+    def is_close(option: str) -> bool:
+        letters = iter(option)
+        return all(it in letters for it in word) or difflib.SequenceMatcher(a=option, b=word).ratio() >= 0.7
+
+    nearest = list(filter(is_close, difflib.get_close_matches(word, list(options), n=count, cutoff=0.5)))
     return f"did you mean {' or '.join(f'`{option}`' for option in nearest)}?" if nearest else None

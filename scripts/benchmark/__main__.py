@@ -8,11 +8,11 @@ import click
 
 from sharding.targets import host_features
 
-from . import rows, serving, speed
+from . import planning, rows, serving, speed
 from .measuring import CORES, MeasurementError, execute, say
 from .workbench import SHARDC, Workbench
 
-COMPARISONS = rows.COMPARISONS | speed.COMPARISONS | serving.COMPARISONS
+COMPARISONS = rows.COMPARISONS | speed.COMPARISONS | serving.COMPARISONS | planning.COMPARISONS
 
 
 @click.command(epilog=f"NAMES: {', '.join(COMPARISONS)}")

@@ -74,6 +74,17 @@ def with_experts(experts: int, folder: Path, layers: int = 8, fp8: bool = False)
     )
 
 
+def of_type(model_type: str, folder: Path, **settings: object) -> Path:
+    """A sparse checkpoint of transformers' default for a type, but for these settings."""
+    import torch
+    import transformers
+
+    config = transformers.AutoConfig.for_model(model_type, tie_word_embeddings=False, **settings)
+    with torch.device("meta"):
+        tensors = transformers.AutoModelForCausalLM.from_config(config).state_dict()
+    return write_sparse_checkpoint(folder, config.to_dict(), {name: it.shape for name, it in tensors.items()})
+
+
 def deepseek_v3(folder: Path) -> Path:
     """The published shape and keys: transformers' defaults, in FP8, with a key for each expert."""
     import torch

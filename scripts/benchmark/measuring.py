@@ -76,11 +76,11 @@ def in_turns(repeats: int, *subjects: Callable[[], Result]) -> list[list[Result]
     return [list(results) for results in zip(*rounds, strict=True)]
 
 
-def memory_bandwidth() -> float:
-    """Bytes a second that all cores together read, at best."""
-    parts = np.array_split(np.ones(BANDWIDTH_BYTES // 4, np.int32), CORES)
+def memory_bandwidth(cores: int = CORES) -> float:
+    """Bytes a second that the cores together read, at best."""
+    parts = np.array_split(np.ones(BANDWIDTH_BYTES // 4, np.int32), cores)
     seconds = []
-    with ThreadPoolExecutor(CORES) as pool:
+    with ThreadPoolExecutor(cores) as pool:
         for _ in range(5):
             start = time.perf_counter()
             list(pool.map(np.max, parts))

@@ -1,18 +1,16 @@
 """The comparisons. Each function measures what belongs together and yields its rows of the table."""
 
-import json
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from scripts import write_tiny_llama
 from tests.support.sparse import write_sparse_llama
 
 from . import checkpoints, peers
 from .measuring import Figure, Finished, in_turns, rounded
 from .workbench import Speed, Workbench
 
-PROMPT_TOKENS, NEW_TOKENS, LONG_PROMPT_TOKENS = 128, 96, 2000
+PROMPT_TOKENS, NEW_TOKENS = 128, 96
 
 
 @dataclass(frozen=True)
@@ -22,6 +20,7 @@ class Row:
     against: Figure | None = None
     at_least: float | None = None  # of the ratio, or of the figure if it stands alone
     at_most: float | None = None
+    within: float | None = None  # how far the ratio may be from 1
 
     def cells(self) -> list[str]:
         if self.against:
@@ -33,6 +32,8 @@ class Row:
             goal = f"at least {self.at_least:g}{unit}: {'met' if value >= self.at_least else 'missed'}"
         elif self.at_most:
             goal = f"at most {self.at_most:g}{unit}: {'met' if value <= self.at_most else 'missed'}"
+        elif self.within:
+            goal = f"within {self.within:.0%}: {'met' if abs(value - 1) <= self.within else 'missed'}"
         ratio = rounded(value) + unit if self.against else ""
         return [self.what, str(self.measured), str(self.against or ""), ratio, goal]
 
@@ -123,26 +124,6 @@ def context(bench: Workbench) -> Iterator[Row]:
     yield Row("decode with `context: 8192`, against 256", decode(long), decode(short), at_least=0.9)
 
 
-def run_memory(bench: Workbench) -> Iterator[Row]:
-    """What the interpreter and the libraries take is the peak of a run of a 2 MB model.
-
-    The real run fills its cache, since pages that are never touched would not count.
-    """
-    write_tiny_llama.write(tiny := bench.new_folder())
-    idle, real = bench.export(tiny, batch=1, context=256), bench.export(batch=1, context=2048)
-    empty, full = in_turns(
-        bench.repeats,
-        partial(idle.run, [1, 2], 250, watch_memory=True),
-        partial(real.run, bench.prompt(LONG_PROMPT_TOKENS), 2048 - LONG_PROMPT_TOKENS, watch_memory=True),
-    )
-    (device,) = json.loads(real.plan().stdout)["devices"]
-    planned = Figure([(device["weight_bytes"] + device["cache_bytes"]) / 1e6], "MB")
-    used = memory(full, less=memory(empty).median)
-    yield Row(
-        "peak memory of `run` beyond its libraries, against the plan's bytes", used, planned, at_most=1.3
-    )
-
-
 def batch(bench: Workbench) -> Iterator[Row]:
     generate = bench.export(batch=8, context=256).generate
     eight, one = _speeds(bench, partial(generate, rows=8), generate)
@@ -166,7 +147,6 @@ COMPARISONS = {
         deepseek,
         transformers,
         context,
-        run_memory,
         batch,
     )
 }

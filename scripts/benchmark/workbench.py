@@ -53,6 +53,9 @@ class Export:
     def plan(self) -> Finished:
         return self._shardc("plan", self.folder / "config.yaml")
 
+    def bench(self) -> Finished:
+        return self._shardc("bench", self.folder / "bundle", watch_memory=False)
+
     def cold(self) -> Finished:
         self._shardc("cache", "--clear")
         return self.again()
@@ -63,7 +66,8 @@ class Export:
     def run(self, prompt: list[int], new_tokens: int, rows: int = 1, watch_memory: bool = False) -> Finished:
         if not (self.folder / "bundle").exists():
             self.again()
-        prompts = ["--tokens", ",".join(map(str, prompt))] * rows
+        # Rotated, so that no row shares another's pages.
+        prompts = [f"--tokens={','.join(map(str, prompt[row:] + prompt[:row]))}" for row in range(rows)]
         options = ["--max-new-tokens", new_tokens, "--ignore-eos"]
         return self._shardc("run", self.folder / "bundle", *prompts, *options, watch_memory=watch_memory)
 

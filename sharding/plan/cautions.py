@@ -31,8 +31,8 @@ def unevenness(stage: Stage, cure: str | None) -> str:
 
 
 def no_room(stages: Sequence[Stage]) -> Iterator[str]:
-    devices = (device for stage in stages for device in stage.devices)
-    if tight := [it for it in devices if it.memory and it.total_bytes <= it.memory < it.peak_bytes]:
+    tight = [it for stage in stages for it in stage.devices if it.memory and it.memory < it.peak_bytes]
+    if tight and all(it.total_bytes <= (it.memory or 0) for it in tight):  # else the plan fails anyway
         worst = max(tight, key=lambda it: it.peak_bytes - (it.memory or 0))
         yield (
             f"device {worst.id} fits its budget only without {format_bytes(worst.activation_bytes)} of "

@@ -42,7 +42,9 @@ class _Notes:
         # Mirrored, so that no page or slot is where its number suggests.
         pages, slots = self._room.pages - 1 - inputs["page_table"], self._room.slots - 1 - inputs["slots"]
         rows = tuple(inputs["slots"].tolist())  # a new engine hands them out in order
-        self.trials.append(Trial(function, {**inputs, "page_table": pages, "slots": slots}, rows))
+        windows = self._room.window_pages - 1 - inputs["window_table"]
+        mirrored = {"page_table": pages, "window_table": windows, "slots": slots}
+        self.trials.append(Trial(function, {**inputs, **mirrored}, rows))
         future: Future[Values] = Future()
         future.set_result({"logits": np.zeros((len(rows), 1))})
         return future

@@ -23,6 +23,10 @@ document.title = JSON.stringify({
   rows: devices.map((device) => [box(device.children[0]).top, box(device.children[0]).bottom]),
   shares: devices.map((device) => ["weights", "cache"].map(
     (part) => box(device.querySelector("." + part)).width / box(device.querySelector(".track")).width)),
+  dots: Object.fromEntries([...document.querySelectorAll(".layout circle")].map((dot) => {
+    const [own, plot] = [dot, dot.closest("svg")].map(box);
+    return [dot.textContent, [(own.x - plot.x) / plot.width, (own.y - plot.y) / plot.height]];
+  })),
   requests: performance.getEntriesByType("resource").length,
 });
 </script>"""
@@ -43,7 +47,7 @@ def measure(page, folder, *flags):
     command = [browser, "--headless", "--disable-gpu", "--no-first-run", *quiet, *sandbox, *flags]
     command += [f"--user-data-dir={folder / 'profile'}", "--dump-dom", probe.as_uri()]
     document = subprocess.run(command, capture_output=True, text=True, timeout=120, check=True).stdout
-    return json.loads(html.unescape(re.search("<title>(.*)</title>", document)[1]))
+    return json.loads(html.unescape(re.search("<title>(.*?)</title>", document)[1]))
 
 
 @pytest.mark.parametrize(("dark", "width"), [(False, 1200), (True, 520)])
@@ -78,3 +82,14 @@ def test_the_page_tells_traffic_rules_and_excess_and_keeps_text_as_text(tmp_path
     assert "the hidden state, 2.2 KiB per token" in shown
     assert "5 collectives among its devices, 22.5 KiB per token" in shown  # the embedding, and two a layer
     assert "rank 0: 0:128 rank 1: 64:192 shards overlap" in shown
+
+
+def test_the_plot_puts_quick_layouts_left_and_fruitful_ones_high(tmp_path):
+    text = "parallel: {tensor: 8}\ntarget: l40s\ndtype: bfloat16\nlimits: {batch: 512, context: 1024}"
+    config, page = write_config(write_sparse_llama(tmp_path / "model", "70B"), text), tmp_path / "plan.html"
+    assert shardc("plan", config, "--html", page).exit_code == 0
+    dots = measure(page, tmp_path, "--window-size=1200,900")["dots"]
+    assert list(dots) == ["1 x 8", "8 x 1", "4 x 2", "2 x 4"]
+    assert all(0 < share < 1 for dot in dots.values() for share in dot)
+    assert dots["1 x 8"][0] < dots["2 x 4"][0] < dots["8 x 1"][0]
+    assert dots["2 x 4"][1] < dots["8 x 1"][1]

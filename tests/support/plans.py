@@ -33,7 +33,8 @@ def write_config(weights, text="", name="plan.yaml"):
 
 
 def plan_of(weights, text=""):
-    return make_plan(load_config(write_config(weights, text)), outline_of(load_theta(weights)))
+    config = load_config(write_config(weights, text))
+    return make_plan(config, choose_front_end(config, load_theta(weights)).outline)
 
 
 def outline_of(theta):

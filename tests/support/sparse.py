@@ -105,15 +105,15 @@ def write_sparse_fp8(folder, config, shapes):
     )
 
 
-def write_sparse_qwen3_moe(folder, layers=48):
-    """The shape of Qwen3-30B-A3B."""
-    hidden, inner, experts = 2048, 768, 128
+def write_sparse_qwen3_moe(folder, layers=48, hidden=2048, heads=32, inner=768, fp8=False):
+    """By default, the shape of Qwen3-30B-A3B."""
+    experts = 128
     config = _LLAMA_3_1 | {
         "architectures": ["Qwen3MoeForCausalLM"],
         "model_type": "qwen3_moe",
         "rope_scaling": None,
     }
-    config |= dict(zip(_SIZES, (layers, hidden, 6144, 32), strict=True))
+    config |= dict(zip(_SIZES, (layers, hidden, 3 * hidden, heads), strict=True))
     config |= {"num_key_value_heads": 4, "head_dim": 128, "vocab_size": 151936, "norm_topk_prob": True}
     config |= {"num_experts": experts, "num_experts_per_tok": 8, "moe_intermediate_size": inner}
     layer = {"self_attn.q_norm": (128,), "self_attn.k_norm": (128,), "mlp.gate": (experts, hidden)}
@@ -123,4 +123,15 @@ def write_sparse_qwen3_moe(folder, layers=48):
     shapes |= {
         f"model.layers.{at}.{name}.weight": shape for at in range(layers) for name, shape in layer.items()
     }
-    return write_sparse_checkpoint(folder, config, shapes)
+    return (write_sparse_fp8 if fp8 else write_sparse_checkpoint)(folder, config, shapes)
+
+
+def write_sparse_gemma3(folder):
+    """The shape of Gemma 3 27B's text model."""
+    config = {"model_type": "gemma3_text", "max_position_embeddings": 131072, "tie_word_embeddings": True}
+    config |= dict(zip(_SIZES, (62, 5376, 21504, 32), strict=True))
+    config |= {"num_key_value_heads": 16, "head_dim": 128, "vocab_size": 262208, "sliding_window": 1024}
+    norms = {"self_attn.q_norm": 128, "self_attn.k_norm": 128}
+    norms |= {"pre_feedforward_layernorm": 5376, "post_feedforward_layernorm": 5376}
+    more = {f"model.layers.{at}.{name}.weight": (size,) for at in range(62) for name, size in norms.items()}
+    return write_sparse_checkpoint(folder, config, _llama_shapes(config) | more)

@@ -91,10 +91,12 @@ def narrowed(value: Register, element: str) -> Register:
         bits = value.cast("bitcast", "i32").where(value.compare("oeq", value), QUIET_NAN)
         return ((bits + ((bits >> 16) & 1) + ROUND_TO_NEAREST) >> 16).cast("trunci", "i16")
     if element == FLOAT8:
-        size = value.apply("math.absf").min(_FLOAT8_LARGEST) * (1 / _FLOAT8_BIAS)
-        half = size.from_f32("f16").cast("bitcast", "i16").cast("extui", "i32")
+        size = value.apply("math.absf").min(_FLOAT8_LARGEST)
+        bits = size.cast("bitcast", "i32") - ((127 - 7) << 23)
+        normal = (bits + ((bits >> 20) & 1) + 0x7FFFF) >> 20
+        subnormal = (size + 2.0**14).cast("bitcast", "i32") & 0xF  # the sum's last bit is worth 2**-9
         sign = (value.cast("bitcast", "i32") >> 24) & 0x80
-        return (((half + ((half >> 7) & 1) + 0x3F) >> 7) + sign).cast("trunci", "i8")
+        return (subnormal.where(size.compare("olt", 2.0**-6), normal) + sign).cast("trunci", "i8")
     if element == "i1":
         return value.cast("extui", "i8")
     return value.from_f32(element) if value.is_float else value

@@ -66,7 +66,7 @@ class CpuKernels:
         count = (kernel.code.index(kernel.size(x.shape[0])) - first).min(ROWS_PER_WORKGROUP)
         product.multiply(count, lambda at: (first + at,) * 2)
         grid = (workgroups, blocks(x.shape[0], ROWS_PER_WORKGROUP))
-        return self._executables.launch_many("project", kernel, grid, results, None)[0]
+        return self._executables.launch_many("project", kernel, grid, results, results[1])[0]
 
     def multiply_batches(self, left: Tensor, right: Tensor) -> Tensor:
         return multiply_with_linalg(left, right)
@@ -86,9 +86,8 @@ class CpuKernels:
             last = (first + CHOICES_PER_SCAN).min(choices.shape[0])
             (count,) = code.loop(first, last, 1, note, [code.index(0)])
             product.multiply(count, lambda at: (own[at,].to_index() // shared_by, own[at,].to_index()))
-        return self._executables.launch_many("experts", kernel, (workgroups, weight.shape[0]), results, None)[
-            0
-        ]
+        grid = (workgroups, weight.shape[0])
+        return self._executables.launch_many("experts", kernel, grid, results, results[1])[0]
 
     def _product(
         self, kernel: Kernel, weight: WeightParts, expert: tuple[Register, ...], x: Tensor, rows: Size
@@ -108,6 +107,8 @@ class CpuKernels:
         results = [
             caller.fresh_tensor((rows, size), "f32") for size in (outputs, outputs + width + self.lanes)
         ]
+        # As a result that nothing reads, the sums so far would get a place that differs between compilations.
+        caller.line(f"{results[1].name} = flow.tensor.empty : {results[1].sized_type}")
         target, partial = (kernel.buffer(it, (rows, sized(static(it.shape[1])))) for it in results)
         share = min(OUTPUTS_PER_WORKGROUP, max(outputs // WORKGROUPS // width * width, width))
         block = kernel.code.index(kernel.size(caller.index(share)))

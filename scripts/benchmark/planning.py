@@ -1,0 +1,93 @@
+"""What `plan` says of memory and speed, beside what a run takes."""
+
+import json
+import time
+from collections.abc import Iterator
+from functools import partial
+
+from scripts import write_tiny_llama
+from tests.support.sparse import write_sparse_llama
+
+from . import checkpoints
+from .measuring import Figure, execute, in_turns, memory_bandwidth
+from .rows import Row, memory, seconds
+from .workbench import SHARDC, Workbench
+
+CONTEXT, ROWS = 1024, 2
+_SIZES = {"hidden_size": 1024, "num_attention_heads": 16, "num_key_value_heads": 4, "vocab_size": 49152}
+_KINDS = {
+    "dense": ("llama", {"num_hidden_layers": 12, "intermediate_size": 4096}),
+    "expert": ("qwen3_moe", {"num_hidden_layers": 4, "num_experts": 32, "moe_intermediate_size": 512}),
+    "windowed": ("gemma3_text", {"num_hidden_layers": 12, "intermediate_size": 4096, "sliding_window": 128}),
+    "hybrid": ("bamba", {"num_hidden_layers": 8, "intermediate_size": 4096, "attn_layer_indices": [2, 6]}),
+}
+
+
+def _bare_runtime(bench: Workbench) -> float:
+    """What the interpreter and the libraries take, in MB: the peak of a run of a 2 MB model."""
+    write_tiny_llama.write(tiny := bench.new_folder())
+    return memory([bench.export(tiny, batch=1, context=256).run([1, 2], 250, watch_memory=True)]).median
+
+
+def plan_memory(bench: Workbench) -> Iterator[Row]:
+    """A run fills its cache, since pages that are never touched would not count."""
+    bare = _bare_runtime(bench)
+    for kind, (model_type, settings) in _KINDS.items():
+        weights = checkpoints.of_type(model_type, bench.new_folder(), **_SIZES, **settings)
+        export = bench.export(weights, batch=ROWS, context=CONTEXT, tokens=ROWS * CONTEXT)
+        run = export.run(bench.prompt(CONTEXT - 8), 8, ROWS, watch_memory=True)
+        (device,) = json.loads(export.plan().stdout)["devices"]
+        planned = Figure([sum(device[f"{it}_bytes"] for it in ("weight", "cache", "activation")) / 1e6], "MB")
+        yield Row(f"{kind} model: planned memory, against a run's", planned, memory([run], bare), within=0.1)
+
+
+def packed_memory(bench: Workbench) -> Iterator[Row]:
+    bare = _bare_runtime(bench)
+    for model in (it for it in bench.models if it.gguf_kind == "Q4_0"):
+        export = bench.export(model.checkpoint, settings={"dtype": "bfloat16"}, batch=1, context=256)
+        run = export.run(bench.prompt(248), 8, watch_memory=True)
+        size = Figure([(model.checkpoint / "model.safetensors").stat().st_size / 1e6], "MB")
+        yield Row(f"{model.name}: memory of a run, against its file", memory([run], bare), size, at_most=1.3)
+
+
+def _flops_of_one_core() -> float:
+    import torch
+
+    torch.set_num_threads(1)
+    matrix, times = torch.ones(2048, 2048), []
+    for _ in range(5):
+        start = time.perf_counter()
+        matrix @ matrix
+        times.append(time.perf_counter() - start)
+    return 2 * len(matrix) ** 3 / min(times)
+
+
+def plan_speed(bench: Workbench) -> Iterator[Row]:
+    """A device is one core. Its figures are those of reading an array, and of BLAS in float32."""
+    hardware = {"bandwidth": memory_bandwidth(cores=1), "compute": _flops_of_one_core()}
+    export = partial(bench.export, bench.sizes["1B"], settings={"hardware": hardware}, batch=4, context=512)
+    layouts = {
+        "1 device": export().on_one_core(),
+        "2 ranks": export(tensor=2).with_a_core_each(2),
+        "2 stages": export(pipeline=2).with_a_core_each(2),
+    }
+    for name, layout in layouts.items():
+        result = json.loads(layout.bench().stdout)
+        for what, key, unit in (
+            ("first token", "first_token_seconds", "s"),
+            ("decode", "decode_tokens_per_second", "tokens/s"),
+            ("decode of 4 rows", "batch_tokens_per_second", "tokens/s"),
+        ):
+            estimate, measured = (Figure([result[it][key]], unit) for it in ("estimate", "measured"))
+            yield Row(f"1B on {name}: estimated {what}, against measured", estimate, measured, within=0.3)
+
+
+def init(bench: Workbench) -> Iterator[Row]:
+    weights, options = write_sparse_llama(bench.new_folder(), "405B"), ("--target", "h100", "--devices", 64)
+    (runs,) = in_turns(
+        bench.repeats, partial(execute, SHARDC, "init", weights, *options, "--goal", "latency")
+    )
+    yield Row("`init --goal` of 405B on 64 devices", seconds(runs), at_most=3)
+
+
+COMPARISONS = {it.__name__.replace("_", "-"): it for it in (plan_memory, packed_memory, plan_speed, init)}
