@@ -57,6 +57,11 @@ def _for_cpu(kernel):
             r"(%\w+), %\w+ = gpu\.shuffle xor (.*) : f32",
             r"\1 = func.call @shuffle(\2) : (f32, i32, i32) -> f32",
         ),
+        # IREE puts a call's arguments on the stack anew in every turn of a loop.
+        (
+            r"(%\w+) = func\.call .*",
+            r"\1_top = llvm.intr.stacksave : !llvm.ptr\n\g<0>\nllvm.intr.stackrestore \1_top : !llvm.ptr",
+        ),
         (r"gpu\.barrier", "func.call @barrier() : () -> ()"),
         (r"(%\w+) = gpu\.thread_id .*", start),
     ]:
