@@ -24,13 +24,16 @@ WHEELS = ["iree-base-runtime", "ml_dtypes", "msgspec", "platformdirs", "psutil",
 _SIZES = {"num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 128}
 _SIZES |= {"max_position_embeddings": CONTEXT}
 _DENSE = _SIZES | {"hidden_size": 256, "intermediate_size": 2048}
+# Without routers, whose choices rounding would change.
+_RECURRENT = _SIZES | {"hidden_size": 128, "mlp_only_layers": [0, 1], "linear_key_head_dim": 32}
+_RECURRENT |= {"linear_value_head_dim": 32, "layer_types": ["linear_attention", "full_attention"]}
 # A model type, its sizes, its weight format and its ranks.
 MODELS = {
     "dense": ("llama", _DENSE, None, 1),
     "dense on 2 ranks": ("llama", _SIZES | {"hidden_size": 128}, None, 2),
     "experts": ("mixtral", _SIZES | {"hidden_size": 128, "intermediate_size": 1024}, None, 1),
     "4-bit": ("llama", _DENSE, "int4-group", 1),
-    "recurrent": ("qwen3_next", {"max_position_embeddings": CONTEXT}, None, 1),
+    "recurrent": ("qwen3_next", _RECURRENT, None, 1),
 }
 
 

@@ -30,7 +30,7 @@ from tests.runtime.handmade import expected, inputs, weights, write_bundle
 def has_devices(driver):
     try:
         return count_devices(driver) > 0
-    except RuntimeError:
+    except (RuntimeError, ShardcError):
         return False
 
 
