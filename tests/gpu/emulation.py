@@ -17,9 +17,9 @@ _UNSET = 'sym_visibility = "private", initial_value, alignment = 16'
 
 
 class Emulated(GpuKernels):
-    def definitions(self):
+    def definitions(self, *given):
         return re.sub(
-            r"builtin\.module \{\n(.*?)\n  return\n", _for_cpu, super().definitions(), flags=re.DOTALL
+            r"builtin\.module \{\n(.*?)\n  return\n", _for_cpu, super().definitions(*given), flags=re.DOTALL
         )
 
 
