@@ -17,9 +17,9 @@ _UNSET = 'sym_visibility = "private", initial_value, alignment = 16'
 
 
 class Emulated(GpuKernels):
-    def definitions(self):
+    def definitions(self, *given):
         return re.sub(
-            r"builtin\.module \{\n(.*?)\n  return\n", _for_cpu, super().definitions(), flags=re.DOTALL
+            r"builtin\.module \{\n(.*?)\n  return\n", _for_cpu, super().definitions(*given), flags=re.DOTALL
         )
 
 
@@ -56,6 +56,11 @@ def _for_cpu(kernel):
         (
             r"(%\w+), %\w+ = gpu\.shuffle xor (.*) : f32",
             r"\1 = func.call @shuffle(\2) : (f32, i32, i32) -> f32",
+        ),
+        # IREE puts a call's arguments on the stack anew in every turn of a loop.
+        (
+            r"(%\w+) = func\.call .*",
+            r"\1_top = llvm.intr.stacksave : !llvm.ptr\n\g<0>\nllvm.intr.stackrestore \1_top : !llvm.ptr",
         ),
         (r"gpu\.barrier", "func.call @barrier() : () -> ()"),
         (r"(%\w+) = gpu\.thread_id .*", start),
