@@ -50,8 +50,10 @@ def plan_table(plan: Plan) -> RenderableType:
             cells = [*([""] * len(about) if device.rank else about), str(device.id), *sizes]
             table.add_row(*cells, *[_budget(device)] * len(budgets), format_bytes(device.activation_bytes))
     limits = ", ".join(f"{name} {limit}" for name, limit in plan.limits.items())
+    parts = ", ".join(f"{name} {spell_range(layers)}" for name, layers in plan.outline.parts.items())
     title = (
         f"{plan.outline.family}: {_count(plan.outline.layers, 'layer')} "
+        f"{f'({parts}) ' if plan.outline.encoder else ''}"
         f"in {_count(len(plan.stages), 'stage')} "
         f"on {_count(len(plan.devices), 'device')}; {plan.config.dtype}; {limits}"
     )

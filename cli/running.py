@@ -28,9 +28,10 @@ device_option = click.option(
 )
 bundle_argument = click.argument("folder", metavar="DIR", type=click.Path(path_type=Path))
 
+_FILE = click.Path(path_type=Path)
 _SAMPLING = ("temperature", "top_p", "top_k", "seed", "repetition_penalty")
-_GENERATION_ONLY = ("max_new_tokens", "ignore_eos", "stop", *_SAMPLING)
-_SOURCES = ("texts", "tokens", "inputs", "prompts", "messages", "interactive")
+_GENERATION_ONLY = ("max_new_tokens", "ignore_eos", "stop", "beams", "images", *_SAMPLING)
+_SOURCES = ("texts", "tokens", "inputs", "prompts", "messages", "interactive", "sounds")
 
 
 def _token_rows(_context: click.Context, _: click.Parameter, rows: tuple[str, ...]) -> list[list[int]]:
@@ -65,6 +66,11 @@ def _device_ids(_context: click.Context, _: click.Parameter, text: str | None) -
 @click.option("--prompts", metavar="FILE", help="Prompts as JSON lines; - is stdin.")
 @click.option("--messages", metavar="FILE", help="A conversation to answer, as JSON; - is stdin.")
 @click.option("--interactive", is_flag=True, help="Hold a conversation, a line at a time.")
+@click.option("--audio", "sounds", type=_FILE, multiple=True, metavar="FILE", help="Transcribe it. Repeats.")
+@click.option(
+    "--language", metavar="CODE", help="That of the sound, such as en.  [default: the model finds it]"
+)
+@click.option("--image", "images", type=_FILE, multiple=True, metavar="FILE", help="With --prompt. Repeats.")
 @click.option("--inputs", type=click.Path(path_type=Path), metavar="FILE", help="Named inputs of `forward`.")
 @click.option(
     "--outputs",
@@ -86,6 +92,7 @@ def _device_ids(_context: click.Context, _: click.Parameter, text: str | None) -
     metavar="R",
     help="Above 1, avoid tokens that came before.  [default: the checkpoint's]",
 )
+@click.option("--beams", type=int, metavar="N", help="Search with N beams.")
 @click.option("--seed", type=int, metavar="N", help="Make sampling repeatable.")
 @weights_option
 @device_option
@@ -97,6 +104,10 @@ def run(
     prompts: str | None,
     messages: str | None,
     interactive: bool,
+    sounds: tuple[Path, ...],
+    language: str | None,
+    images: tuple[Path, ...],
+    beams: int | None,
     inputs: Path | None,
     outputs: Path | None,
     chat: bool,
@@ -115,6 +126,8 @@ def run(
     Example:
       shardc run bundle --chat --prompt "Why is the sky blue?"
       shardc run bundle --interactive --system "Answer briefly."
+      shardc run bundle --prompt "What is this?" --image cat.jpg
+      shardc run bundle --audio talk.mp3
       shardc run bundle --prompts prompts.jsonl --json
       shardc run bundle --tokens 1,2,3 --tokens 4,5 --outputs logits.safetensors
       shardc run bundle --inputs in.safetensors --outputs out.safetensors
@@ -131,7 +144,7 @@ def run(
     from sharding.runtime.engine.forward import takes_text
     from sharding.runtime.hosting import Setup
     from sharding.runtime.prompt_files import read_messages, read_prompts
-    from sharding.runtime.run_command import Asked, complete, converse, run_forward
+    from sharding.runtime.run_command import Asked, complete, converse, run_forward, transcribe
 
     def read() -> Sequence["Prompt"]:
         return (
@@ -139,21 +152,33 @@ def run(
         )
 
     setup = Setup(open_bundle(folder), weights, devices, progress, warn)
-    asked = Asked(chat, system, max_new_tokens, ignore_eos, stop, sampling)
-    if interactive:
+    asked = Asked(chat, system, max_new_tokens, ignore_eos, stop, sampling, beams, images)
+    show = None if as_json else _print_text
+    if sounds:
+        if completion := transcribe(setup, sounds, asked, language, show):
+            _print_completion(completion, as_json)
+    elif interactive:
         converse(setup, _typed_lines(), asked, _print_text)
     elif outputs and (inputs or (not tokens and takes_text(setup.bundle.manifest))):
         _refuse_generation_options(context, "a model that generates nothing")
         if results := run_forward(setup, inputs or read, asked, outputs):
             _print_results(results, as_json)
-    elif completion := complete(setup, read, asked, outputs, None if as_json else _print_text):
+    elif completion := complete(setup, read, asked, outputs, show):
         _print_completion(completion, as_json)
 
 
 def _check_usage(context: click.Context) -> None:
     given = context.params
     if sum(bool(given[name]) for name in _SOURCES) != 1:
-        context.fail("give one of --prompt, --tokens and --inputs, or --prompts, --messages or --interactive")
+        context.fail(
+            "give one of --prompt, --tokens and --inputs, or --prompts, --messages, --interactive or --audio"
+        )
+    if given["images"] and not given["texts"]:
+        context.fail("--image needs --prompt")
+    if given["language"] and not given["sounds"]:
+        context.fail("--language needs --audio")
+    if given["sounds"] and any(given[name] for name in ("chat", "system", "stop", "outputs")):
+        context.fail("--audio does not go with --chat, --system, --stop or --outputs")
     if given["inputs"]:
         if not given["outputs"]:
             context.fail("--inputs needs --outputs")
@@ -176,7 +201,7 @@ def _typed_lines() -> Iterator[str]:
 def _refuse_generation_options(context: click.Context, other: str) -> None:
     for name in _GENERATION_ONLY:
         if context.params[name] not in (None, ()) and context.params[name] is not False:
-            context.fail(f"--{name.replace('_', '-')} does not go with {other}")
+            context.fail(f"--{name.replace('_', '-').replace('images', 'image')} does not go with {other}")
 
 
 def _print_text(text: str) -> None:

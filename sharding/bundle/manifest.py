@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from sharding.ir.encoder import ENCODE, Encoder
 from sharding.ir.estimate import Estimate
 
 VERSION = 2
@@ -23,6 +24,12 @@ class TensorSpec:
 class InputSpec(TensorSpec):
     below: int | None = None  # the values index a table of this many rows
     default: int | None = None  # what fills the input if the user gives none
+
+
+@dataclass(frozen=True)
+class Signature:
+    arguments: tuple[TensorSpec, ...]
+    results: tuple[TensorSpec, ...]
 
 
 @dataclass(frozen=True)
@@ -84,6 +91,13 @@ class Stage:
     results: tuple[TensorSpec, ...]  # the same on every rank
     imports: tuple[str, ...]  # the collectives that the host provides
     devices: tuple[Device, ...]  # by rank
+    encode: Signature | None = None  # if it has a part in that; with no other, `results` is empty
+
+    def signature(self, function: str) -> Signature | None:
+        """None if its modules do not have the function."""
+        if function == ENCODE:
+            return self.encode
+        return Signature(self.arguments, self.results) if self.results or not self.encode else None
 
 
 @dataclass(frozen=True)
@@ -107,6 +121,8 @@ class Model:
     factory: Factory | None = None
     minimums: dict[str, int] | None = None  # of the named sizes that cannot be 1
     window: int | None = None  # the most tokens that a cache of `window_pages` must keep of a row
+    encoder: Encoder | None = None
+    encoder_inputs: tuple[InputSpec, ...] = ()
     front_end: str | None = None  # version 1 does not say; reading fills it in
 
 

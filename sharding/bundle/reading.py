@@ -11,11 +11,12 @@ from typing import Any
 
 import msgspec
 
-from sharding.bundle.manifest import MANIFEST, VERSION, Device, File, Manifest
+from sharding.bundle.manifest import FUNCTIONS, MANIFEST, VERSION, Device, File, Manifest
 from sharding.bundle.migrations import migrate
 from sharding.bundle.repeats import MAX_UNFOLDED, unfold, unfold_experts, unfolded_count
 from sharding.errors import InputError
-from sharding.ir.paging import PAGES, SLOTS, WINDOW_PAGES
+from sharding.ir.encoder import ENCODE
+from sharding.ir.paging import PAGES, POOLS, SLOTS
 
 _COPY_AGAIN = "copy the bundle again, or export it again"
 
@@ -127,14 +128,15 @@ def _layout_faults(manifest: Manifest) -> Iterator[str]:
 
 
 def _flow_faults(manifest: Manifest) -> Iterator[str]:
-    inputs = {spec.name for spec in manifest.model.inputs}
-    handed: set[str] = set()
-    for index, stage in enumerate(manifest.stages):
-        for spec in stage.arguments:
-            if spec.name not in handed | inputs:
-                yield f"stage {index} takes `{spec.name}`, which neither the inputs nor the stage before give"
-        handed = {spec.name for spec in stage.results}
-    for spec in manifest.model.outputs:
+    model = manifest.model
+    for function, given in ((ENCODE, model.encoder_inputs), (FUNCTIONS[model.kind][0], model.inputs)):
+        inputs, handed = {spec.name for spec in given}, set[str]()
+        for index, stage in enumerate(manifest.stages):
+            if signature := stage.signature(function):
+                for name in (it.name for it in signature.arguments if it.name not in handed | inputs):
+                    yield f"stage {index} takes `{name}`, which neither the inputs nor the stage before give"
+                handed = {spec.name for spec in signature.results}
+    for spec in model.outputs:
         if spec.name not in handed:
             yield f"the last stage does not give the output `{spec.name}`"
 
@@ -159,7 +161,7 @@ def _tensor_faults(manifest: Manifest) -> Iterator[str]:
                 ):
                     yield f"device {device.id} reads `{key}`, which is not among `weights.tensors`"
         for cache in device.caches:
-            if cache.shape[:1] not in ((PAGES,), (SLOTS,), (WINDOW_PAGES,)) or not all(
+            if next(iter(cache.shape), None) not in POOLS or not all(
                 type(it) is int for it in cache.shape[1:]
             ):
                 yield f"the shape of `{cache.name}` is not `{PAGES}` or `{SLOTS}`, and then numbers"

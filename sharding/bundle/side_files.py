@@ -10,6 +10,7 @@ from sharding.theta.json_file import read_json_file
 
 VOCABULARIES = (
     "sentencepiece.bpe.model",
+    "source.spm",
     "spiece.model",
     "spm.model",
     "tekken.json",
@@ -26,9 +27,12 @@ TOKENIZER_NAMES = (
     "config.json",
     "merges.txt",
     "special_tokens_map.json",
+    "target.spm",
+    "target_vocab.json",
     "tokenizer_config.json",
 )
-NAMES = tuple(sorted((*TOKENIZER_NAMES, "chat_template.json", "generation_config.json")))
+_PROCESSOR_NAMES = ("chat_template.json", "preprocessor_config.json", "processor_config.json")
+NAMES = tuple(sorted((*TOKENIZER_NAMES, *_PROCESSOR_NAMES, "generation_config.json")))
 _MAX_JSON_BYTES = 50_000_000
 
 
@@ -47,6 +51,9 @@ class SideFiles:
         if self.theta is not None:
             return self.theta.checkpoint.file(name)
         return next((self.bundle.checked(it) for it in self.bundle.manifest.files if it.name == name), None)
+
+    def paths(self) -> dict[str, Path]:
+        return {name: path for name in NAMES if (path := self.path(name))}
 
     def json(self, name: str) -> dict[str, Any]:
         """Empty if there is no such file."""

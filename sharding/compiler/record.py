@@ -5,7 +5,7 @@ from typing import Self
 
 import msgspec
 
-from sharding.bundle.manifest import InputSpec, TensorSpec
+from sharding.bundle.manifest import InputSpec, Signature, TensorSpec
 
 
 @dataclass(frozen=True)
@@ -26,10 +26,9 @@ class RankRecord:
 
 @dataclass(frozen=True)
 class StageRecord:
-    model_inputs: tuple[InputSpec, ...]
-    arguments: tuple[TensorSpec, ...]
-    results: tuple[TensorSpec, ...]
-    collectives: dict[str, int]  # how often one call of the stage runs each
+    model_inputs: dict[str, tuple[InputSpec, ...]]  # by function
+    signatures: dict[str, Signature]  # of the functions that this stage has
+    collectives: dict[str, int]  # how often one call of each of its programs runs each
     gathers: tuple[tuple[str, str], ...]  # the weight whose split had to be undone, and the function that did
     ranks: tuple[RankRecord, ...]
 

@@ -1,22 +1,25 @@
 """From a plan to the MLIR of each rank: cutting, partitioning and lowering."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 import torch
 
-from sharding.bundle.manifest import FUNCTIONS, InputSpec, TensorSpec
+from sharding.bundle.manifest import FUNCTIONS, InputSpec, Signature, TensorSpec
 from sharding.compiler.iree.flags import Machine
 from sharding.compiler.kernels.cpu.launches import CpuKernels
 from sharding.compiler.kernels.cpu.vectors import VectorUnit
 from sharding.compiler.kernels.gpu.cards import Card
 from sharding.compiler.kernels.gpu.launches import GpuKernels
 from sharding.compiler.kernels.interface import Kernels
-from sharding.compiler.lower.module import ModuleText, write_module
+from sharding.compiler.lower.module import ModuleText, Program, write_module
 from sharding.compiler.record import RankRecord, StageRecord
+from sharding.ir.encoder import ENCODE
 from sharding.ir.graph import Collective, Graph, LayerCall, ModelGraph, Value, dtype_name
+from sharding.ir.outline import Outline
+from sharding.ir.programs import programs
 from sharding.partition.partitioner import partition
-from sharding.partition.stages import cut
+from sharding.partition.stages import StageGraph, cut
 from sharding.plan.types import Plan, Stage
 from sharding.trace.ops import look_up
 
@@ -26,45 +29,64 @@ _KEEPING_VALUES = {aten.view.default, aten._to_copy.default, aten.clone.default,
 
 
 class StageMlir:
-    def __init__(self, traced: ModelGraph, plan: Plan) -> None:
-        self._graphs = cut(traced, [stage.layers for stage in plan.stages])
-        self._entries = FUNCTIONS[plan.outline.kind]
-        states, defaults = {state.name for state in plan.outline.states}, plan.outline.input_defaults
-        bounds = _row_counts(traced.program)
-        self._inputs = tuple(
-            InputSpec(**vars(_spec(name, value)), below=bounds.get(value), default=defaults.get(name))
-            for name, value in traced.inputs.items()
-            if name not in states
-        )
+    def __init__(self, model: ModelGraph, plan: Plan) -> None:
+        entries = [(ENCODE,)] * bool(model.encoder) + [FUNCTIONS[plan.outline.kind]]
+        traces = dict(zip(entries, programs(model), strict=True))
+        self._graphs = {own: cut(it, [stage.layers for stage in plan.stages]) for own, it in traces.items()}
+        self._inputs = {name: _inputs(it, plan.outline) for own, it in traces.items() for name in own}
 
     def of(self, stage: Stage, machine: Machine) -> tuple[StageRecord, list[ModuleText]]:
-        graph, width = self._graphs[stage.index], len(stage.devices)
-        placements = {name: placed.sharded.placement for name, placed in stage.weights.items()} | {
-            **stage.states
-        }
-        arguments = {name: value for name, value in graph.arguments.items() if name not in stage.states}
+        graphs = {own: graph for own, each in self._graphs.items() if (graph := each[stage.index])}
+        placements = {name: it.sharded.placement for name, it in stage.weights.items()} | {**stage.states}
         sources, ranks = [], []
-        for rank in range(width):
-            own = partition(graph, placements, rank, width)
-            local = dict(zip(graph.program.inputs, own.program.inputs, strict=True))
-            # A tied weight has several names and one value; the partitioner goes by the first.
-            weights = {
-                local[value]: (name, stage.weights[name].sharded.shards[rank])
-                for name, value in reversed([*graph.weights.items()])
-            }
-            states = {name: local[graph.arguments[name]] for name in stage.states}
-            kernels = _kernels_for(machine)
-            source = write_module(
-                own.program, dict(reversed(weights.items())), [*states.values()], self._entries, kernels
-            )
-            sources.append(source)
-            ranks.append(RankRecord(source.digest, source.parameters, _specs(states)))
-        gathers = tuple(dict.fromkeys((it.weight, it.site.function if it.site else "") for it in own.gathers))
-        collectives = dict(sorted(Counter(_collectives(own.program)).items()))
+        for rank in range(len(stage.devices)):
+            cuts = [partition(graph, placements, rank, len(stage.devices)) for graph in graphs.values()]
+            written = [
+                _program(stage, rank, *named, own.program)
+                for named, own in zip(graphs.items(), cuts, strict=True)
+            ]
+            sources.append(source := write_module(written, _kernels_for(machine)))
+            held = (next(filter(None, each)) for each in zip(*(it.states for it in written), strict=True))
+            caches = _specs(dict(zip(stage.states, held, strict=True)))
+            ranks.append(RankRecord(source.digest, source.parameters, caches))
+        gathers = ((it.weight, it.site.function if it.site else "") for own in cuts for it in own.gathers)
+        collectives = Counter(name for own in cuts for name in _collectives(own.program))
+        signatures = {name: _signature(graph, stage) for own, graph in graphs.items() for name in own}
         record = StageRecord(
-            self._inputs, _specs(arguments), _specs(graph.results), collectives, gathers, tuple(ranks)
+            self._inputs,
+            signatures,
+            dict(sorted(collectives.items())),
+            tuple(dict.fromkeys(gathers)),
+            tuple(ranks),
         )
         return record, sources
+
+
+def _inputs(trace: ModelGraph, outline: Outline) -> tuple[InputSpec, ...]:
+    states, bounds = {state.name for state in outline.states}, _row_counts(trace.program)
+    return tuple(
+        InputSpec(
+            **vars(_spec(name, value)), below=bounds.get(value), default=outline.input_defaults.get(name)
+        )
+        for name, value in trace.inputs.items()
+        if name not in states
+    )
+
+
+def _signature(graph: StageGraph, stage: Stage) -> Signature:
+    arguments = {name: value for name, value in graph.arguments.items() if name not in stage.states}
+    return Signature(_specs(arguments), _specs(graph.results))
+
+
+def _program(stage: Stage, rank: int, entries: Sequence[str], whole: StageGraph, own: Graph) -> Program:
+    local = dict(zip(whole.program.inputs, own.inputs, strict=True))
+    # A tied weight has several names and one value; the partitioner goes by the first.
+    weights = {
+        local[value]: (name, stage.weights[name].sharded.shards[rank])
+        for name, value in reversed([*whole.weights.items()])
+    }
+    states = [local[whole.arguments[name]] if name in whole.arguments else None for name in stage.states]
+    return Program(own, dict(reversed(weights.items())), states, entries)
 
 
 def _kernels_for(machine: Machine) -> Kernels:

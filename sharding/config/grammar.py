@@ -144,6 +144,10 @@ CONFIG = Record(
         "limits": Key(_LIMITS, "The bounds of dynamic sizes, and the size of the cache.", ()),
         "rules": Key(RULES, "Globs over checkpoint keys, laid over the family's. The last match wins.", ()),
         "compiler_flags": Key(_FLAGS, "Further flags for iree-compile.", ()),
+        "inputs": Key(
+            ListOf(scalars.choice(["text", "image"]), "[text, image]"),
+            "With `image`, the vision tower and its projector are exported too.",
+        ),
         "implementation": Key(
             scalars.choice(["auto", "builtin", "transformers"]),
             "Whose code the model is: with auto, a built-in family's where there is one, else transformers'.",

@@ -12,6 +12,7 @@ def resolved_config(config: Config, limits: Mapping[str, int], stages: Iterable[
     """It leaves out the paths, which are true only from where the config is, and the budgets."""
     optional = {
         "cache_dtype": "float8" if config.cache_dtype == FLOAT8 else config.cache_dtype,
+        "inputs": ["text", "image"] * config.takes_images,
         "hardware": {name: it for name, it in vars(config.hardware).items() if it},
     }
     return {

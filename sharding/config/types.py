@@ -99,6 +99,8 @@ class Config:
     stages: tuple[StageSpec, ...] = ()
     memory: int | None = None
     fills_memory: bool = False  # `limits.tokens` is `fill`
+    takes_images: bool = False
+    inputs_at: Position | None = field(default=None, compare=False)
     cache_dtype: str | None = None  # by default, `dtype`
     hardware: Hardware = field(default_factory=Hardware)
     files: tuple[Path, ...] = field(default=(), compare=False)  # with those that it extends

@@ -18,6 +18,7 @@ from sharding.config.types import Config, Factory
 from sharding.errors import InputError
 from sharding.export.modules import BuiltStage, Options, build_stages
 from sharding.export.prepare import Prepared
+from sharding.ir.encoder import ENCODE
 from sharding.ir.paging import PAGE_SIZE
 from sharding.plan import check_budget
 from sharding.plan.estimates import estimate_speed
@@ -118,18 +119,25 @@ def _stage(files: dict[str, bytes], stage: Stage, machine: Machine, built: Built
         (stage.layers[0], stage.layers[-1]),
         tuple(f"comm.{name}" for name in record.collectives),
     )
-    return manifest.Stage(layers, machine.record, record.arguments, record.results, imports, tuple(devices))
+    main = next((it for name, it in record.signatures.items() if name != ENCODE), manifest.Signature((), ()))
+    encode = record.signatures.get(ENCODE)
+    return manifest.Stage(
+        layers, machine.record, main.arguments, main.results, imports, tuple(devices), encode
+    )
 
 
 def _model(prepared: Prepared, last: StageRecord) -> manifest.Model:
     outline = prepared.plan.outline
+    function = manifest.FUNCTIONS[outline.kind][0]
     return manifest.Model(
         family=outline.family,
         kind=outline.kind,
         dtype=prepared.plan.config.dtype,
         settings=dict(outline.settings),
-        inputs=last.model_inputs,
-        outputs=last.results,
+        inputs=last.model_inputs[function],
+        outputs=last.signatures[function].results,
+        encoder=outline.encoder,
+        encoder_inputs=last.model_inputs.get(ENCODE, ()),
         page_size=PAGE_SIZE if outline.kind == "decoder" else None,
         refill_at=outline.refill_at,
         minimums=dict(outline.minimums) or None,

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from sharding.config.types import InputSpec
 from sharding.ir.outline import State
-from sharding.ir.paging import PAGES, SLOTS, WINDOW_PAGES
+from sharding.ir.paging import POOLS, SLOTS
 from sharding.trace.tracer import Subject
 
 UNLIMITED = 2**20  # the code holds for every size, so `limits` are no part of its modules
@@ -21,6 +21,7 @@ def decoder_subject(
     refills: bool = False,
     has_slots: bool = False,
     keeps_windows: bool = False,
+    further: Sequence[InputSpec] = (),
 ) -> Subject:
     """`logits_of` takes the inputs and the states by name, and gives those of each row's last token."""
     rows = ["start", "count", *["total"] * refills, *[SLOTS] * has_slots]
@@ -29,17 +30,17 @@ def decoder_subject(
         InputSpec("tokens", ("batch", "length"), "int32"),
         *(InputSpec(name, ("batch",), "int32") for name in rows),
         *(InputSpec(name, ("batch", "table"), "int32") for name in tables),
+        *further,
     )
-    limits = dict.fromkeys(["batch", "length", "table", PAGES, SLOTS, WINDOW_PAGES], UNLIMITED)
+    shared = tuple(spec.name for spec in inputs[1:])
     return Subject(
-        module,
-        layers,
-        inputs,
-        limits,
-        lambda given: {"logits": logits_of(given)},
-        (*rows, *tables),
-        states,
+        module, layers, inputs, unlimited(inputs), lambda given: {"logits": logits_of(given)}, shared, states
     )
+
+
+def unlimited(inputs: Sequence[InputSpec]) -> dict[str, int]:
+    named = (size for spec in inputs for size in spec.shape if isinstance(size, str))
+    return dict.fromkeys([*named, *POOLS], UNLIMITED)
 
 
 def positions_from(start: Tensor, length: int) -> Tensor:

@@ -77,4 +77,4 @@ class FrontEnd(ABC):
     def transformers_reference(self) -> Reference:
         from sharding.frontends.transformers.reference import pretrained_reference
 
-        return pretrained_reference(self.theta)
+        return pretrained_reference(self.theta, self.config)

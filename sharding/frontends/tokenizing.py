@@ -45,6 +45,12 @@ def live_tokenizer(files: Mapping[str, Path], location: str) -> Any:
     return load_tokenizer(files, location)
 
 
+def live_processor(files: Mapping[str, Path], location: str, model_type: str) -> Any:
+    from sharding.frontends.transformers.processor import load_processor
+
+    return load_processor(files, location, model_type)
+
+
 def _assemble(files: Mapping[str, Path], location: str) -> bytes:
     from sharding.frontends.transformers.tokenizer import describe_tokenizer
 

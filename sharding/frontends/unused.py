@@ -28,7 +28,8 @@ def check_layers(outline: Outline, theta: Theta, optional: Collection[str] = ())
     layers = {
         key[: key.index(mark) + len(mark)]
         for weight in outline.weights
-        if weight.layer is not None and (mark := f".{weight.layer}.") in (key := weight.keys[0])
+        if weight.layer is not None
+        and (mark := f".{outline.number_in_part(weight.layer)}.") in (key := weight.keys[0])
     }
     suspects = [key for key in outline.unused if key not in optional and not _WITHOUT_EFFECT.search(key)]
     spare = {spare_bias_of(tensor) for tensor in theta.values()} if suspects else ()

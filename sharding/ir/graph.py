@@ -118,10 +118,11 @@ class ModelGraph:
     inputs: Mapping[str, Value]  # its state too
     weights: Mapping[str, Value]  # those that are read, by their names in the state dict
     outputs: Mapping[str, Value]
-    layers: int
+    layers: range  # those that its program goes through
     shared: tuple[str, ...]  # the inputs that the host gives to any stage that wants them
     states: tuple[State, ...]
     minimums: Mapping[str, int] = field(default_factory=dict)  # of the dynamic sizes that cannot be 1
+    encoder: ModelGraph | None = None  # the program of `encode`
 
 
 def _describe(op: Op) -> object:

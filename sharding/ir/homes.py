@@ -1,6 +1,7 @@
 """Which layer's stage runs each node of a model, wherever the stages are cut."""
 
 from sharding.ir.graph import LayerCall, ModelGraph, Node, Value
+from sharding.ir.programs import programs
 from sharding.ir.site import refusal
 
 
@@ -22,16 +23,20 @@ def homes(trace: ModelGraph) -> dict[Node, int]:
             at_hand.update(node.results)
         else:
             waiting.append(node)
-    return homes | dict.fromkeys(waiting, trace.layers - 1)
+    return homes | dict.fromkeys(waiting, trace.layers[-1])
 
 
-def layers_needing(trace: ModelGraph) -> dict[str, tuple[int, ...]]:
+def layers_needing(model: ModelGraph) -> dict[str, tuple[int, ...]]:
     """For each weight, the layers whose stages read it."""
-    readers: dict[Value, set[int]] = {output: {trace.layers - 1} for output in trace.outputs.values()}
-    for node, layer in homes(trace).items():
-        for operand in node.operands:
-            readers.setdefault(operand, set()).add(layer)
-    return {name: tuple(sorted(readers[value])) for name, value in trace.weights.items()}
+    needed: dict[str, set[int]] = {}
+    for trace in programs(model):
+        readers: dict[Value, set[int]] = {output: {trace.layers[-1]} for output in trace.outputs.values()}
+        for node, layer in homes(trace).items():
+            for operand in node.operands:
+                readers.setdefault(operand, set()).add(layer)
+        for name, value in trace.weights.items():
+            needed.setdefault(name, set()).update(readers[value])
+    return {name: tuple(sorted(layers)) for name, layers in needed.items()}
 
 
 def layer_result_name(layer: int, position: int) -> str:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from sharding.config.types import Rule
+from sharding.ir.encoder import Encoder
 from sharding.ir.paging import PAGES, SLOTS, WINDOW_PAGES
 from sharding.theta import Lazy
 
@@ -43,14 +44,15 @@ class State:
     dtype: str | None = None  # by default, that of the activations
     split: StateSplit | None = None
     window: int = 0  # its layers see only so many of the last tokens
-    keeps_window: bool = False  # and it holds no more
+    pool: str = PAGES  # of a paged one
+
+    @property
+    def keeps_window(self) -> bool:
+        return self.pool == WINDOW_PAGES
 
     @property
     def dimensions(self) -> tuple[int | str, ...]:
-        return (
-            SLOTS if self.kind == "per_row" else WINDOW_PAGES if self.keeps_window else PAGES,
-            *self.shape,
-        )
+        return (SLOTS if self.kind == "per_row" else self.pool, *self.shape)
 
 
 @dataclass(frozen=True)
@@ -65,6 +67,7 @@ class Outline:
     sizes: Mapping[str, int] = field(default_factory=dict)  # heads, kv_heads, head_dim, hidden, vocab, ...
     rules: tuple[Rule, ...] = ()  # the default placements
     expert_rules: tuple[Rule, ...] = ()  # laid over `rules` in a stage with `experts: true`
+    encoder: Encoder | None = None
     head: str | None = None  # the weight that gives a decoder's logits
     chosen_experts: int = 1  # by each token
     # What `forward` holds at its peak: each value's bytes, to be multiplied by these limits.
@@ -78,6 +81,23 @@ class Outline:
     side_files: tuple[str, ...] = ()  # the JSON files beside config.json that shape it
     notes: tuple[str, ...] = ()  # what a user should know of it, such as a part that is left out
     identity: str | None = None  # equal only for equal graphs; None if they may depend on anything
+
+    @property
+    def parts(self) -> dict[str, range]:
+        """The layers of each, by its name. The last is the one that gives the results."""
+        if self.encoder is None:
+            return {"model": range(self.layers)}
+        return {
+            self.encoder.name: range(self.encoder.layers),
+            "decoder": range(self.encoder.layers, self.layers),
+        }
+
+    def number_in_part(self, layer: int) -> int:
+        """As a checkpoint's keys have it."""
+        return next(part.index(layer) for part in self.parts.values() if layer in part)
+
+    def is_encoders(self, weight: Weight) -> bool:
+        return self.encoder is not None and weight.needed_at[-1] < self.encoder.layers
 
     @property
     def kept_window(self) -> int:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 PAGE_SIZE = 16  # tokens
 # The names of a state's first dimension, whose size the host chooses.
-PAGES, SLOTS, WINDOW_PAGES = "pages", "slots", "window_pages"
+PAGES, SLOTS, WINDOW_PAGES, SOURCE_PAGES = POOLS = "pages", "slots", "window_pages", "source_pages"
 CHUNK_TOKENS = 256  # in one call of `prefill`, over all its rows; this bounds the activations' memory
 SHORTEST_CHUNK = 64  # below this, a call spends its time on reading the weights
 PROMPT_TOKENS = 512  # of the prompts that estimates and `bench` take
@@ -18,6 +18,7 @@ class Room(NamedTuple):
     pages: int = 0
     slots: int = 0
     window_pages: int = 0
+    source_pages: int = 0
 
 
 def pages_for(tokens: int) -> int:

@@ -175,9 +175,8 @@ def _attention(node: Node, rank: RankGraph) -> bool:
             heads, leader = own, queries
     placement = split_of(HEADS, heads, len(kv_head_of))
     by_head = replace(placement, dim=0) if isinstance(placement, Split) else placement
-    arguments = rank.take_all(
-        node, {"queries": placement, "cache": cached, "sinks": by_head, "key_bias": by_head}
-    )
+    biases = dict.fromkeys(["sinks", "key_bias", "distance_bias"], by_head)
+    arguments = rank.take_all(node, {"queries": placement, "cache": cached, **biases})
     if rank.width > 1:
         local = np.searchsorted(kv_heads[rank.index], kv_head_of[heads[rank.index]])
         arguments["kv_head_of"] = rank.table(local.tolist())

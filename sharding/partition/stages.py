@@ -15,19 +15,25 @@ class StageGraph:
     results: Mapping[str, Value]
 
 
-def cut(trace: ModelGraph, stages: Sequence[range]) -> list[StageGraph]:
-    """Work back from the outputs. What a stage needs from further back is handed on by those between."""
+def cut(trace: ModelGraph, stages: Sequence[range]) -> list[StageGraph | None]:
+    """Work back from the outputs. What a stage needs from further back is handed on by those between.
+
+    A stage that has none of the program's layers has no graph.
+    """
     home, names = homes(trace), _names(trace)
     shared = {trace.inputs[name] for name in trace.shared}
-    graphs: list[StageGraph] = []
+    graphs: list[StageGraph | None] = []
     results = dict(trace.outputs)
     for layers in reversed(stages):
+        if layers[-1] < trace.layers[0] or layers[0] > trace.layers[-1]:
+            graphs.append(None)
+            continue
         candidates = [node for node in trace.program.nodes if home.get(node, layers[0]) in layers]
         nodes = needed_for(results.values(), candidates)
         made = {result for node in nodes for result in node.results}
         wanted = {*results.values(), *(operand for node in nodes for operand in node.operands)} - made
         weights = {name: value for name, value in trace.weights.items() if value in wanted}
-        if layers[0] == 0:
+        if trace.layers[0] in layers:
             wanted |= set(trace.inputs.values()) - shared
         taken = [value for value in names if value in wanted]
         taken += _size_carriers(Graph(tuple(taken), nodes, ()), trace)

@@ -34,6 +34,7 @@ class _Work:
     caches: Counter[int]  # the bytes of a token, by the window of their layers
     attention_flops: Counter[int]  # for a query and a key, likewise
     row_bytes: int  # of recurrent state
+    flops_per_source: float  # for each position of an encoder-decoder's source
 
 
 def _work(plan: Plan, stage: Stage, rank: int) -> _Work:
@@ -42,14 +43,17 @@ def _work(plan: Plan, stage: Stage, rank: int) -> _Work:
         weight, flops = placed.weight, 2 * math.prod(local_shape(placed, rank))
         if weight.layer is None and name != outline.head:
             continue  # of an embedding, a token reads one row
+        if outline.is_encoders(weight):
+            totals["source"] += flops
+            continue
         size = weight.tensor.nbytes * flops // (2 * math.prod(weight.tensor.shape) or 1)
         experts = weight.tensor.shape[0] if weight.stacked else experts
         totals["experts" if weight.stacked else "dense"] += size
         totals["row" if name == outline.head else "token"] += (
             flops * outline.chosen_experts // experts if weight.stacked else flops
         )
-    caches, attention = Counter[int](), Counter[int]()
-    for state in (it for it in outline.states if it.name in stage.states):
+    caches, attention, (*_, decoder) = Counter[int](), Counter[int](), outline.parts.values()
+    for state in (it for it in outline.states if it.name in stage.states and it.layers[-1] in decoder):
         elements, placement = math.prod(state.shape), stage.states[state.name]
         if isinstance(placement, Split):
             elements = elements // state.shape[placement.dim - 1] * placement.size(rank)
@@ -73,6 +77,7 @@ def _work(plan: Plan, stage: Stage, rank: int) -> _Work:
         caches,
         attention,
         totals["slots"],
+        totals["source"],
     )
 
 
@@ -96,6 +101,9 @@ class _StageClock:
             return _LINK_SECONDS, hardware.link or self._bandwidth
 
         self._inner, self._onward = between(stage), between(*plan.stages[stage.index :][:2])
+
+    def encode(self, positions: int) -> Array:
+        return np.array([0, positions * self._work.flops_per_source / self._compute, 0])
 
     def call(self, rows: int, length: int, start: int) -> Array:
         work, tokens, seconds = self._work, rows * length, np.zeros(len(_BOUNDS))
@@ -140,6 +148,8 @@ def estimate_speed(plan: Plan) -> Estimate | None:
     chunk = min(prompt, chunk_tokens(prompt, len(clocks)))
     first, slowest = through(1, chunk, (prompt - chunk) // 2)
     first += slowest * (prompt / chunk - 1)
+    if (encoder := plan.outline.encoder) and encoder.leaves_state:
+        first = through(1, 1, 0)[0] + sum(clock.encode(encoder.positions or prompt) for clock in clocks)
     one, _ = through(1, 1, prompt)
     # And a batch into a group of rows for each stage.
     group = math.ceil(rows / len(clocks))

@@ -26,7 +26,9 @@ def room_for(outline: Outline, limits: Mapping[str, int]) -> Room:
     """As the engine makes it."""
     pages, ring = pool_pages(limits), ring_pages(outline.kept_window)
     has_rings = ring < pages_for(limits["context"]) or any(it.kind == "per_row" for it in outline.states)
-    return Room(pages, limits["batch"], min(pages, limits["batch"] * ring) if has_rings else pages)
+    batch, encoder = limits["batch"], outline.encoder
+    sources = encoder.pages(batch, limits["context"]) if encoder else 0
+    return Room(pages, batch, min(pages, batch * ring) if has_rings else pages, sources)
 
 
 class _Tally:

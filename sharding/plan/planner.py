@@ -195,7 +195,11 @@ class Planner:
             if any(layer in spec.layers for layer in weight.needed_at)
         }
         kinds = {
-            (it.weight.tensor.shape, it.sharded.placement, it.weight.layer is None and name): it
+            (
+                it.weight.tensor.shape,
+                it.sharded.placement,
+                name if it.weight.layer is None else self._outline.is_encoders(it.weight),
+            ): it
             for name, it in weights.items()
         }
         activations = [

@@ -23,14 +23,15 @@ def estimate_traffic(plan: Plan) -> list[Traffic] | None:
         return None
     hidden, vocab, head = plan.outline.sizes["hidden"], plan.outline.sizes.get("vocab", 0), plan.outline.head
     # A weight that leads in the family's rules ends a block, whose ranks' results are then summed.
-    defaults = match_defaults(plan.outline.weights, plan.outline.rules)
+    weights = [it for it in plan.outline.weights if not plan.outline.is_encoders(it)]
+    defaults, (*_, decoder) = match_defaults(weights, plan.outline.rules), plan.outline.parts.values()
     leaders = {name for name, rule in defaults.items() if not rule.follow and name != head}
     estimates = []
     for stage in plan.stages:
         split = {name for name, it in stage.weights.items() if isinstance(it.sharded.placement, Split)}
         sums, gathers = len(split & leaders), head in split
         inner = (sums * hidden * len(stage.devices) + gathers * vocab) * DTYPE_BYTES["float32"]
-        onward = 0 if stage is plan.stages[-1] else hidden * DTYPE_BYTES[plan.config.dtype]
+        onward = hidden * DTYPE_BYTES[plan.config.dtype] * (stage.layers[-1] in decoder[:-1])
         estimates.append(Traffic(sums + gathers, inner, onward))
     return estimates
 

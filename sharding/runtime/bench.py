@@ -11,6 +11,7 @@ from sharding.ir.paging import estimated_load
 from sharding.runtime.engine.capacity import Capacity
 from sharding.runtime.engine.rows import Request
 from sharding.runtime.engine.scheduler import Engine
+from sharding.runtime.engine.sources import random_source
 from sharding.runtime.hosting import Host, Setup, host_job
 
 NEW_TOKENS, REPEATS = 16, 3
@@ -32,11 +33,14 @@ def measure(setup: Setup) -> tuple[Measured, Estimate | None] | None:
     prompt, rows = estimated_load(whole.context, whole.batch, whole.pages * whole.page_size)
     new = max(2, min(NEW_TOKENS, whole.longest - prompt))
     capacity, random = whole.just_for([prompt + new] * rows), np.random.default_rng(0)
+    translates = whole.encoder is not None and whole.encoder.leaves_state
 
     def generate(engine: Engine, count: int) -> tuple[float, float]:
         """The seconds until every row has a token, and the tokens a second from then on."""
         for tokens in random.integers(whole.vocabulary, size=(count, prompt)).tolist():
-            engine.add(Request(tokens, new, lambda logits: int(logits.argmax())))
+            source = random_source(manifest.model, prompt, random) if translates else None
+            opening = tokens[:1] if translates else tokens
+            engine.add(Request(opening, new, lambda logits: int(logits.argmax()), source=source))
         began, times = time.perf_counter(), dict[Request, list[float]]()
         while engine.is_busy:
             for event in engine.step():

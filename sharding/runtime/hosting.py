@@ -13,10 +13,10 @@ from sharding.ir.paging import Room
 from sharding.runtime.device.assignment import parse_device_map
 from sharding.runtime.distributed.stopping import Stopping
 from sharding.runtime.distributed.world import current_world
+from sharding.runtime.engine.beams import SearchingEngine
 from sharding.runtime.engine.capacity import Capacity
 from sharding.runtime.engine.pipeline import Launch, Pipeline, load_pipeline
 from sharding.runtime.engine.prompting import Prompter
-from sharding.runtime.engine.scheduler import Engine
 from sharding.runtime.engine.service import Service
 from sharding.theta import Theta
 
@@ -67,7 +67,7 @@ class Host:
     @contextmanager
     def service(self, capacity: Capacity, prompts_first: bool = False) -> Iterator[Service]:
         with self.launch(capacity.room) as pipeline:
-            engine = Engine(pipeline, self.manifest.model, capacity, prompts_first)
+            engine = SearchingEngine(pipeline, self.manifest.model, capacity, prompts_first)
             with closing(Service(engine)) as service:
                 yield service
 

@@ -38,6 +38,7 @@ class Settings(TypedDict, total=False):
     top_k: int
     seed: int
     repetition_penalty: float
+    beams: int
 
 
 @dataclass(frozen=True)
@@ -157,5 +158,6 @@ def _options(prompter: Prompter, settings: Settings, as_text: bool) -> Options:
     if most is not None and operator.index(most) < 1:
         raise InputError(f"`max_new_tokens` must be at least 1, not {most}")
     stop = [stop] if isinstance(stop, str) else list(stop or ())
+    beams = operator.index(rest.pop("beams", 1))
     sampling = prompter.defaults.greedy().but(**rest)
-    return Options(sampling, most, stop=stop, ignore_eos=bool(ignore_eos), as_text=as_text)
+    return Options(sampling, most, stop=stop, ignore_eos=bool(ignore_eos), as_text=as_text, beams=beams)

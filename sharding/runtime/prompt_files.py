@@ -1,8 +1,8 @@
-"""The files of `--prompts` and `--messages`."""
+"""The files that `run` takes its prompts from."""
 
 import sys
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import msgspec
 
@@ -12,6 +12,7 @@ from sharding.runtime.engine.chat import Chat, chat_of
 from sharding.runtime.engine.prompting import Prompt
 
 STDIN = "-"
+MAX_IMAGE_BYTES = 2**28
 _LINE_FORMS = 'a line is "text", {"prompt": "text"}, {"tokens": [1, 2]} or {"messages": [...]}'
 _CHAT_FORM = 'write [{"role": "user", "content": "Hello"}]'
 
@@ -48,6 +49,20 @@ def read_messages(name: str) -> Chat:
         return chat_of(found) if isinstance(found, list) else chat_of(found.messages, found.tools)
     except (msgspec.DecodeError, RecursionError, InputError) as error:
         raise InputError(f"--messages {name} is not a conversation: {error}", hint=_CHAT_FORM) from None
+
+
+def opened(path: Path) -> BinaryIO:
+    try:
+        return path.open("rb")
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from None
+
+
+def read_image(path: Path) -> bytes:
+    with opened(path) as file:
+        if len(data := file.read(MAX_IMAGE_BYTES + 1)) > MAX_IMAGE_BYTES:
+            raise InputError(f"{path} is past the limit of {MAX_IMAGE_BYTES:,} bytes", hint="scale it down")
+    return data
 
 
 def _prompt(line: str | list[Any] | _Line) -> Prompt:

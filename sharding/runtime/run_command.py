@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import cast
 
 import numpy as np
 
@@ -16,10 +17,13 @@ from sharding.runtime.engine.capacity import TooLong, check_decoder
 from sharding.runtime.engine.chat import Chat, Message
 from sharding.runtime.engine.forward import check_inputs, checked_outputs, takes_text, text_inputs
 from sharding.runtime.engine.generation import Generation, Options
+from sharding.runtime.engine.images import WithImages
 from sharding.runtime.engine.prompting import Prompt, Prompter
 from sharding.runtime.engine.service import Service
 from sharding.runtime.engine.text import Codec
+from sharding.runtime.engine.transcription import Transcriber
 from sharding.runtime.hosting import Host, Setup, host_job
+from sharding.runtime.prompt_files import opened, read_image
 from sharding.runtime.tensor_files import check_outputs, read_inputs, write_outputs
 
 NO_TOKEN = -1
@@ -38,19 +42,23 @@ class Asked:
     ignore_eos: bool = False
     stop: Sequence[str] = ()
     sampling: Mapping[str, float | None] = field(default_factory=dict)
+    beams: int | None = None
+    images: Sequence[Path] = ()
 
     def options(self, prompter: Prompter) -> Options:
         if self.max_new_tokens is not None and self.max_new_tokens < 1:
             raise InputError(f"--max-new-tokens must be at least 1, not {self.max_new_tokens}")
         sampling = prompter.defaults.greedy().but(**self.sampling)
-        return Options(sampling, self.max_new_tokens, stop=self.stop, ignore_eos=self.ignore_eos)
+        beams = 1 if self.beams is None else self.beams
+        return Options(sampling, self.max_new_tokens, stop=self.stop, ignore_eos=self.ignore_eos, beams=beams)
 
     def framed(self, prompt: Prompt) -> Prompt:
         """As a conversation, if one is asked for."""
+        images = list(map(read_image, self.images))
         if not self.chat and self.system is None:
-            return prompt
+            return WithImages(prompt, images) if images and isinstance(prompt, str) else prompt
         if isinstance(prompt, str):
-            return Chat.asking(prompt, self.system)
+            return Chat.asking(prompt, self.system, images)
         if not isinstance(prompt, Chat):
             raise InputError("--chat and --system do not go with token ids")
         if self.system is None:
@@ -78,22 +86,57 @@ def complete(
         if outputs:
             check_outputs(outputs)
         prompter, prompts = host.prompter(), [asked.framed(prompt) for prompt in read()]
-        as_text = bool(asked.stop) or any(isinstance(prompt, str | Chat) for prompt in prompts)
+        as_text = bool(asked.stop) or any(isinstance(prompt, str | Chat | WithImages) for prompt in prompts)
         options = replace(asked.options(prompter), as_text=as_text, keep_logits=outputs is not None)
         rows = prompter.prepare_all(prompts, options)
-        capacity = prompter.capacity.just_for(
-            len(it.request.prompt) + it.request.max_new_tokens for it in rows
-        )
+        if (usual := prompter.defaults.setting("num_beams", int) or 1) > 1 and asked.beams is None:
+            host.warn(f"the checkpoint asks for beam search, which `--beams {usual}` gives")
+        lengths = [len(it.request.prompt) + it.request.max_new_tokens for it in rows]
+        capacity = prompter.capacity.just_for(lengths * options.beams)
         with host.service(capacity, prompts_first=True) as service:
             began = time.perf_counter()
             _generate(service, rows, show if as_text else None)
         if outputs:
             write_outputs(outputs, _padded(rows))
-        prefilled = max(row.times[0] for row in rows[: capacity.batch])
-        later = [moment for row in rows for moment in row.times if moment > prefilled]
-        speed = len(later) / (max(later) - prefilled) if later else 0.0
         texts = [row.text for row in rows] if as_text else None
-        return Completion([row.tokens for row in rows], texts, prefilled - began, speed)
+        speeds = _speeds(rows, began, capacity.batch, options)
+        return Completion([row.tokens for row in rows], texts, *speeds)
+
+    return host_job(setup, job)
+
+
+def _speeds(rows: Sequence[Generation], began: float, batch: int, options: Options) -> tuple[float, float]:
+    """Beams give their tokens all at the end, so their time is one."""
+    prefilled = began if options.beams > 1 else max(row.times[0] for row in rows[:batch])
+    later = [moment for row in rows for moment in row.times if moment > prefilled]
+    return prefilled - began, len(later) / (max(later) - prefilled) if later else 0.0
+
+
+def transcribe(
+    setup: Setup, files: Sequence[Path], asked: Asked, language: str | None, show: Show | None
+) -> Completion | None:
+    check_decoder(setup.bundle.manifest)
+
+    def job(host: Host) -> Completion:
+        prompter = host.prompter()
+        transcriber, options, sounds = Transcriber(prompter), asked.options(prompter), []
+        for path in files:
+            with opened(path) as file:
+                sounds.append(transcriber.listen(file, str(path)))
+        tokens, generations = [list[int]() for _ in sounds], []
+        with host.service(prompter.capacity.just_for([prompter.capacity.longest] * options.beams)) as service:
+            began = time.perf_counter()
+            for sound, heard in zip(sounds, tokens, strict=True):
+                for window in transcriber.windows(service, sound, options, language):
+                    heard += (new := [token for segment in window.segments for token in segment.tokens])
+                    generations.append(window.generation)
+                    if show:
+                        show(transcriber.text_of(new))
+                if show and heard is not tokens[-1]:
+                    show(BETWEEN_TEXTS)
+        return Completion(
+            tokens, list(map(transcriber.text_of, tokens)), *_speeds(generations, began, 1, options)
+        )
 
     return host_job(setup, job)
 
@@ -191,7 +234,7 @@ def _text_calls(manifest: Manifest, codec: Codec, prompts: Sequence[Prompt]) -> 
     """All are padded alike, so that their results can be joined."""
     assert takes_text(manifest)
     rows = [
-        codec.encode(it, f"prompt {number}") if isinstance(it, str | Chat) else it
+        codec.encode(it, f"prompt {number}") if isinstance(it, str | Chat) else cast(list[int], it)
         for number, it in enumerate(prompts, start=1)
     ]
     if [] in rows:

@@ -8,6 +8,7 @@ from typing import Literal
 from torch import Tensor
 
 from sharding.ir.outline import State
+from sharding.ir.paging import PAGES
 
 
 @dataclass(frozen=True)
@@ -18,10 +19,10 @@ class Need:
     dtype: str | None = None
     is_shared: bool = False  # with every other layer that needs this label
     window: int = 0
-    keeps_window: bool = False
+    pool: str = PAGES
 
     def as_state(self, name: str) -> State:
-        return State(name, (), self.kind, self.shape, self.dtype, None, self.window, self.keeps_window)
+        return State(name, (), self.kind, self.shape, self.dtype, None, self.window, self.pool)
 
 
 provider: ContextVar[Callable[[Need], Tensor | None]] = ContextVar("provider")

@@ -35,6 +35,8 @@ class Subject:
     states: tuple[State, ...] = ()  # further inputs, by their names, which stay on a device
     minimums: Mapping[str, int] = field(default_factory=dict)  # of the sizes that cannot be 1
     drops_unread: bool = False  # a layer's call takes only what the layer reads, not all that it is passed
+    span: range | None = None  # of the layers, those that `call` goes through; by default all
+    encoder: "Subject | None" = None  # how to call the same module for `encode`
 
 
 def trace(subject: Subject, dtype: str) -> ModelGraph:
@@ -55,7 +57,8 @@ def trace(subject: Subject, dtype: str) -> ModelGraph:
         if other is None or other.program.digest != result.program.digest:
             cause = f"it tests {branch.condition}, and does something else at {describe(branch.otherwise_at)}"
             raise refusal(cause, branch.site, DYNAMIC_HINT)
-    return replace(result, minimums=minimums)
+    encoder = trace(subject.encoder, dtype) if subject.encoder else None
+    return replace(result, minimums=minimums, encoder=encoder)
 
 
 def _trace_long(subject: Subject, dtype: torch.dtype, failure: InputError) -> tuple[ModelGraph, Sizes]:
@@ -110,7 +113,8 @@ def _trace(subject: Subject, dtype: torch.dtype, branch_at: Point | None = None)
         (*subject.shared, *states, *declared.states),
         (*subject.states, *declared.states.values()),
     )
-    return ModelGraph(program, inputs, used, outputs, len(subject.layers), shared, every_state), sizes
+    span = subject.span or range(len(subject.layers))
+    return ModelGraph(program, inputs, used, outputs, span, shared, every_state), sizes
 
 
 def _floats_as(tensor: Tensor, dtype: torch.dtype) -> Tensor:

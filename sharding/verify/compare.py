@@ -19,9 +19,9 @@ from sharding.runtime.engine.forward import check_inputs
 from sharding.runtime.tensor_files import read_inputs
 from sharding.theta.layout import Array
 from sharding.verify.graph_facts import exact_outputs, widest_window
-from sharding.verify.references import Expected, expected_of_decoder, first_taken
+from sharding.verify.references import Expected, expected_of_decoder, expected_of_encoder, first_taken
 from sharding.verify.rehearsal import Trial
-from sharding.verify.trials import forward_choices, given_passages, seeded_passages
+from sharding.verify.trials import forward_choices, given_passages, picture_passage, seeded_passages
 
 TOLERANCES = {"float32": 1e-3, "float16": 2e-2, "bfloat16": 1e-1, "float8_e4m3fn": 0.25}
 
@@ -80,6 +80,12 @@ def verify_bundle(
     if manifest.model.kind == "decoder":
         window = widest_window(front_end.graph.program)
         passages = seeded_passages(manifest, window) if given is None else given_passages(manifest, given)
+        if manifest.model.encoder and manifest.model.encoder.takes == "image":
+            passages.append(
+                picture_passage(
+                    manifest, lambda it: expected_of_encoder(bundle, unsharded, it.inputs)["features"]
+                )
+            )
         trials = [trial for passage in passages for trial in passage.trials]
         expected = [it for passage in passages for it in expected_of_decoder(bundle, unsharded, passage)]
         room = Room(*map(max, zip(*(passage.room for passage in passages), strict=True)))
@@ -105,7 +111,9 @@ def verify_bundle(
             ]
         errors: dict[tuple[str, str], float] = {}
         for trial, got, wanted in zip(trials, handed, expected, strict=True):
-            for name, error in _errors(trial, got, wanted, widths, exact):
+            for name, error in (
+                () if stage.signature(trial.function) is None else _errors(trial, got, wanted, widths, exact)
+            ):
                 errors[trial.function, name] = max(error, errors.get((trial.function, name), 0))
         checks += [
             Check(index, stage.layers, *what, error, error <= tolerance) for what, error in errors.items()
@@ -120,7 +128,7 @@ def _errors(
     """One token's huge activations would hide every other's errors, so rows of `widths` count singly."""
     for name in (name for name in got if name in wanted):
         mine, theirs = got[name], wanted[name]
-        if trial.function != "forward" and mine.ndim == 3:
+        if trial.rows and mine.ndim == 3:
             real = np.arange(mine.shape[1]) < trial.inputs["count"][:, None]
             mine, theirs = mine[real], theirs[real]
         error = relative_error(mine, theirs, -1 if mine.ndim and mine.shape[-1] in widths else None)

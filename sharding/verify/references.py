@@ -31,7 +31,8 @@ _LARGEST = {
 
 def expected_of_decoder(bundle: Bundle, reference: Reference, passage: Passage) -> list[Expected]:
     """Rows are run from their first token, so the reference keeps no state between calls."""
-    trials, length = passage.trials, passage.tokens.shape[1]
+    encodings = [expected_of_encoder(bundle, reference, it.inputs) for it in passage.trials if not it.rows]
+    trials, length = passage.trials[len(encodings) :], passage.tokens.shape[1]
     ends = [
         list(zip(it.rows, (it.inputs["start"] + it.inputs["count"]).tolist(), strict=True)) for it in trials
     ]
@@ -41,12 +42,14 @@ def expected_of_decoder(bundle: Bundle, reference: Reference, passage: Passage) 
     logits, hidden = {}, {}
     # Long rows go one at a time, to spare memory.
     for group in [runs] if length <= _SHORT else [[run] for run in runs]:
-        found, seen = _run_rows(bundle, reference, passage.tokens, group)
+        found, seen = _run_rows(bundle, reference, passage, group)
         for place, (row, end) in enumerate(group):
             logits[row, end] = found[place]
             # A later run of a row goes further, and so replaces an earlier one.
             hidden[row] = {
-                name: it[place] for name, it in seen.items() if it.shape[:2] == (len(group), length)
+                name: it[place]
+                for name, it in seen.items()
+                if it.shape[:2] == (len(group), length) and it.ndim < 4
             }
     expected = []
     for trial, own, is_used in zip(trials, ends, answers, strict=True):
@@ -58,15 +61,24 @@ def expected_of_decoder(bundle: Bundle, reference: Reference, passage: Passage) 
             for name in hidden[0]
         }
         expected.append(handed | ({"logits": np.stack([logits[run] for run in own])} if is_used else {}))
-    return expected
+    return encodings + expected
+
+
+def expected_of_encoder(bundle: Bundle, reference: Reference, inputs: Mapping[str, Array]) -> Expected:
+    assert reference.subject.encoder
+    with _watching(bundle, reference) as seen:
+        results = reference.subject.encoder.call({name: as_torch(it) for name, it in inputs.items()})
+    # A layer's further results, such as a position bias, have another form in the bundle.
+    hidden = {name: it for name, it in seen.items() if name.endswith(".0")}
+    return hidden | {name: it.numpy() for name, it in results.items()}
 
 
 def _run_rows(
-    bundle: Bundle, reference: Reference, tokens: Array, runs: Sequence[tuple[int, int]]
+    bundle: Bundle, reference: Reference, passage: Passage, runs: Sequence[tuple[int, int]]
 ) -> tuple[Array, Expected]:
     """Each run is a row and how far to take it. The result is their logits, and what the layers handed on."""
     chosen, ends = torch.tensor(runs, dtype=torch.int32).T.contiguous()
-    rows = torch.from_numpy(tokens)[chosen]
+    rows = torch.from_numpy(passage.tokens)[chosen]
     table = torch.arange(len(rows) * pages_for(rows.shape[1]), dtype=torch.int32).view(len(rows), -1)
     given = {
         "tokens": rows,
@@ -77,6 +89,11 @@ def _run_rows(
         "window_table": table,
         "slots": torch.arange(len(rows), dtype=torch.int32),
     }
+    if source := passage.picture.source if passage.picture else passage.source:
+        given |= {name: as_torch(it) for name, it in source.inputs.items()}
+    if passage.picture:
+        given["image_ends"] = torch.zeros_like(rows)
+        given["image_ends"][:, passage.picture.at] = passage.picture.end
     for state in reference.subject.states:
         given[state.name] = torch.zeros(()).expand(
             table.numel() if state.kind == "paged" else len(rows), *state.shape
@@ -122,7 +139,8 @@ def _check_same_outputs(bundle: Bundle, outputs: Mapping[str, Tensor]) -> None:
 @contextmanager
 def _watching(bundle: Bundle, reference: Reference) -> Iterator[Expected]:
     """While a model runs, note those of its layers' results that some stage hands on."""
-    wanted = {spec.name for stage in bundle.manifest.stages for spec in stage.results}
+    ends = (it for stage in bundle.manifest.stages for it in (stage, stage.encode) if it)
+    wanted = {spec.name for it in ends for spec in it.results}
     seen: Expected = {}
     layers = reference.subject.layers
     turns = {layer: [at for at, other in enumerate(layers) if other is layer] for layer in layers}

@@ -7,11 +7,13 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from sharding.bundle.manifest import Manifest
+from sharding.ir.encoder import ENCODE
 from sharding.ir.paging import Room
 from sharding.runtime.device.loaded import Values
 from sharding.runtime.engine.capacity import Capacity
 from sharding.runtime.engine.rows import Request
 from sharding.runtime.engine.scheduler import Engine
+from sharding.runtime.engine.sources import Picture, Source
 from sharding.theta.layout import Array
 
 
@@ -29,6 +31,8 @@ class Passage:
     tokens: Array
     trials: list[Trial]
     room: Room
+    source: Source | None = None
+    picture: Picture | None = None
 
 
 class _Notes:
@@ -40,17 +44,23 @@ class _Notes:
 
     def submit(self, function: str, inputs: Values) -> Future[Values]:
         # Mirrored, so that no page or slot is where its number suggests.
-        pages, slots = self._room.pages - 1 - inputs["page_table"], self._room.slots - 1 - inputs["slots"]
-        rows = tuple(inputs["slots"].tolist())  # a new engine hands them out in order
-        windows = self._room.window_pages - 1 - inputs["window_table"]
-        mirrored = {"page_table": pages, "window_table": windows, "slots": slots}
+        pools = zip(("page_table", "slots", "window_table", "source_table"), self._room, strict=True)
+        mirrored = {name: size - 1 - inputs[name] for name, size in pools if name in inputs}
+        rows = tuple(inputs["slots"].tolist()) if function != ENCODE else ()  # a new engine's are in order
         self.trials.append(Trial(function, {**inputs, **mirrored}, rows))
         future: Future[Values] = Future()
         future.set_result({"logits": np.zeros((len(rows), 1))})
         return future
 
 
-def rehearsed(manifest: Manifest, tokens: Array, lengths: Sequence[int], steps: int) -> Passage:
+def rehearsed(
+    manifest: Manifest,
+    tokens: Array,
+    lengths: Sequence[int],
+    steps: int,
+    source: Source | None = None,
+    picture: Picture | None = None,
+) -> Passage:
     """Each row's prompt has its length, and the engine is told to choose the tokens that follow it."""
     whole = Capacity.of(manifest)
     context = whole.context + 1  # the last token that it chooses goes into no call
@@ -61,10 +71,15 @@ def rehearsed(manifest: Manifest, tokens: Array, lengths: Sequence[int], steps: 
 
     def request(row: list[int], length: int) -> Request:
         following = iter(row[length:])
-        return Request(row[:length], steps + 1, lambda _: next(following, 0))
+        pictures = [picture] if picture else []
+        return Request(
+            row[:length], steps + 1, lambda _: next(following, 0), source=source, pictures=pictures
+        )
 
+    if picture:  # its features are the reference's, so that a fault shows in the stage that has it
+        notes.submit(ENCODE, picture.source.call(0))
     for row, length in zip(tokens.tolist(), lengths, strict=True):
         engine.add(request(row, length))
     while engine.is_busy:
         engine.step()
-    return Passage(tokens, notes.trials, capacity.room)
+    return Passage(tokens, notes.trials, capacity.room, source, picture)

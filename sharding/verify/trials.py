@@ -1,12 +1,13 @@
 """The inputs that a bundle and its reference are both given."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 import numpy as np
 
 from sharding.bundle.manifest import InputSpec, Manifest
 from sharding.errors import InputError
 from sharding.ir.paging import PAGE_SIZE
+from sharding.runtime.engine.sources import Picture, Source, random_source, text_source
 from sharding.theta.layout import Array
 from sharding.verify.rehearsal import Passage, Trial, rehearsed
 
@@ -27,6 +28,20 @@ def seeded_passages(manifest: Manifest, window: int) -> list[Passage]:
         _passage(manifest, random.integers(below, size=shape, dtype=np.int32), steps)
         for shape, steps in shapes
     ]
+
+
+def picture_passage(manifest: Manifest, features_of: Callable[[Source], Array]) -> Passage:
+    """One row, with an image after its first token."""
+    random = np.random.default_rng(0)
+    features = features_of(source := random_source(manifest.model, 0, random))
+    if (total := len(features) + 2 + DECODE_STEPS) > _longest(manifest):
+        hint = f"export with a `limits.context` of {total} or more"
+        raise InputError(f"an image takes {len(features)} tokens, which leaves no room for a text", hint=hint)
+    assert manifest.model.encoder
+    tokens = random.integers(_vocabulary(manifest), size=(1, total), dtype=np.int32)
+    tokens[tokens == manifest.model.encoder.image_token] = 0
+    picture = Picture(source, 1 + np.arange(len(features)), features)
+    return rehearsed(manifest, tokens, [total - DECODE_STEPS], DECODE_STEPS, picture=picture)
 
 
 def given_passages(manifest: Manifest, given: Mapping[str, Array]) -> list[Passage]:
@@ -61,7 +76,13 @@ def _vocabulary(manifest: Manifest) -> int:
 def _passage(manifest: Manifest, tokens: Array, steps: int) -> Passage:
     """A prefill, then single steps. The second row crosses a page boundary as it decodes."""
     (rows, total), steps = tokens.shape, min(steps, tokens.shape[1] - 1)
-    return rehearsed(manifest, tokens, [total - steps, min(PAGE_SIZE - 1, total - steps)][:rows], steps)
+    model, source = manifest.model, None
+    if model.encoder and model.encoder.leaves_state:  # its text is the first row's
+        source = text_source((tokens[0] % (model.encoder_inputs[0].below or 1)).tolist())
+        if model.encoder.takes != "text":
+            source = random_source(model, total, np.random.default_rng(0))
+    lengths = [total - steps, min(PAGE_SIZE - 1, total - steps)][:rows]
+    return rehearsed(manifest, tokens, lengths, steps, source)
 
 
 def forward_choices(manifest: Manifest) -> Iterator[list[Trial]]:

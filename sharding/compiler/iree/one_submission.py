@@ -144,7 +144,7 @@ def _buffers_among(results: str, types: str) -> list[str]:
 
 def _returned(statement: str) -> list[tuple[str, str]]:
     names, _, types = statement.strip().removeprefix("util.return").partition(" : ")
-    return list(zip(names.strip().split(", "), types.split(", "), strict=True))
+    return list(zip(names.strip().split(", "), types.split(", "), strict=True)) if types else []
 
 
 def _call(function: str, buffer: str = "") -> str:

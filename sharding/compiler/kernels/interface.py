@@ -1,14 +1,16 @@
 """The operations that each kind of target implements in its own way."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import reduce
+from operator import add
 from typing import Protocol
 
 from sharding.compiler.kernels.executable import Kernel
 from sharding.compiler.kernels.formula import Formula
 from sharding.compiler.kernels.weight_parts import WeightParts
-from sharding.compiler.mlir import Register, Size, Tensor
+from sharding.compiler.mlir import Register, Size, Tensor, static
 
 # The score of a hidden key. It is finite, so that a page of hidden keys gives no NaN; the first real score
 # then fades what such a page added to nothing.
@@ -36,21 +38,41 @@ class Attending:
     value_width: int
     sinks: Tensor | None
     key_bias: Tensor | None
+    distance_bias: Tensor | None = None
+    last_seen: Tensor | None = None
 
-    def score(self, product: Register, query: Register, key: Register, bias: Register | None) -> Register:
-        """`query` and `key` are int32 positions, of which one may be a vector."""
+    def score(
+        self, product: Register, query: Register, key: Register, last: Register, biases: Iterable[Register]
+    ) -> Register:
+        """`query`, `key` and the `last` key that it sees are int32 positions; one side is a vector."""
         score = product * self.scale
         if self.soft_cap:
             score = (score / self.soft_cap).tanh() * self.soft_cap
         distance = key.like(query) - key if key.lanes else query - key
-        # A negative distance is a huge one to an unsigned comparison.
-        is_seen = distance.compare("ult", self.window or 2**31 - 1)
+        if self.last_seen:
+            is_seen = key.compare("sle", last) if key.lanes else last.compare("sge", key)
+            is_seen &= distance.compare("slt", self.window or 2**31 - 1)
+        else:  # a negative distance is a huge one to an unsigned comparison
+            is_seen = distance.compare("ult", self.window or 2**31 - 1)
         if self.chunk:
             is_seen &= distance.compare("ule", query % self.chunk)
-        return (score if bias is None else score + bias).where(is_seen, LOWEST)
+        return reduce(add, biases, score).where(is_seen, LOWEST)
 
-    def bias(self, kernel: Kernel, head: Register, key: Register, lanes: int = 0) -> Register | None:
-        return kernel.buffer(self.key_bias).vector((head, key), lanes) if self.key_bias else None
+    def biases(
+        self, kernel: Kernel, head: Register, query: Register, key: Register, queries: int = 0, keys: int = 0
+    ) -> Iterator[Register]:
+        """For a vector of so many `queries` or `keys`, from these on."""
+        if self.key_bias:
+            yield kernel.buffer(self.key_bias).vector((head, key), keys)
+        if self.distance_bias:
+            size, lanes = static(self.distance_bias.shape[1]), queries or keys
+            first = (key + size // 2 - query - max(queries - 1, 0)).max(0).min(size - max(lanes, 1))
+            found = kernel.buffer(self.distance_bias).vector((head, first), lanes)
+            yield found.shuffle(found, range(queries)[::-1]) if queries else found
+
+    def last(self, kernel: Kernel, row: Register, start: Register, token: Register) -> Register:
+        """The last position that a token of the step sees."""
+        return kernel.buffer(self.last_seen)[row, token].to_index() if self.last_seen else start + token
 
     def oldest(self, query: Register) -> Register:
         """The first position that a query sees."""
@@ -113,8 +135,10 @@ class Kernels(Protocol):
 def multiply_with_linalg(left: Tensor, right: Tensor) -> Tensor:
     """[batch, m, k] by [batch, k, n], as IREE schedules it. Floats give float32."""
 
-    def add(_: object, a: Register, b: Register, total: Register) -> Register:
+    def add_product(_: object, a: Register, b: Register, total: Register) -> Register:
         return total + (a.to_f32() * b.to_f32() if total.is_float else a * b)
 
     element = left.element if left.element.startswith("i") else "f32"
-    return left.code.einsum("bmk,bkn->bmn", [left, right], (*left.shape[:2], right.shape[2]), element, add)
+    return left.code.einsum(
+        "bmk,bkn->bmn", [left, right], (*left.shape[:2], right.shape[2]), element, add_product
+    )

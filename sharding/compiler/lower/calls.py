@@ -47,9 +47,10 @@ class Reference:
 
 
 def define_entry(name: str, arguments: Sequence[Operand], results: Sequence[Tensor], code: Code) -> str:
+    returned = f"{names(results)} : {types(results)}" if results else ""
     return (
         f"util.func public @{name}({formals(arguments)}) -> ({types(results)}) {{\n"
-        f"{code.text()}\n  util.return {names(results)} : {types(results)}\n}}"
+        f"{code.text()}\n  util.return {returned}\n}}"
     )
 
 

@@ -53,15 +53,18 @@ class ModuleText:
         return hashlib.sha256(self.text.encode()).hexdigest()
 
 
-def write_module(
-    program: Graph,
-    weights: Mapping[Value, tuple[str, Lazy]],
-    states: Sequence[Value],
-    entries: Sequence[str],
-    kernels: Kernels,
-) -> ModuleText:
-    """Each of `entries` takes the program's inputs that are neither weights nor states, then the states."""
-    return _Module(kernels).write(program, weights, states, entries)
+@dataclass(frozen=True)
+class Program:
+    """Each of `entries` takes the graph's inputs that are neither weights nor states, then the states."""
+
+    graph: Graph
+    weights: Mapping[Value, tuple[str, Lazy]]
+    states: Sequence[Value | None]  # all of the device's; None for one that it does not touch
+    entries: Sequence[str]
+
+
+def write_module(programs: Sequence[Program], kernels: Kernels) -> ModuleText:
+    return _Module(kernels).write(programs)
 
 
 class _Module:
@@ -76,33 +79,33 @@ class _Module:
         self._sites: set[Site] = set()
         self._operators: list[LeftToIree] = []
 
-    def write(
-        self,
-        program: Graph,
-        weights: Mapping[Value, tuple[str, Lazy]],
-        states: Sequence[Value],
-        entries: Sequence[str],
-    ) -> ModuleText:
-        function = Function(self._kernels)
-        given = [value for value in program.inputs if value not in weights and value not in states]
-        arguments = _take_arguments(function, given, states)
-        for value, (name, shard) in weights.items():
-            function.references[value] = self._list_weight(function, name, shard)
-        results, body = self._lower(function, program.nodes, program.outputs), function.code
-        if entries[1:]:  # they share one copy of it
-            self._functions.append(define_inner("stage", arguments, results, body))
-            body = body.sibling()
-            call_inner(body, "stage", arguments, results)
+    def write(self, programs: Sequence[Program]) -> ModuleText:
+        entries = [entry for program in programs for entry in self._entries(program)]
         parts = [
             *(f"util.func private @comm.{name}({VIEW}) -> {VIEW}" for name in sorted(self._imports)),
             loader(self._sizes) if self._sizes else "",
             self._kernels.definitions(bool(self._imports)),
             *self._functions,
-            *(define_entry(entry, arguments, results, body) for entry in entries),
+            *entries,
         ]
         return ModuleText(
             "\n".join(parts) + "\n", tuple(self._slots), frozenset(self._sites), tuple(self._operators)
         )
+
+    def _entries(self, program: Program) -> list[str]:
+        function, graph = Function(self._kernels), program.graph
+        given = [
+            value for value in graph.inputs if value not in program.weights and value not in program.states
+        ]
+        arguments = _take_arguments(function, given, program.states)
+        for value, (name, shard) in program.weights.items():
+            function.references[value] = self._list_weight(function, name, shard)
+        results, body = self._lower(function, graph.nodes, graph.outputs), function.code
+        if program.entries[1:]:  # they share one copy of it
+            self._functions.append(define_inner("stage", arguments, results, body))
+            body = body.sibling()
+            call_inner(body, "stage", arguments, results)
+        return [define_entry(entry, arguments, results, body) for entry in program.entries]
 
     def _number(self, key: object, slot: Slot, size: int) -> int:
         if key not in self._parameters:
@@ -224,7 +227,9 @@ class _Module:
         self._functions.append(define_inner(name, arguments, results, code))
 
 
-def _take_arguments(function: Function, given: Sequence[Value], states: Sequence[Value]) -> list[Operand]:
+def _take_arguments(
+    function: Function, given: Sequence[Value], states: Sequence[Value | None]
+) -> list[Operand]:
     """The host's arguments, from whose shapes the dynamic sizes are read."""
     code, unknown = function.code, function.code.fresh("index")
     arguments: list[Operand] = []
@@ -241,10 +246,11 @@ def _take_arguments(function: Function, given: Sequence[Value], states: Sequence
         read_sizes(value, f"tensor.dim {tensor.name}, {{index}} : {tensor.type}")
         function.values[value] = replace(tensor, shape=function.shape(value), origin="outside")
         arguments.append(tensor)
-    for value in states:
+    for state in states:
         arguments.append(view := code.fresh(VIEW))
-        read_sizes(value, f"hal.buffer_view.dim<{view.name} : {VIEW}>[{{dim}}] : index")
-        function.references[value] = Reference(StateForm(), (view,))
+        if state:
+            read_sizes(state, f"hal.buffer_view.dim<{view.name} : {VIEW}>[{{dim}}] : index")
+            function.references[state] = Reference(StateForm(), (view,))
     return arguments
 
 

@@ -138,7 +138,9 @@ def _write_cache(function: Function, node: Node) -> Tensor:
 def _attend(function: Function, node: Node) -> Tensor:
     queries, cache, kv_head_of = _tensors(function, node, "queries", "cache", "kv_head_of")
     rows = Rows(*_tensors(function, node, "start", "count", "page_table"))
-    tensors = {name: _optional(function, node, name) for name in ("sinks", "key_bias")}
+    tensors = {
+        name: _optional(function, node, name) for name in ("sinks", "key_bias", "distance_bias", "last_seen")
+    }
     given = {**node.arguments, **tensors}
     how = Attending(*(given[field.name] for field in fields(Attending)))
     return function.kernels.attend(queries, cache, kv_head_of, rows, how)

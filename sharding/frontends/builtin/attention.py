@@ -45,7 +45,6 @@ class CachedAttention(nn.Module):
             self.soft_cap,
             0,
             values.shape[-1],
-            None,
-            None,
+            *[None] * 4,
         )
         return attended.flatten(-2), cache

@@ -11,7 +11,7 @@ from sharding.frontends.builtin.settings import Settings
 from sharding.frontends.stored_weights import SAME_MODEL, absent, check_is_float, check_shape, renamed
 from sharding.frontends.unused import check_layers
 from sharding.ir.outline import Caching, Outline, State, StateSplit, Weight
-from sharding.ir.paging import PAGE_SIZE
+from sharding.ir.paging import PAGE_SIZE, PAGES, WINDOW_PAGES
 from sharding.theta import Lazy, Theta, stack
 from sharding.theta.layout import Shape
 
@@ -66,7 +66,7 @@ def _caches(settings: Settings, caching: Caching) -> Iterator[State]:
             caching.dtype,
             split,
             window,
-            caching.keeps_windows and window > 0,
+            WINDOW_PAGES if caching.keeps_windows and window else PAGES,
         )
 
 

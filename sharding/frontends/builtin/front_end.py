@@ -37,6 +37,8 @@ class BuiltIn(FrontEnd):
         family, classes = theta.config.get("model_type"), theta.config.get("architectures")
         if not isinstance(family, str):
             return True
+        if config.takes_images:
+            return False
         head = _HEAD_OF_CLASS.search(str(classes[0])) if classes and isinstance(classes, list) else None
         return family in READERS and (not head or (family != "bert" and head[0] in _DECODER_HEADS))
 
@@ -78,7 +80,7 @@ class BuiltIn(FrontEnd):
     def transformers_reference(self) -> Reference:
         from sharding.frontends.transformers.reference import pretrained_reference
 
-        return pretrained_reference(self.theta, self._settings.kind)
+        return pretrained_reference(self.theta, self.config, self._settings.kind)
 
 
 def _tie(weights: Weights, name: str) -> str:

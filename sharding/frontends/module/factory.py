@@ -125,7 +125,7 @@ def outline_own(subject: Subject, theta: Theta, keys: Mapping[str, str], traced:
     check_biases((key for name, key in keys.items() if name not in state), {keys[it] for it in bound}, theta)
     return Outline(
         "custom",
-        traced.layers,
+        len(traced.layers),
         tuple(weights),
         unused=tuple(key for name, key in keys.items() if name not in bound),
         stored_twice=tuple(name for name in traced.weights if name in keys and name not in bound),

@@ -1,5 +1,7 @@
 """transformers' model with shardc's attention, experts and recurrences in it, ready to be traced."""
 
+import inspect
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
@@ -7,16 +9,20 @@ from typing import Any
 import transformers
 from torch import Tensor, nn
 
+from sharding.config import Config
 from sharding.errors import InputError
 from sharding.frontends.decoders import decoder_subject, last_position
 from sharding.frontends.transformers import library, quirks, recurrent, rotary
 from sharding.frontends.transformers.attention import KeepsAllTokens, KeepsLatent, attend, describe_mask
-from sharding.frontends.transformers.building import build_model, generates, repeated_layers
+from sharding.frontends.transformers.building import build_model, generates, repeated_layers, translates
 from sharding.frontends.transformers.conversion import Recipes, find_recipes
 from sharding.frontends.transformers.encoders import encoder_subject
 from sharding.frontends.transformers.experts import hold_as_stored, mix_experts
-from sharding.frontends.transformers.step import Step, current_step
+from sharding.frontends.transformers.parts import CrossAttended, Part, PositionsByRow
+from sharding.frontends.transformers.step import Source, Step
 from sharding.frontends.transformers.survey import Recipe
+from sharding.frontends.transformers.towers import tower_of
+from sharding.ir.encoder import Encoder
 from sharding.ir.outline import Caching
 from sharding.theta import Theta
 from sharding.trace.layer_number import LayerNumber
@@ -37,10 +43,18 @@ class Adapted:
     subject: Subject
     recipes: Recipes
     refill_at: int | None = None
+    encoder: Encoder | None = None
 
 
-def adapt(theta: Theta, caching: Caching) -> Adapted:
+def part_of(model: Any, config: Config) -> Part | None:
+    if config.takes_images:
+        return tower_of(model, config.inputs_at)
+    return CrossAttended(model) if translates(model) else None
+
+
+def adapt(theta: Theta, config: Config, caching: Caching) -> Adapted:
     model = build_model(theta)
+    part = part_of(model, config)
     recipes, decodes = find_recipes(model, theta), generates(model)
     library.use_implementation(model, _NAME, for_attention=decodes)
     with blaming_the_model():
@@ -54,8 +68,10 @@ def adapt(theta: Theta, caching: Caching) -> Adapted:
         if isinstance(recipe, Recipe) and recipe.transposed:
             path, _, leaf = name.rpartition(".")
             _hold_transposed(model.get_submodule(path), leaf)
-    subject = _decoder(model, refill_at, caching) if decodes else encoder_subject(model, theta)
-    return Adapted(model, replace(subject, drops_unread=True), recipes, refill_at)
+    subject = _decoder(model, part, refill_at, caching) if decodes else encoder_subject(model, theta)
+    return Adapted(
+        model, replace(subject, drops_unread=True), recipes, refill_at, part.encoder if part else None
+    )
 
 
 @cache
@@ -87,6 +103,9 @@ def _hold_transposed(module: nn.Module, name: str) -> None:
 def _adapt_decoder(model: Any) -> int | None:
     """Gives the length at which a row's rotary frequencies change, if they do."""
     switches: set[int] = set()
+    positions = getattr(model.get_decoder(), "embed_positions", None) if translates(model) else None
+    if positions and "position_ids" in inspect.signature(positions.forward).parameters:
+        _mix_in(positions, PositionsByRow)
     for module in list(model.modules()):
         kind = type(module)
         if quirk := quirks.QUIRKS.get(f"{kind.__module__.rpartition('.modeling_')[2]}.{kind.__name__}"):
@@ -104,7 +123,7 @@ def _adapt_decoder(model: Any) -> int | None:
     return min(switches, default=None)
 
 
-def _decoder(model: Any, refill_at: int | None, caching: Caching) -> Subject:
+def _decoder(model: Any, part: Part | None, refill_at: int | None, caching: Caching) -> Subject:
     functions = {**recurrent.STAND_INS, **quirks.FUNCTIONS.get(model.config.get_text_config().model_type, {})}
     head, embedding = model.get_output_embeddings(), model.get_input_embeddings()
 
@@ -114,37 +133,43 @@ def _decoder(model: Any, refill_at: int | None, caching: Caching) -> Subject:
             given["start"],
             count,
             given["page_table"],
+            embedding.weight.dtype,
+            caching.dtype,
             given["slots"],
             given.get("total"),
-            embedding.weight.dtype,
             given.get("window_table"),
-            caching.dtype,
+            image_ends=given["image_ends"] if part and part.encoder.is_seen_whole else None,
+            source=Source(given["source_count"], given["source_table"]) if "source_table" in given else None,
         )
 
         def only_the_last(_: nn.Module, arguments: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
             return (last_position(arguments[0], count)[:, None], *arguments[1:])
 
-        token = current_step.set(step)
-        try:
-            with (
-                library.functions_replaced(model, functions),
-                (head or nn.Identity()).register_forward_pre_hook(only_the_last),
-            ):
-                logits: Tensor = model(
-                    input_ids=tokens.long(), position_ids=step.positions(tokens.shape[1]), use_cache=False
-                ).logits
-        finally:
-            current_step.reset(token)
+        positions = step.positions(tokens.shape[1])
+        plain = nullcontext({"input_ids": tokens.long(), "position_ids": positions})
+        with (
+            step.current(),
+            library.functions_replaced(model, functions),
+            (head or nn.Identity()).register_forward_pre_hook(only_the_last),
+            part.decoding(given, positions) if part else plain as arguments,
+        ):
+            logits: Tensor = model(**arguments, use_cache=False).logits
         return (
             logits.squeeze(1) if isinstance(logits.shape[1], int) else last_position(logits, count)
         ).float()
 
-    return decoder_subject(
+    before = part.layers if part else ()
+    layers = [*before, *repeated_layers(model)]
+    subject = decoder_subject(
         model,
-        repeated_layers(model),
+        layers,
         (),
         logits_of,
         refills=bool(refill_at),
         has_slots=True,
         keeps_windows=caching.keeps_windows,
+        further=part.decoder_inputs if part else (),
+    )
+    return replace(
+        subject, span=range(len(before), len(layers)), encoder=part.subject(layers) if part else None
     )

@@ -2,14 +2,15 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NoReturn, Self
+from typing import Any, NamedTuple, NoReturn, Self
 
 import torch
 from torch import Tensor
 
+from sharding.frontends.decoders import positions_from
 from sharding.frontends.transformers import library
-from sharding.frontends.transformers.step import current_step, state_for, unsupported
-from sharding.ir.paging import PAGE_SIZE
+from sharding.frontends.transformers.step import Step, current_step, state_for, unsupported
+from sharding.ir.paging import PAGE_SIZE, PAGES, SOURCE_PAGES, WINDOW_PAGES
 from sharding.trace.declared_state import Need
 from sharding.trace.ops import paged_attention, write_cache
 from sharding.trace.torch_private import without_modes
@@ -29,10 +30,11 @@ _WITHOUT_EFFECT = {
 
 @dataclass(frozen=True)
 class Mask:
-    """A causal mask that is described, and never built."""
+    """A mask that is described, and never built."""
 
     window: int = 0
     chunk: int = 0
+    is_causal: bool = True
 
     def to(self, *_: object, **__: object) -> Self:
         return self
@@ -44,8 +46,16 @@ class Mask:
     dtype = shape = property(_as_tensor)
 
 
+class ByDistance(NamedTuple):
+    """A position bias as `paged_attention` takes it."""
+
+    table: Tensor | None
+
+
 def describe_mask(mask_function: Callable[..., Any], **_: object) -> Mask:
     parts = dict(library.mask_parts(mask_function))
+    if list(parts) == ["bidirectional_mask_function"] and current_step.get().source:
+        return Mask(is_causal=False)
     window = parts.pop("sliding_window_overlay", {}).get("sliding_window", 0)
     chunk = parts.pop("chunked_overlay", {}).get("chunk_size", 0)
     if others := parts.keys() ^ {"causal_mask_function"}:
@@ -66,6 +76,7 @@ def attend(
     dropout: float = 0.0,
     softcap: float | None = None,
     s_aux: Tensor | None = None,
+    position_bias: object = None,
     **others: object,
 ) -> tuple[Tensor, None]:
     """Takes [batch, heads, length, width], and gives [batch, length, heads, width]."""
@@ -73,43 +84,47 @@ def attend(
         name for name, it in others.items() if it is not None and name not in _WITHOUT_EFFECT
     ):
         raise unsupported(f"its attention takes `{unknown[0]}`, which is not implemented")
-    if not isinstance(attention_mask, Mask):
-        raise unsupported("its attention has a mask of its own, or none")
+    if position_bias is not None and not isinstance(position_bias, ByDistance):
+        raise unsupported("its attention takes `position_bias`, which is not implemented")
     if dropout:
         raise unsupported("its attention takes `dropout`, which gives random numbers")
     step, scale = current_step.get(), query.shape[-1] ** -0.5 if scaling is None else scaling
+    if attention_mask is None and step.source and not getattr(module, "is_causal", True):
+        attention_mask = Mask(is_causal=False)
+    if not isinstance(attention_mask, Mask):
+        raise unsupported("its attention has a mask of its own, or none")
     queries, keys, values = (it.transpose(1, 2) for it in (query, key, value))
+    sinks = None if s_aux is None else s_aux.float().reshape(queries.shape[2])
+    by_distance = position_bias.table if position_bias else None
+    if not attention_mask.is_causal:
+        scoring = (float(scale), 0, 0, float(softcap or 0), 0, values.shape[-1], sinks, None, by_distance)
+        return _over_source(step, queries, keys, values, scoring).to(value.dtype), None
+    if step.phase == "encoding":
+        raise unsupported("its encoder's attention is causal")
+    if step.phase == "remembering":
+        return queries, None  # nothing reads it
     if scale_queries := getattr(module, "scale_queries", None):
         queries = scale_queries(queries, step.positions(queries.shape[1]))
     bias_of = getattr(module, "key_bias", lambda positions: None)
     key_bias = bias_of(torch.arange(step.page_table.shape[1] * PAGE_SIZE, dtype=torch.int32))
 
     def over_cache(queries: Tensor, planes: list[Tensor], value_start: int, value_width: int) -> Tensor:
-        heads, (kv_heads, width) = queries.shape[2], planes[0].shape[2:]
-        shared = _shared_as(module)
-        window, shape = (
-            attention_mask.window or attention_mask.chunk,
-            (len(planes), kv_heads, PAGE_SIZE, width),
-        )
-        table = step.window_table if window and step.window_table is not None else step.page_table
+        (kv_heads, width), shared = planes[0].shape[2:], _shared_as(module)
+        window = attention_mask.window or attention_mask.chunk
+        has_ring, shape = window and step.window_table is not None, (len(planes), kv_heads, PAGE_SIZE, width)
+        pool, table = (WINDOW_PAGES, step.window_table) if has_ring else (PAGES, step.page_table)
+        assert table is not None
         cache = state_for(
-            Need(
-                shared or "cache",
-                "paged",
-                shape,
-                step.cache_dtype,
-                bool(shared),
-                window,
-                table is step.window_table,
-            )
+            Need(shared or "cache", "paged", shape, step.cache_dtype, bool(shared), window, pool)
         )
         rows, written = (step.start, step.count, table), [it.to(step.dtype) for it in planes]
         cache = write_cache(cache, written[0], written[1] if written[1:] else None, *rows)
-        with without_modes():
-            kv_head_of = torch.arange(heads, dtype=torch.int32) // (heads // kv_heads)
         scoring = (float(scale), attention_mask.window, attention_mask.chunk, float(softcap or 0))
-        extras = (None if s_aux is None else s_aux.float().reshape(heads), key_bias)
-        settings: tuple[Any, ...] = (*rows, kv_head_of, *scoring, value_start, value_width, *extras)
+        last_seen = None
+        if step.image_ends is not None:
+            last_seen = torch.maximum(positions_from(step.start, queries.shape[1]), step.image_ends - 1)
+        extras = (value_start, value_width, sinks, key_bias, by_distance, last_seen)
+        settings: tuple[Any, ...] = (*rows, _kv_head_of(queries, cache), *scoring, *extras)
         return paged_attention(queries, cache, *settings)
 
     if isinstance(module, KeepsLatent):
@@ -120,6 +135,36 @@ def attend(
     return over_cache(queries, [torch.cat([keys.to(values.dtype), values], -1)], *widths).to(
         value.dtype
     ), None
+
+
+def _kv_head_of(queries: Tensor, cache: Tensor) -> Tensor:
+    heads, kv_heads = queries.shape[2], cache.shape[2]
+    with without_modes():
+        return torch.arange(heads, dtype=torch.int32) // (heads // kv_heads)
+
+
+def _over_source(
+    step: Step, queries: Tensor, keys: Tensor, values: Tensor, scoring: tuple[Any, ...]
+) -> Tensor:
+    """An encoder's layers use one cache in turn. Each cross-attention has its own, which `encode` fills."""
+    source, is_encoders, shape = (
+        step.source,
+        step.phase == "encoding",
+        (2, keys.shape[2], PAGE_SIZE, keys.shape[3]),
+    )
+    if source is None or values.shape[2:] != keys.shape[2:]:
+        raise unsupported("its attention is not causal")
+    label = "encoder.cache" if is_encoders else "source"
+    cache = state_for(Need(label, "paged", shape, is_shared=is_encoders, pool=SOURCE_PAGES))
+    start = source.count * 0
+    if step.phase != "decoding":
+        cache = write_cache(
+            cache, keys.to(step.dtype), values.to(step.dtype), start, source.count, source.table
+        )
+    last_seen = (source.count - 1)[:, None].expand(-1, queries.shape[1]).contiguous()
+    rows = (start, step.count, source.table)
+    settings: tuple[Any, ...] = (*rows, _kv_head_of(queries, cache), *scoring, last_seen)
+    return paged_attention(queries, cache, *settings)
 
 
 def _shared_as(module: Any) -> str | None:

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 import transformers
 from torch import nn
 
@@ -19,6 +20,8 @@ def _named_class(config: Any) -> Any:
         kind = getattr(transformers, name, None) if isinstance(name, str) else None
         if isinstance(kind, type) and isinstance(config, getattr(kind, "config_class", None) or ()):
             return kind
+    if getattr(config, "is_encoder_decoder", False) and config.model_type in library.TRANSLATING_CLASSES:
+        return getattr(transformers, library.TRANSLATING_CLASSES[config.model_type])
     return (
         transformers.AutoModelForCausalLM
         if config.model_type in library.CAUSAL_TYPES
@@ -28,10 +31,12 @@ def _named_class(config: Any) -> Any:
 
 def build_model(theta: Theta) -> Any:
     config = read_config(theta.config, theta.checkpoint.config_position)
-    if getattr(config, "is_encoder_decoder", False):
+    kind = _named_class(config)
+    is_taken = kind.__name__ in library.TRANSLATING_CLASSES.values() or kind.__name__.endswith("EncoderModel")
+    if getattr(config, "is_encoder_decoder", False) and not is_taken:
         raise InputError(
-            f"`{config.model_type}` is an encoder-decoder, and shardc takes one stack of layers",
-            at=theta.checkpoint.config_position("model_type"),
+            f"{kind.__name__} is an encoder-decoder that does not generate from a text or a sound",
+            at=theta.checkpoint.config_position("architectures"),
             hint="export its `forward` as your own module, with `model.factory`",
         )
     for part in (config, config.get_text_config()):  # whatever config.json asks for
@@ -40,8 +45,24 @@ def build_model(theta: Theta) -> Any:
         )
         part.return_dict = True
     with blaming_the_model():
-        model = library.build_on_meta(_named_class(config), config)
+        model = library.build_on_meta(kind, config)
+        _fill_unstored(model, theta)
         return library.build_on_meta(transformers.AutoModel, config) if _lacks_head(model, theta) else model
+
+
+def _fill_unstored(model: Any, theta: Theta) -> None:
+    """Checkpoints may leave out BART's bias of the logits, which is zeros, and Marian's tables of sines."""
+    made = {"final_logits_bias": lambda: torch.zeros(1, model.final_logits_bias.shape[1])} | {
+        f"{path}.weight": it.create_weight
+        for path, it in model.named_modules()
+        if hasattr(it, "create_weight")
+    }
+    if names := made.keys() & model.state_dict().keys():
+        for name in names - {name for _, name, _, _ in library.renamed_keys(model, theta)}:
+            path, _, leaf = name.rpartition(".")
+            module, tensor = model.get_submodule(path), made[name]()
+            delattr(module, leaf)
+            module.register_buffer(leaf, tensor, persistent=False)
 
 
 def _lacks_head(model: Any, theta: Theta) -> bool:
@@ -56,16 +77,28 @@ def generates(model: nn.Module) -> bool:
     return type(model).__name__ in library.GENERATING_CLASSES
 
 
+def translates(model: Any) -> bool:
+    """Whether its decoder attends to an encoder."""
+    return generates(model) and getattr(model.config, "is_encoder_decoder", False)
+
+
 def repeated_layers(model: Any) -> list[nn.Module]:
-    """The text model's list with the most parameters; of a list that holds another, the outer one."""
-    lists = _lists_in(model.get_decoder() if generates(model) else model) or _lists_in(model)
-    if not lists:
+    """Those of the text model, or of an encoder-decoder's decoder."""
+    if translates(model):
+        return layers_in(model.get_decoder())
+    part = model.get_decoder() if generates(model) else model
+    layers = layers_in(part if _lists_in(part) else model)
+    return layers[: getattr(model.config.get_text_config(), "num_hidden_layers", None)]
+
+
+def layers_in(part: nn.Module) -> list[nn.Module]:
+    """Its list with the most parameters; of a list that holds another, the outer one."""
+    if not (lists := _lists_in(part)):
         raise InputError(
-            f"{type(model).__name__} has no list of repeated layers",
+            f"{type(part).__name__} has no list of repeated layers",
             hint="bring your own module with `model.factory`",
         )
-    layers = children_of(max(lists, key=lambda it: sum(parameter.numel() for parameter in it.parameters())))
-    return layers[: getattr(model.config.get_text_config(), "num_hidden_layers", None)]
+    return children_of(max(lists, key=lambda it: sum(parameter.numel() for parameter in it.parameters())))
 
 
 def _lists_in(root: nn.Module) -> list[nn.Module]:

@@ -26,10 +26,11 @@ def find_recipes(model: Any, theta: Theta) -> Recipes:
     for name, by_place in found.items():
         sections = tuple(tuple(by_place[place]) for place in sorted(by_place))
         recipes.update(_converted(name, sections, converters[name], state, theta))
-    for first, second in model.all_tied_weights_keys.items():
-        for name, partner in ((second, first), (first, second)):
-            if name not in recipes and partner in recipes:
-                recipes[name] = recipes[partner]
+    ties = model.all_tied_weights_keys
+    for name, partner in [*((second, first) for first, second in ties.items()), *ties.items()]:
+        if name not in recipes and partner in recipes:
+            recipes[name] = recipes[partner]
+    for first in ties:
         path, _, leaf = first.rpartition(".")
         setattr(model.get_submodule(path), leaf, nn.Parameter(state[first].clone(), requires_grad=False))
     return recipes

@@ -56,7 +56,8 @@ def max_context(model: Any) -> int | None:
         # RoBERTa and its kin count positions from after the padding token's number.
         if name.endswith("position_embeddings") and isinstance(module, nn.Embedding) and module.padding_idx:
             return module.num_embeddings - module.padding_idx - 1
-    limit = getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", None)
+    names = ("max_position_embeddings", "max_seq_len", "max_target_positions")
+    limit = next(filter(None, (getattr(config, name, None) for name in names)), None)
     return limit if isinstance(limit, int) and limit > 0 else None
 
 

@@ -68,7 +68,7 @@ class Transformers(FrontEnd):
             code_digest("torch", "transformers"),
             without_bookkeeping(theta.config),
             beside,
-            repr(self.caching),
+            repr((self.caching, self.config.takes_images)),
         )
         key = key_of(identity, [(key, it.shape, it.dtype.char) for key, it in theta.stored.items()])
         if stored := cache.get(key):
@@ -87,7 +87,7 @@ class Transformers(FrontEnd):
     def _adapted(self) -> Adapted:
         from sharding.frontends.transformers.adapted import adapt
 
-        return adapt(self.theta, self.caching)
+        return adapt(self.theta, self.config, self.caching)
 
     @cached_property
     def subject(self) -> Subject:
@@ -97,7 +97,7 @@ class Transformers(FrontEnd):
         """transformers' code as it is, so that `verify` also checks what shardc put in its place."""
         from sharding.frontends.transformers.reference import streamed_reference
 
-        return streamed_reference(self.theta)
+        return streamed_reference(self.theta, self.config)
 
 
 FRONT_END = Transformers

@@ -28,8 +28,13 @@ from sharding.trace.torch_private import replaced
 
 __all__ = ["ALL_EXPERTS_FUNCTIONS", "ROPE_INIT_FUNCTIONS"]
 
+TRANSLATING_CLASSES = {
+    **modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES,
+    **modeling_auto.MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING_NAMES,
+}
 GENERATING_CLASSES = frozenset(
     {
+        *TRANSLATING_CLASSES.values(),
         *modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values(),
         *modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES.values(),
         *modeling_auto.MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES.values(),

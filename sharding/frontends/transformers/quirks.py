@@ -10,12 +10,13 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 
 from sharding.frontends.transformers import experts
-from sharding.frontends.transformers.attention import Mask, attend
+from sharding.frontends.transformers.attention import ByDistance, Mask, attend
 from sharding.frontends.transformers.recurrent import convolve, remember
+from sharding.trace.ops.attention import FLAT_ENDS
 from sharding.trace.torch_private import without_modes
 
 
@@ -206,7 +207,37 @@ class LightningAttention(Quirk):
         return self.out_proj(self.output_gate(hidden_states).sigmoid() * mixed), None
 
 
+class T5Attention(Quirk, nn.Module):
+    """It makes a bias for every pair of a query and a key, counted from the cache's length."""
+
+    def forward(self: Any, *arguments: Any, position_bias: ByDistance | None, **named: Any) -> Any:
+        return super().forward(*arguments, position_bias=position_bias or self._by_distance(), **named)
+
+    def _by_distance(self: Any) -> ByDistance:
+        if not self.has_relative_attention_bias:
+            return ByDistance(None)
+        far = self.relative_attention_max_distance
+        settings = (not self.is_decoder, self.relative_attention_num_buckets, far)
+        buckets = self.constant(
+            lambda: self._relative_position_bucket(
+                torch.arange(-far - FLAT_ENDS, far + FLAT_ENDS + 1), *settings
+            )
+        )
+        return ByDistance(self.relative_attention_bias(buckets).float().T.contiguous())
+
+
+class Deepstack(Quirk):
+    """It picks an image's tokens with a mask. Here, the features of all others are zeros."""
+
+    def _deepstack_process(self, hidden_states: Tensor, _: None, features: Tensor) -> Tensor:
+        return hidden_states + features.to(hidden_states.dtype)
+
+
 QUIRKS: Mapping[str, type[Quirk]] = {
+    "t5.T5Attention": T5Attention,
+    "mt5.MT5Attention": T5Attention,
+    "qwen3_vl.Qwen3VLTextModel": Deepstack,
+    "qwen3_vl_moe.Qwen3VLMoeTextModel": Deepstack,
     "deepseek_v2.DeepseekV2RotaryEmbedding": ComplexRotary,
     "llama4.Llama4TextRotaryEmbedding": ComplexRotary,
     "llama4.Llama4TextAttention": Llama4Attention,

@@ -7,8 +7,10 @@ import torch
 import transformers
 from torch import Tensor
 
+from sharding.config import Config
 from sharding.errors import ShardcError
 from sharding.frontends.protocol import Readable, Reference
+from sharding.frontends.transformers.adapted import part_of
 from sharding.frontends.transformers.building import build_model, generates, repeated_layers
 from sharding.frontends.transformers.conversion import find_recipes
 from sharding.frontends.transformers.encoders import encoder_subject
@@ -20,24 +22,29 @@ from sharding.trace.tracer import Subject
 _PLAIN = {"decoder": transformers.AutoModelForCausalLM, "encoder": transformers.AutoModel}
 
 
-def streamed_reference(theta: Theta) -> Reference:
+def streamed_reference(theta: Theta, config: Config) -> Reference:
     """Its weights are read by shardc, each as it is needed."""
     model = build_model(theta)
     recipes = find_recipes(model, theta)
     return _reference(
-        model, theta, {name: Converted(it, theta) for name, it in recipes.items() if isinstance(it, Recipe)}
+        model,
+        theta,
+        config,
+        {name: Converted(it, theta) for name, it in recipes.items() if isinstance(it, Recipe)},
     )
 
 
-def pretrained_reference(theta: Theta, plain: Literal["decoder", "encoder"] | None = None) -> Reference:
+def pretrained_reference(
+    theta: Theta, config: Config, plain: Literal["decoder", "encoder"] | None = None
+) -> Reference:
     """Loaded whole, in float32. A `plain` one has no other head, whatever config.json names."""
     location, kind = theta.checkpoint.location, _PLAIN[plain] if plain else type(build_model(theta))
     if location.startswith(HUB_PREFIX):
         name, _, revision = location.removeprefix(HUB_PREFIX).partition("@")
     else:
-        config = theta.checkpoint.file("config.json")
-        assert config
-        name, revision = str(config.parent), "main"
+        settings = theta.checkpoint.file("config.json")
+        assert settings
+        name, revision = str(settings.parent), "main"
     # Only the eager attention applies soft caps.
     options = {"attn_implementation": "eager", "experts_implementation": "eager", "trust_remote_code": False}
     try:
@@ -51,17 +58,19 @@ def pretrained_reference(theta: Theta, plain: Literal["decoder", "encoder"] | No
         ) from None
     if plain:
         model.pooler = None
-    return _reference(model.eval(), theta, {})
+    return _reference(model.eval(), theta, config, {})
 
 
-def _reference(model: Any, theta: Theta, weights: Mapping[str, Readable]) -> Reference:
+def _reference(model: Any, theta: Theta, config: Config, weights: Mapping[str, Readable]) -> Reference:
+    if not generates(model):
+        return Reference(encoder_subject(model, theta), weights)
+    part = part_of(model, config)
+
     def call(given: dict[str, Tensor]) -> dict[str, Tensor]:
-        logits = model(input_ids=given["tokens"].long(), use_cache=False).logits
+        arguments = part.as_arguments(given) if part else {"input_ids": given["tokens"].long()}
+        logits = model(**arguments, use_cache=False).logits
         return {"logits": logits[torch.arange(len(logits)), given["count"] - 1]}
 
-    subject = (
-        Subject(model, repeated_layers(model), (), {}, call)
-        if generates(model)
-        else encoder_subject(model, theta)
-    )
-    return Reference(subject, weights)
+    layers = [*(part.layers if part else ()), *repeated_layers(model)]
+    encoder = Subject(model, layers, (), {}, part.unchanged_results) if part else None
+    return Reference(Subject(model, layers, (), {}, call, encoder=encoder), weights)

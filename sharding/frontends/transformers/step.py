@@ -1,9 +1,12 @@
 """One call of a decoder, for the code that stands in for transformers' and is not passed its inputs."""
 
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from types import FrameType
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -18,15 +21,39 @@ OWN_MODULE = "shardc cannot run this with a cache; `model.factory` exports a mod
 
 
 @dataclass(frozen=True)
+class Source:
+    """Where an encoder's positions are in the pool of `source_pages`."""
+
+    count: Tensor
+    table: Tensor
+
+
+@dataclass(frozen=True)
 class Step:
     start: Tensor
     count: Tensor
     page_table: Tensor
-    slots: Tensor | None
-    total: Tensor | None
     dtype: torch.dtype
-    window_table: Tensor | None
-    cache_dtype: str | None
+    cache_dtype: str | None = None
+    slots: Tensor | None = None
+    total: Tensor | None = None
+    window_table: Tensor | None = None
+    image_ends: Tensor | None = None  # for each token, where the image ends that it sees whole; else 0
+    source: Source | None = None
+    # `encode` runs the encoder, and then the decoder, whose cross-attention remembers what it is given.
+    phase: Literal["encoding", "remembering", "decoding"] = "decoding"
+
+    @classmethod
+    def over(cls, source: Source, dtype: torch.dtype) -> "Step":
+        return cls(source.count, source.count, source.table, dtype, source=source, phase="encoding")
+
+    @contextmanager
+    def current(self) -> Iterator[None]:
+        token = current_step.set(self)
+        try:
+            yield
+        finally:
+            current_step.reset(token)
 
     def positions(self, length: int) -> Tensor:
         """Padding repeats a row's last position, so that it stays within any table of positions."""

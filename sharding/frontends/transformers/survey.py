@@ -6,6 +6,7 @@ from typing import Literal
 import numpy as np
 
 from sharding.config.types import Rule
+from sharding.ir.encoder import Encoder
 from sharding.ir.outline import Outline, State, Weight
 from sharding.theta import Lazy, Theta, stack
 from sharding.theta.layout import Array
@@ -90,6 +91,7 @@ class Survey:
     rules: tuple[FoundRule, ...]
     expert_rules: tuple[FoundRule, ...]
     sizes: dict[str, int]
+    encoder: Encoder | None
     head: str | None
     max_context: int | None
     usual_context: int | None
@@ -119,6 +121,7 @@ class Survey:
             sizes=self.sizes,
             rules=tuple(it.as_rule() for it in self.rules),
             expert_rules=tuple(it.as_rule() for it in self.expert_rules),
+            encoder=self.encoder,
             head=self.head,
             chosen_experts=self.chosen_experts,
             largest_values=self.largest_values,

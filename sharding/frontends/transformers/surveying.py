@@ -3,7 +3,7 @@
 import fnmatch
 import glob
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import cache
 from typing import Any
@@ -17,9 +17,10 @@ from sharding.frontends.transformers.building import generates
 from sharding.frontends.transformers.causality import check_causality
 from sharding.frontends.transformers.encoders import TEXT_DEFAULTS, USUAL_SAMPLES, max_context
 from sharding.frontends.transformers.survey import FoundRule, FoundWeight, Recipe, Survey
-from sharding.ir.graph import LayerCall, ModelGraph
+from sharding.ir.graph import LayerCall, ModelGraph, Value
 from sharding.ir.homes import layers_needing
 from sharding.ir.outline import State, StateSplit
+from sharding.ir.programs import programs
 from sharding.theta import Theta
 from sharding.trace.measures import chosen_experts, largest_values
 
@@ -42,7 +43,8 @@ def take_survey(adapted: Adapted, graph: ModelGraph, theta: Theta) -> Survey:
         check_causality(graph.program)
     paths = {module: path for path, module in model.named_modules()}
     layer_paths = [paths[layer] for layer in adapted.subject.layers]
-    weights = tuple(_weights(adapted, graph, theta, layer_paths))
+    read = {name: value for trace in programs(graph) for name, value in trace.weights.items()}
+    weights = tuple(_weights(adapted, read, layers_needing(graph), theta, layer_paths))
     sizes = _sizes(model.config.get_text_config())
     splits = _Splits(model, graph, weights, layer_paths)
     head = next(
@@ -51,9 +53,7 @@ def take_survey(adapted: Adapted, graph: ModelGraph, theta: Theta) -> Survey:
     by_vocabulary = [
         FoundRule(glob.escape(it.name), 0)
         for it in weights
-        if it.layer is None
-        and len(shape := graph.weights[it.name].shape) == 2
-        and shape[0] == sizes.get("vocab")
+        if it.layer is None and len(shape := read[it.name].shape) == 2 and shape[0] == sizes.get("vocab")
     ]
     used = {key for weight in weights for key in weight.recipe.keys}
     known = {key for it in adapted.recipes.values() if isinstance(it, Recipe) for key in it.keys}
@@ -62,7 +62,8 @@ def take_survey(adapted: Adapted, graph: ModelGraph, theta: Theta) -> Survey:
             key for key in theta if key not in used and (key in known or library.ignores(model, key))
         ),
         kind="decoder" if decodes else "forward",
-        layers=graph.layers,
+        layers=len(layer_paths),
+        encoder=adapted.encoder,
         weights=weights,
         states=tuple(splits.states.values()),
         rules=(*by_vocabulary, *splits.generalised(splits.rules)),
@@ -76,15 +77,20 @@ def take_survey(adapted: Adapted, graph: ModelGraph, theta: Theta) -> Survey:
         minimums=dict(graph.minimums),
         refill_at=adapted.refill_at,
         input_defaults={name: value for name, value in TEXT_DEFAULTS.items() if name in graph.inputs},
-        notes=tuple(_left_out([key for key in theta if key not in used]) if decodes else _headless(model)),
+        notes=tuple(
+            _left_out(() if adapted.encoder else theta.keys() - used) if decodes else _headless(model)
+        ),
     )
 
 
 def _weights(
-    adapted: Adapted, graph: ModelGraph, theta: Theta, layer_paths: list[str]
+    adapted: Adapted,
+    read: Mapping[str, Value],
+    needed_at: Mapping[str, tuple[int, ...]],
+    theta: Theta,
+    layer_paths: list[str],
 ) -> Iterator[FoundWeight]:
-    needed_at = layers_needing(graph)
-    for name, value in graph.weights.items():
+    for name, value in read.items():
         recipe, homes = adapted.recipes.get(name), needed_at[name]
         if recipe is None:
             taken = {key for it in adapted.recipes.values() if isinstance(it, Recipe) for key in it.keys}
@@ -120,9 +126,9 @@ def _sizes(config: Any) -> dict[str, int]:
     return {name: known[name] for name in _SIZES if name in known}
 
 
-def _left_out(unused: list[str]) -> Iterator[str]:
+def _left_out(unused: Iterable[str]) -> Iterator[str]:
     towers = Counter(
-        word for key in unused for word in key.split(".")[:2] if any(it in word for it in _TOWERS)
+        word for key in sorted(unused) for word in key.split(".")[:2] if any(it in word for it in _TOWERS)
     )
     if towers:
         yield f"exporting the text model, and leaving out {', '.join(f'`{tower}`' for tower in towers)}"
@@ -143,11 +149,13 @@ class _Splits:
         self._weights, self._layer_paths = {it.name: it for it in weights}, layer_paths
         self.rules: dict[str, FoundRule] = {}
         self.expert_rules: dict[str, FoundRule] = {}
-        self.states: dict[str, State] = {it.name: it for it in graph.states}
-        names = {value: name for name, value in (*graph.inputs.items(), *graph.weights.items())}
+        # As traced, the encoder's program shows how the keys of a cross-attention reach its result.
+        traces = [graph.encoder, graph] if graph.encoder else [graph]
+        self.states: dict[str, State] = {it.name: it for trace in traces for it in trace.states}
+        names = {value: name for it in traces for name, value in (*it.inputs.items(), *it.weights.items())}
         by_rows = [pattern for pattern, style in (model.tp_plan or {}).items() if "rowwise" in str(style)]
         find = cache(find_blocks)
-        for node in (it for it in graph.program.nodes if isinstance(it.op, LayerCall)):
+        for node in (it for trace in traces for it in trace.program.nodes if isinstance(it.op, LayerCall)):
             given = [names.get(value, "") for value in node.operands]
             own = tuple(
                 at
@@ -186,13 +194,10 @@ class _Splits:
         """One rule for what most layers share, and then one for each weight that this would get wrong."""
         alike: dict[str, Counter[FoundRule]] = defaultdict(Counter)
         for name, rule in rules.items():
-            alike[self._within_layer(name)][rule] += 1
-        stem = glob.escape(self._layer_paths[0].rpartition(".")[0])
+            stem = self._layer_paths[self._weights[name].layer or 0].rpartition(".")[0]
+            alike[f"{glob.escape(stem)}.*.{glob.escape(self._within_layer(name))}"][rule] += 1
         # A `*` also matches dots, so longer names come later, to win.
-        common = {
-            f"{stem}.*.{glob.escape(inner)}": alike[inner].most_common(1)[0][0]
-            for inner in sorted(alike, key=len)
-        }
+        common = {pattern: alike[pattern].most_common(1)[0][0] for pattern in sorted(alike, key=len)}
         yield from (replace(rule, pattern=pattern) for pattern, rule in common.items())
         for name in self._weights:
             matched = [rule for pattern, rule in common.items() if fnmatch.fnmatchcase(name, pattern)]

@@ -2,7 +2,8 @@
 
 import shutil
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -16,11 +17,18 @@ _ENCODING = ("__call__", "encode", "_encode_plus", "apply_chat_template")
 _DECODING = ("decode", "_decode")
 
 
-def load_tokenizer(files: Mapping[str, Path], location: str) -> Any:
+@contextmanager
+def copied(files: Mapping[str, Path]) -> Iterator[str]:
+    """A folder with these files alone, so that transformers finds no code."""
     quieten()
     with tempfile.TemporaryDirectory(prefix="shardc-") as folder:
         for name, path in files.items():
             shutil.copyfile(path, Path(folder, name))
+        yield folder
+
+
+def load_tokenizer(files: Mapping[str, Path], location: str) -> Any:
+    with copied(files) as folder:
         try:
             return _load(folder)
         except Exception as error:  # each tokenizer class fails in its own way

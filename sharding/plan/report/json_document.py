@@ -14,6 +14,7 @@ def plan_document(plan: Plan) -> dict[str, Any]:
         "family": plan.outline.family,
         "dtype": plan.config.dtype,
         "limits": dict(plan.limits),
+        "parts": {name: list(layers) for name, layers in plan.outline.parts.items()},
         "stages": [
             {"layers": list(stage.layers), "devices": [device.id for device in stage.devices]}
             for stage in plan.stages

@@ -11,6 +11,7 @@ import numpy as np
 from sharding.bundle import Bundle
 from sharding.bundle.manifest import FUNCTIONS, Device, Stage
 from sharding.errors import ShardcError
+from sharding.ir.encoder import ENCODE
 from sharding.ir.paging import Room
 from sharding.runtime.device import nccl
 from sharding.runtime.device.collectives import Abandoned, Collectives, Exchange
@@ -39,6 +40,10 @@ class LoadedDevice:
     ) -> None:
         self._stage, self._id, self._exchange = stage, device.id, exchange
         self._shared: SharedMemory | None = None
+        encoding = [it.encode for it in bundle.manifest.stages if it.encode]
+        self._encoded = [
+            it.name for last in encoding[-1:] for it in last.results
+        ]  # later stages hand them on
         self._has_own_core = seat.has_own_core
         failing = f"cannot load device {device.id} (target `{stage.target.name}`) on {seat.driver}"
         with explained(failing):
@@ -67,12 +72,12 @@ class LoadedDevice:
             ]
         self._steps = None
         if "step_begin" in functions:
-            self._steps = Steps(hardware, self._invoke, len(stage.arguments), self._states)
+            self._steps = Steps(hardware, self._invoke, self._states)
         # Set last, so freed last: a worker that let go of numpy's memory would need the interpreter's lock.
         self._parameters = index
         index.check_unchanged()
-        for name in FUNCTIONS[bundle.manifest.model.kind]:
-            if name not in functions:
+        for name in (ENCODE, *FUNCTIONS[bundle.manifest.model.kind]):
+            if stage.signature(name) and name not in functions:
                 raise ShardcError(f"the module of device {device.id} has no function `{name}`")
 
     def __del__(self) -> None:
@@ -118,11 +123,10 @@ class LoadedDevice:
                 for state in self._states:
                     self._hardware.clear(state)
             return {}
-        hardware, specs = self._hardware, self._stage.results if read else ()
-        arrays, dtypes = (
-            [values[it.name] for it in self._stage.arguments],
-            [np.dtype(it.dtype) for it in specs],
-        )
+        if (signature := self._stage.signature(function)) is None:
+            return {name: values[name] for name in self._encoded if name in values}
+        hardware, specs = self._hardware, signature.results if read else ()
+        arrays, dtypes = [values[it.name] for it in signature.arguments], [np.dtype(it.dtype) for it in specs]
         with explained(f"device {self._id} failed in `{function}`"), hardware.current():
             if self._steps:
                 results = self._steps.call(function, arrays, dtypes)

@@ -1,5 +1,6 @@
-"""Calls of a GPU's module in which the arguments, the work and the results are one submission."""
+"""Calls of a module in which the arguments, the work and the results are one submission."""
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
@@ -25,10 +26,10 @@ class _Result:
 class Steps:
     """A call like the last one submits the same commands again, which spares recording them."""
 
-    def __init__(self, hardware: Hardware, invoke: Invoke, arguments: int, states: Sequence[Any]) -> None:
+    def __init__(self, hardware: Hardware, invoke: Invoke, states: Sequence[Any]) -> None:
         self._invoke, self._states = invoke, states
         self._given, self._taken = Growing(hardware.on_host), Growing(hardware.on_host)
-        self._arguments = [Growing(hardware.on_device) for _ in range(arguments)]
+        self._arguments = defaultdict[int, Growing](lambda: Growing(hardware.on_device))
         self._repeatable: object = None
         self._results: list[_Result] = []
         self.before_submitting: Callable[[], object] = lambda: None
@@ -57,8 +58,8 @@ class Steps:
     ) -> None:
         self._invoke("step_begin")
         views = []
-        for array, start, argument in zip(arrays, starts, self._arguments, strict=True):
-            buffer = argument.of(array.nbytes)
+        for place, (array, start) in enumerate(zip(arrays, starts, strict=True)):
+            buffer = self._arguments[place].of(array.nbytes)
             self._invoke("step_copy", self._given.of(0), start, buffer, 0, array.nbytes)
             views.append(iree.HalBufferView(buffer, array.shape, element_type(array.dtype)))
         returned = self._invoke(function, *views, *self._states)

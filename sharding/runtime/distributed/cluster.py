@@ -124,6 +124,7 @@ class _Member:
         units = (
             frozenset(places[it] for it in members) if is_cpu[at] else at
             for at, members in enumerate(self._stages)
+            if manifest.stages[at].results  # an encoder's own stages take no part in a step
         )
         self._depth = len(self._stages) if "local-sync" in device_map.values() else len(set(units))
         self._calls, self._results = Group(world), Group(world)
@@ -172,8 +173,9 @@ class _Member:
         # All ranks have the same results, so they share the work of handing them on.
         after = [] if is_last else self._stages[index + 1][self._rank :: len(self._stages[index])]
         answers = is_last and self._rank == 0
-        later = {spec.name for stage in manifest.stages[index + 1 :] for spec in stage.arguments}
-        passed = later & {spec.name for spec in manifest.model.inputs}
+        later = [own for it in manifest.stages[index + 1 :] for own in (it, it.encode) if own]
+        given = {spec.name for spec in (*manifest.model.inputs, *manifest.model.encoder_inputs)}
+        passed = given & {spec.name for it in later for spec in it.arguments}
         while (call := self._calls.receive(before[self._rank % len(before)])).fields != _END.fields:
             results = rank.call(call.fields["function"], call.values, read=bool(after) or answers)
             for process in after:

@@ -7,6 +7,7 @@ import numpy as np
 
 from sharding.runtime.engine.capacity import Capacity
 from sharding.runtime.engine.rows import Row
+from sharding.runtime.engine.sources import Picture
 from sharding.theta.layout import Array
 
 PADDING_TOKENS = 16  # so many cost less than another call
@@ -17,17 +18,21 @@ class Span(NamedTuple):
     start: int
     stop: int
 
+    @property
+    def pictures(self) -> list[Picture]:
+        return [it for it in self.row.request.pictures if it.at[0] < self.stop and self.start < it.end]
+
 
 def prompt_spans(rows: Sequence[Row], budget: int, capacity: Capacity) -> list[Span]:
     """A chunk of the first row, and of each other that fits beside it with little padding."""
     spans: list[Span] = []
     being_filled = set()
     for row in rows:
-        tried = [*spans, Span(row, row.sent, row.sent + min(row.unsent, budget))]
+        tried = [*spans, Span(row, row.sent, row.chunk_stop(budget))]
         counts = [span.stop - span.start for span in tried]
         padded, key = len(tried) * max(counts), row.next_key()
         if (
-            padded <= min(budget, sum(counts) + PADDING_TOKENS * len(spans))
+            (not spans or padded <= min(budget, sum(counts) + PADDING_TOKENS * len(spans)))
             and max(span.start for span in tried) + max(counts) <= capacity.context
             and (key is None or key not in being_filled)  # it can share that page after this call
         ):
@@ -64,8 +69,29 @@ def call_of(spans: Sequence[Span], capacity: Capacity) -> tuple[str, dict[str, A
     inputs = {name: np.array(values, np.int32) for name, values in by_row.items()}
     function = "decode" if max(counts) == 1 and min(starts) else "prefill"
     rings = [np.resize(np.array(span.row.ring, np.int32), table.shape[1]) for span in spans if span.row.ring]
-    return function, inputs | {
-        "tokens": tokens,
-        "page_table": table,
-        "window_table": np.array(rings or table),
-    }
+    inputs |= {"tokens": tokens, "page_table": table, "window_table": np.array(rings or table)}
+    if capacity.encoder:
+        inputs |= (_of_sources if capacity.encoder.leaves_state else _of_pictures)(spans, capacity)
+    return function, inputs
+
+
+def _of_sources(spans: Sequence[Span], capacity: Capacity) -> dict[str, Array]:
+    counts = np.array([span.row.request.asked_tokens for span in spans], np.int32)
+    firsts = np.array([span.row.source_slot for span in spans], np.int32) * capacity.source_pages
+    table = firsts[:, None] + np.arange(capacity.pages_for(counts.max()), dtype=np.int32)
+    return {"source_count": counts, "source_table": table}
+
+
+def _of_pictures(spans: Sequence[Span], capacity: Capacity) -> dict[str, Array]:
+    shape = (len(spans), max(span.stop - span.start for span in spans))
+    features = np.zeros((*shape, capacity.feature_width), np.float32)
+    ends, places = np.zeros(shape, np.int32), np.zeros((*shape, 3), np.int32)
+    for place, span in enumerate(spans):
+        for picture in span.pictures:
+            assert picture.features is not None
+            within = (picture.at >= span.start) & (picture.at < span.stop)
+            features[place, picture.at[within] - span.start] = picture.features[within]
+            ends[place, picture.at[within] - span.start] = picture.end
+        if capacity.has_places:
+            places[place, : span.stop - span.start] = span.row.places[span.start : span.stop]
+    return {"image_features": features, "image_ends": ends, "places": places}

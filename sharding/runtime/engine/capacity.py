@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 from sharding.bundle.manifest import Manifest
 from sharding.errors import InputError
+from sharding.ir.encoder import Encoder
 from sharding.ir.paging import SLOTS, Room, pages_for, ring_pages
 
 
@@ -30,6 +31,10 @@ class Capacity:
     refill_at: int | None = None
     has_slots: bool = False  # some state sums up a row's past, and so cannot be shared or visited again
     window: int = 0  # of the layers that keep only their window
+    encoder: Encoder | None = None
+    source_vocabulary: int = 0
+    feature_width: int = 0  # of an image's token
+    has_places: bool = False
 
     @classmethod
     def of(cls, manifest: Manifest, cache_tokens: int | None = None) -> "Capacity":
@@ -52,6 +57,10 @@ class Capacity:
             model.refill_at,
             has_slots,
             window,
+            model.encoder,
+            next((it.below or 0 for it in model.encoder_inputs), 0),
+            next((int(it.shape[-1]) for it in model.inputs if it.name == "image_features"), 0),
+            any(it.name == "places" for it in model.inputs),
         )
         tokens = cache_tokens or limits.get("tokens")
         pages = sizes.pages_for(tokens) if tokens else sizes.batch * sizes.pages_for(sizes.context)
@@ -60,7 +69,13 @@ class Capacity:
     @property
     def room(self) -> Room:
         window_pages = min(self.pages, self.batch * self.ring) if self.ring else self.pages
-        return Room(self.pages, self.batch, window_pages if self.window else 0)
+        sources = self.encoder.pages(self.batch, self.context) if self.encoder else 0
+        return Room(self.pages, self.batch, window_pages if self.window else 0, sources)
+
+    @property
+    def source_pages(self) -> int:
+        """Of one source."""
+        return self.encoder.pages(1, self.context) if self.encoder else 0
 
     @property
     def ring(self) -> int:
@@ -90,6 +105,17 @@ class Capacity:
                 f"ask for at most {room} new tokens" if room > 0 else "shorten the prompt",
             )
         self.check_tokens(prompt, name)
+
+    def check_source(self, tokens: Sequence[int], name: str) -> None:
+        """An encoder's input."""
+        if not tokens:
+            raise InputError(f"{name} has no tokens", hint="an encoder needs one to read")
+        if len(tokens) > self.context:
+            raise TooLong(
+                f"{name} has {len(tokens)} tokens, past the bundle's `limits.context` of {self.context}",
+                hint="shorten the prompt, or export with a larger limit",
+            )
+        replace(self, vocabulary=self.source_vocabulary).check_tokens(tokens, name)
 
     def check_tokens(self, tokens: Iterable[int], name: str) -> None:
         if (outside := next((it for it in tokens if not 0 <= it < self.vocabulary), None)) is not None:

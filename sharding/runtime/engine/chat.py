@@ -3,6 +3,7 @@
 transformers' own renderer cannot be imported without torch, where torch is installed.
 """
 
+import base64
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -31,10 +32,17 @@ class Chat:
     tools: Sequence[Mapping[str, Any]] | None = None
     variables: Mapping[str, Any] = field(default_factory=dict)  # the template's own switches
 
+    @property
+    def images(self) -> list[bytes]:
+        """The files, in the order of their parts."""
+        contents = (it["content"] for it in self.messages if isinstance(it["content"], list))
+        return [part["image"] for content in contents for part in content if "image" in part]
+
     @classmethod
-    def asking(cls, text: str, system: str | None = None) -> "Chat":
+    def asking(cls, text: str, system: str | None = None, images: Sequence[bytes] = ()) -> "Chat":
+        parts = [*({"type": "image", "image": it} for it in images), {"type": "text", "text": text}]
         opening = [] if system is None else [{"role": "system", "content": system}]
-        return cls([*opening, {"role": "user", "content": text}])
+        return cls([*opening, {"role": "user", "content": parts if images else text}])
 
     def options(self) -> dict[str, Any]:
         return {"documents": None, **self.variables, "tools": self.tools, "add_generation_prompt": True}
@@ -48,7 +56,7 @@ def chat_of(messages: Any, tools: Sequence[Mapping[str, Any]] | None = None) -> 
 
 
 def _checked(given: Any, name: str) -> Message:
-    """With its content as one text and its calls' arguments as objects, which is what templates expect."""
+    """As templates expect it: one text unless it has images, and its calls' arguments as objects."""
     if not isinstance(given, Mapping) or not isinstance(given.get("role"), str):
         raise InputError(f"{name} must be an object with a `role` and a `content`")
     message = {key: value for key, value in given.items() if value is not None}
@@ -61,12 +69,34 @@ def _checked(given: Any, name: str) -> Message:
         raise InputError(f"each tool call of {name} needs a `function` whose `arguments` are JSON") from None
     content = message.get("content")
     if isinstance(content, list):
-        texts = [it.get("text") if isinstance(it, Mapping) else None for it in content]
-        if all(isinstance(text, str) for text in texts):
-            return message | {"content": "\n".join(map(str, texts))}
+        parts = [_part(it, name) for it in content]
+        is_text = all("text" in it for it in parts)
+        return message | {"content": "\n".join(it["text"] for it in parts) if is_text else parts}
     if not isinstance(content, str):
-        raise InputError(f"the `content` of {name} must be a text, or parts of type `text`")
+        raise _wrong_content(name)
     return message
+
+
+def _wrong_content(name: str) -> InputError:
+    return InputError(f"the `content` of {name} must be a text, or parts of type `text` or `image_url`")
+
+
+def _part(given: Any, name: str) -> dict[str, Any]:
+    match given:
+        case {"text": str(text)}:
+            return {"type": "text", "text": text}
+        case {"image": bytes(file)}:
+            return {"type": "image", "image": file}
+        case {"image_url": {"url": str(url)} | str(url)}:
+            head, _, data = url.partition(",")
+            if not (head.lower().startswith("data:") and head.lower().endswith(";base64")):
+                hint = "shardc fetches nothing; send `data:image/png;base64,...`"
+                raise InputError(f"an image of {name} is not a data URL in base64", hint=hint)
+            try:
+                return {"type": "image", "image": base64.b64decode(data)}
+            except ValueError as error:
+                raise InputError(f"an image of {name} is not valid base64: {error}") from None
+    raise _wrong_content(name)
 
 
 def _with_parsed_arguments(call: Any) -> Any:

@@ -18,18 +18,19 @@ _ALWAYS = (
     "suppress_tokens",
     "begin_suppress_tokens",
     "bad_words_ids",
+    "forced_bos_token_id",
+    "forced_eos_token_id",
+    "length_penalty",
+    "early_stopping",
 )
 _WHEN_SAMPLING = ("temperature", "top_p", "top_k", "min_p")
 # What would change transformers' greedy tokens and is not implemented, with the value that does nothing.
 _NOT_APPLIED = {
-    "num_beams": 1,
     "encoder_repetition_penalty": 1,
     "encoder_no_repeat_ngram_size": 0,
     "guidance_scale": 1,
     "penalty_alpha": 0,
     "exponential_decay_length_penalty": None,
-    "forced_bos_token_id": None,
-    "forced_eos_token_id": None,
     "sequence_bias": None,
     "stop_strings": None,
     "watermarking_config": None,
@@ -42,12 +43,31 @@ class Defaults:
         name, settings = (_FILE, files.json(_FILE)) if files.path(_FILE) else ("config.json", config)
         self._where = f"{files.location}/{name}"
         self._given = {key: value for key, value in settings.items() if value is not None}
+        self._config = config
         self.ends = _end_tokens(settings, config, config.get("text_config"))
         self.warnings = [
             f"`{key}` in {self._where} is not applied, so transformers' tokens may differ"
             for key, neutral in _NOT_APPLIED.items()
             if self._given.get(key, neutral) != neutral
         ]
+
+    def setting(self, name: str, kind: Any) -> Any:
+        """None if neither this file nor config.json has it."""
+        try:
+            return msgspec.convert(self._given.get(name, self._config.get(name)), kind | None)
+        except msgspec.ValidationError as error:
+            raise InputError(f"cannot use `{name}` of {self._where}: {error}", hint="correct it") from None
+
+    def decoder_start(self) -> int:
+        for name in ("decoder_start_token_id", "bos_token_id"):
+            if (token := self.setting(name, int)) is not None:
+                return int(token)
+        raise InputError(f"{self._where} has no `decoder_start_token_id`", hint="add the model's own")
+
+    def new_tokens(self, prompt: int) -> int | None:
+        """How many it allows after a prompt of this length."""
+        new, whole = (self.setting(name, int) for name in ("max_new_tokens", "max_length"))
+        return new or (max(1, whole - prompt) if whole else None)
 
     def greedy(self) -> Sampling:
         return self._converted(self._taken(_ALWAYS))

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from sharding.runtime.engine.rows import Event, Finish, Request
-from sharding.runtime.engine.sampling import Constraint, Sampling
+from sharding.runtime.engine.sampling import Constraint, Rule, Sampling
 from sharding.runtime.engine.text import TextStream
 from sharding.theta.layout import Array
 
@@ -26,6 +26,8 @@ class Options:
     scores_prompt: bool = False
     keep_logits: bool = False
     constraint: Callable[[], Constraint] | None = None
+    rule: Rule | None = None
+    beams: int = 1
 
 
 class Score(NamedTuple):

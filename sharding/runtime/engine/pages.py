@@ -41,6 +41,12 @@ class PagePool:
             self._idle.pop(page, None)
         return page
 
+    def claim(self, key: bytes) -> int | None:
+        """A part-filled page that was left under this key, to go on writing to."""
+        if (page := self.share(key)) is not None:
+            del self._pages[self._keys.pop(page)]
+        return page
+
     def publish(self, page: int, key: bytes) -> None:
         if key not in self._pages:
             self._pages[key], self._keys[page] = page, key

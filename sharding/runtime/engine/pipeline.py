@@ -6,6 +6,7 @@ from concurrent.futures import Future
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import accumulate
 
 from sharding.bundle import Bundle
 from sharding.ir.paging import Room
@@ -77,4 +78,6 @@ def load_pipeline(
                 groups.append([])
             groups[-1].append(stack.enter_context(load_stage(bundle, index, theta, device_map, room)).call)
         lanes = [Lane(steps, stack.enter_context(closing(Worker("lane")))) for steps in groups]
-        yield Pipeline(lanes, len(lanes))
+        idle = next(at for at, stage in enumerate(manifest.stages) if stage.signature("decode"))
+        stops = accumulate(map(len, groups))  # an encoder's own stages take no part in a step
+        yield Pipeline(lanes, sum(stop > idle for stop in stops))

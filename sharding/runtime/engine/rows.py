@@ -2,10 +2,12 @@
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Literal, NamedTuple
 
 from sharding.runtime.engine.capacity import Capacity
 from sharding.runtime.engine.pages import page_key
+from sharding.runtime.engine.sources import Picture, Source, places_of
 from sharding.theta.layout import Array
 
 Finish = Literal["stop", "length"]
@@ -19,6 +21,25 @@ class Request:
     ends: Collection[int] = ()  # it is finished after one of these tokens
     scores_prompt: bool = False  # whether the logits after each of the prompt's tokens are wanted too
     name: str = "the prompt"
+    source: Source | None = None  # an encoder-decoder's
+    pictures: Sequence[Picture] = ()
+    search: "Search | None" = None  # in place of `choose`
+    is_beam: bool = False  # a request that is one token longer may take its last page over
+
+    @property
+    def asked_tokens(self) -> int:
+        """Those of the user's prompt."""
+        return self.source.positions if self.source else len(self.prompt)
+
+
+@dataclass(frozen=True)
+class Search:
+    """Beam search, with the meaning of transformers' settings."""
+
+    beams: int
+    adjusted: Callable[[Sequence[int], Array], Array]  # the log-probabilities after these new tokens
+    length_penalty: float = 1.0
+    early_stopping: bool | Literal["never"] = False
 
 
 class Event(NamedTuple):
@@ -46,6 +67,7 @@ class Row:
         self.pages: list[int] = []
         self.ring: list[int] = []  # the pages of its sliding windows, which it uses in turn
         self.keys: list[bytes] = []
+        self.source_slot: int | None = None
         self._capacity = capacity
 
     @property
@@ -70,13 +92,33 @@ class Row:
         last = len(self.request.prompt) + self.request.max_new_tokens - 1
         return len(self.pages) < self._capacity.pages_for(last)
 
+    @cached_property
+    def places(self) -> Array:
+        return places_of(len(self.request.prompt) + self.request.max_new_tokens, self.request.pictures)
+
+    def chunk_stop(self, budget: int) -> int:
+        """An image that is seen whole goes into one call."""
+        stop, encoder = self.sent + min(self.unsent, budget), self._capacity.encoder
+        for picture in self.request.pictures if encoder and encoder.is_seen_whole else ():
+            if picture.at[0] < stop < picture.end:
+                return int(picture.at[0]) if picture.at[0] > self.sent else picture.end
+        return stop
+
     def key(self, page: int) -> bytes:
-        size, refill_at = self._capacity.page_size, self._capacity.refill_at
-        while (known := len(self.keys)) <= page:
-            # Past `refill_at`, the same tokens leave other values.
-            before = self.keys[-1] if known else bytes([len(self.tokens) > (refill_at or 0)]) * 32
-            self.keys.append(page_key(before, self.tokens[known * size : (known + 1) * size]))
+        while len(self.keys) <= page:
+            self.keys.append(self.key_up_to((len(self.keys) + 1) * self._capacity.page_size))
         return self.keys[page]
+
+    def key_up_to(self, stop: int) -> bytes:
+        """Of a page that is filled so far."""
+        page, within = divmod(stop - 1, self._capacity.page_size)
+        first, request = stop - 1 - within, self.request
+        # Past `refill_at`, the same tokens leave other values.
+        before = (
+            self.key(page - 1) if page else bytes([len(self.tokens) > (self._capacity.refill_at or 0)]) * 32
+        )
+        sources = [request.source, *(it.source for it in request.pictures if first <= it.at[0] < stop)]
+        return page_key(b"".join([before, *(it.key for it in sources if it)]), self.tokens[first:stop])
 
     def next_key(self) -> bytes | None:
         """Of the page that it would fill next, if another row's could stand in for that."""

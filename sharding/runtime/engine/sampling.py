@@ -2,9 +2,9 @@
 
 import math
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
 
 import numpy as np
 
@@ -12,6 +12,10 @@ from sharding.errors import InputError
 from sharding.theta.layout import Array
 
 _BLOCK = 256
+
+Rule = Callable[
+    [Sequence[int], Array], None
+]  # given the new tokens, it forbids some of the next one's scores
 
 
 @dataclass(frozen=True)
@@ -31,6 +35,10 @@ class Sampling:
     suppress_tokens: Sequence[int] = ()
     begin_suppress_tokens: Sequence[int] = ()
     bad_words_ids: Sequence[Sequence[int]] = ()
+    forced_bos_token_id: int | None = None  # the second token of all
+    forced_eos_token_id: int | list[int] | None = None  # the last that is allowed
+    length_penalty: float = 1.0
+    early_stopping: bool | Literal["never"] = False
 
     def but(self, **asked: Any) -> "Sampling":
         """With the settings that are not None. Top-p or top-k alone samples at temperature 1."""
@@ -76,9 +84,12 @@ class Chooser:
         stream: int = 0,
         ends: Collection[int] = (),
         constraint: Constraint | None = None,
+        budget: int = 0,
+        rule: Rule | None = None,
     ) -> None:
         """Each `stream` has random numbers of its own, so the order of serving rows is no matter."""
         self._sampling, self._ends, self._constraint = sampling, ends, constraint
+        self._budget, self._rule = budget, rule
         self._tokens, self._prompt_length = list(prompt), len(prompt)
         self._seen = set(prompt) if sampling.repetition_penalty != 1 else set()
         self._counts: Counter[int] = Counter()
@@ -99,6 +110,12 @@ class Chooser:
             self._constraint.accept(token)
         return token
 
+    def after(self, new: Sequence[int], logits: Array) -> Array:
+        """The scores, had it chosen these tokens."""
+        self._tokens[self._prompt_length :] = new
+        self._seen, self._counts = set(self._tokens), Counter(new)
+        return self._adjusted(logits)
+
     def _adjusted(self, logits: Array) -> Array:
         sampling, scores = self._sampling, logits.copy()
         if bias := sampling.logit_bias:
@@ -111,9 +128,19 @@ class Chooser:
             scores[new] -= sampling.presence_penalty + sampling.frequency_penalty * counts
         if banned := [token for token in self._banned() if 0 <= token < len(scores)]:
             scores[banned] = -np.inf
+        if forced := [token for token in self._forced() if 0 <= token < len(scores)]:
+            scores[:], scores[forced] = -np.inf, 0
+        if self._rule:
+            self._rule(self._tokens[self._prompt_length :], scores)
         if self._constraint:
             self._constraint.forbid(scores)
         return scores
+
+    def _forced(self) -> list[int]:
+        first, last = self._sampling.forced_bos_token_id, self._sampling.forced_eos_token_id
+        if last is not None and len(self._tokens) + 1 == self._prompt_length + self._budget:
+            return last if isinstance(last, list) else [last]
+        return [first] if first is not None and len(self._tokens) == 1 else []
 
     def _banned(self) -> list[int]:
         sampling, tokens = self._sampling, self._tokens

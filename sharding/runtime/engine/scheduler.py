@@ -13,6 +13,7 @@ from typing import Protocol
 import numpy as np
 
 from sharding.bundle.manifest import Model
+from sharding.ir.encoder import ENCODE
 from sharding.ir.paging import CHUNK_TOKENS, chunk_tokens
 from sharding.runtime.device.loaded import CLEAR, Values
 from sharding.runtime.engine.batching import (
@@ -25,6 +26,7 @@ from sharding.runtime.engine.capacity import Capacity
 from sharding.runtime.engine.not_numbers import not_numbers
 from sharding.runtime.engine.pages import PagePool
 from sharding.runtime.engine.rows import Event, Finish, Request, Row
+from sharding.runtime.engine.sources import Source
 from sharding.theta.layout import Array
 
 
@@ -56,6 +58,7 @@ class Engine:
         self._pipeline, self._model, self._capacity = pipeline, model, capacity
         self._prompts_first = prompts_first
         self._window_pages = list(range(capacity.room.window_pages))  # enough for whatever `pool` allows
+        self._sources = PagePool(capacity.batch)  # each "page" is the place of one source's state
         self._rows: dict[Request, Row] = {}
         self._slots = list(reversed(range(capacity.batch)))
         # Each call under way, with the places of those spans whose logits are wanted.
@@ -72,7 +75,7 @@ class Engine:
         self._capacity.check(request.prompt, request.max_new_tokens, request.name)
         self._rows[request] = row = Row(request, self._capacity, next(self._arrivals))
         self.waiting.append(row)
-        self.totals.prompt_tokens += len(request.prompt)
+        self.totals.prompt_tokens += request.asked_tokens
 
     def cancel(self, request: Request) -> None:
         """Its pages are free at once, and it has no more events. A finished request is left alone."""
@@ -112,12 +115,13 @@ class Engine:
         """NaN that is left in a page would spoil its next row, even where that row's mask hides it."""
         for row in sorted(self.running, key=lambda row: -row.arrival):
             self._send_back(row)
-        self.pool = PagePool(self.pool.size)
+        self.pool, self._sources = PagePool(self.pool.size), PagePool(self._sources.size)
         self._flying.append((self._pipeline.submit(CLEAR, {}), [], set()))
 
     def _admit(self) -> None:
         while self.waiting and self._slots and not (row := self.waiting[0]).awaited:
             self._share(row)
+            self._take_over(row)
             lacking = self._capacity.pages_for(len(row.tokens)) - len(row.pages)
             # A row that took the last pages would only be sent back.
             if lacking + sum(other.may_grow for other in self.running) > self.pool.free:
@@ -126,6 +130,22 @@ class Engine:
             row.pages += [self.pool.take() for _ in range(lacking)]
             row.slot = self._slots.pop()
             self.running.append(self.waiting.popleft())
+            if row.request.source:
+                row.source_slot = self._encoded(row.request.source)
+
+    def _encoded(self, source: Source) -> int:
+        if (slot := self._sources.share(source.key)) is None:
+            self._sources.publish(slot := self._sources.take(), source.key)
+            future = self._pipeline.submit(ENCODE, source.call(slot * self._capacity.source_pages))
+            self._flying.append((future, [], set()))
+        return slot
+
+    def _take_over(self, row: Row) -> None:
+        """A beam's first heir goes on in its last page. The others compute that page again."""
+        known = len(row.tokens) - 1
+        is_within = row.request.is_beam and 0 < known - row.sent < self._capacity.page_size
+        if is_within and (page := self.pool.claim(row.key_up_to(known))) is not None:
+            row.pages, row.sent = [*row.pages, page], known
 
     def _share(self, row: Row) -> None:
         """Skip the pages that some row has filled with the same tokens."""
@@ -155,6 +175,11 @@ class Engine:
         assert row.slot is not None
         self.running.remove(row)
         self._slots.append(row.slot)
+        if row.source_slot is not None:
+            self._sources.release([row.source_slot])
+        page, within = divmod(row.sent, self._capacity.page_size)
+        if row.request.is_beam and within and not self._capacity.has_slots:
+            self.pool.publish(row.pages[page], row.key_up_to(row.sent))
         self._forget(row)
 
     def _forget(self, row: Row) -> None:
@@ -188,6 +213,8 @@ class Engine:
         for row in (span.row for span in spans):
             while len(row.ring) < min(self._capacity.ring, len(row.pages)):
                 row.ring.append(self._window_pages.pop())
+        for picture in (it for span in spans for it in span.pictures if it.features is None):
+            picture.features = self._pipeline.submit(ENCODE, picture.source.call(0)).result()["features"]
         future = self._pipeline.submit(*call_of(spans, self._capacity))
         size, turn, wanted = self._capacity.page_size, next(self._turns), set()
         for place, span in enumerate(spans):

@@ -11,6 +11,7 @@ from tokenizers import Tokenizer
 from sharding.bundle.side_files import TOKENIZER_NAMES, VOCABULARIES, SideFiles
 from sharding.errors import InputError
 from sharding.frontends.tokenizing import GIVE_IDS, live_tokenizer, saved_tokenizer
+from sharding.runtime.engine.capacity import Capacity
 from sharding.runtime.engine.chat import Chat, render
 from sharding.theta.layout import Array
 
@@ -23,6 +24,12 @@ _TIDIED_CHARACTERS = 12  # so far back, a tokenizer that tidies spaces may chang
 
 def has_tokenizer(files: SideFiles) -> bool:
     return any(map(files.path, VOCABULARIES))
+
+
+def check_size(text: str, capacity: Capacity, name: str) -> None:
+    """This spares tokenizing a text that cannot fit."""
+    if len(text) > LONGEST_TOKEN * capacity.longest:
+        raise capacity.too_long(f"{name} has {len(text)} characters, which is far", "shorten the prompt")
 
 
 class Codec:

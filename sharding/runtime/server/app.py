@@ -12,6 +12,7 @@ from typing import Any
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.applications import Starlette
 from starlette.concurrency import run_in_threadpool
+from starlette.datastructures import UploadFile
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
@@ -25,6 +26,8 @@ from sharding.runtime.server.bodies import (
     EmbeddingBody,
     Generating,
     TextBody,
+    TranscriptionBody,
+    checked_body,
     listed,
     parse_body,
 )
@@ -33,8 +36,9 @@ from sharding.runtime.server.embeddings import Embeddings
 from sharding.runtime.server.failures import Refusal, json_response, refusal_of
 from sharding.runtime.server.metrics import Metrics
 from sharding.runtime.server.reply import Reply, until_gone
+from sharding.runtime.server.transcriptions import Transcriptions
 
-MAX_BODY_BYTES = 16 * 2**20
+MAX_BODY_BYTES, MAX_SOUND_BYTES = 16 * 2**20, 128 * 2**20
 BODY_SECONDS = 60
 
 Handler = Callable[[Request, Send], Awaitable[None]]
@@ -53,10 +57,17 @@ class Decoder:
     service: Service
 
 
+_ROUTES = {
+    Decoder: "/v1/completions and /v1/chat/completions",
+    Embeddings: "/v1/embeddings",
+    Transcriptions: "/v1/audio/transcriptions",
+}
+
+
 class Api:
-    def __init__(self, model: Decoder | Embeddings, policy: Policy, context: int) -> None:
+    def __init__(self, model: Decoder | Embeddings | Transcriptions, policy: Policy, context: int) -> None:
         self._model, self._policy = model, policy
-        self._metrics = Metrics(model.service.engine if isinstance(model, Decoder) else None)
+        self._metrics = Metrics(None if isinstance(model, Embeddings) else model.service.engine)
         self._card = {"id": policy.name, "object": "model", "created": int(time.time()), "owned_by": "shardc"}
         self._card["max_model_len"] = context
         self._requests = 0
@@ -64,7 +75,7 @@ class Api:
     @property
     def failure(self) -> Exception | None:
         """What has made the model unusable."""
-        return (self._model.service if isinstance(self._model, Decoder) else self._model).failure
+        return (self._model if isinstance(self._model, Embeddings) else self._model.service).failure
 
     def app(self) -> ASGIApp:
         guarded: list[tuple[str, str, Handler]] = [
@@ -73,6 +84,7 @@ class Api:
             ("POST", "/v1/completions", self._complete),
             ("POST", "/v1/chat/completions", self._chat),
             ("POST", "/v1/embeddings", self._embed),
+            ("POST", "/v1/audio/transcriptions", self._transcribe),
         ]
         routes = [
             Route(path, _Guarded(partial(self._guard, handler)), methods=[method])
@@ -119,19 +131,25 @@ class Api:
             raise Refusal(message, "model", 404, "model_not_found")
 
     async def _read(self, request: Request, kind: type[B]) -> B:
+        body = parse_body(await self._bytes(request, MAX_BODY_BYTES), kind)
+        self._check_name(body.model)
+        return body
+
+    async def _bytes(self, request: Request, most: int) -> bytes:
         size, data = int(request.headers.get("content-length", 0)), bytearray()
         try:
             async with asyncio.timeout(BODY_SECONDS):
                 chunks = request.stream()
-                while max(size, len(data)) <= MAX_BODY_BYTES and (chunk := await anext(chunks)):
+                while max(size, len(data)) <= most and (chunk := await anext(chunks)):
                     data += chunk
         except TimeoutError:
             raise Refusal(f"the body did not arrive within {BODY_SECONDS} s", status=408) from None
-        if max(size, len(data)) > MAX_BODY_BYTES:
-            raise Refusal(f"the body is past the limit of {MAX_BODY_BYTES} bytes", status=413)
-        body = parse_body(bytes(data), kind)
-        self._check_name(body.model)
-        return body
+        if max(size, len(data)) > most:
+            raise Refusal(f"the body is past the limit of {most} bytes", status=413)
+        return bytes(data)
+
+    def _other_kind(self, what: str) -> Refusal:
+        return Refusal(f"`{self._policy.name}` {what}; it answers {_ROUTES[type(self._model)]}", "model")
 
     @contextmanager
     def _admitted(self, count: int) -> Iterator[None]:
@@ -167,7 +185,7 @@ class Api:
         send: Send,
     ) -> None:
         if not isinstance(self._model, Decoder):
-            raise Refusal(f"`{self._policy.name}` generates no text; it answers /v1/embeddings", "model")
+            raise self._other_kind("generates no text")
         with self._admitted(prompts * body.n):
             order = await run_in_threadpool(prepare, self._model.completions, body)
             reply = Reply(order, self._policy.name, self._model.service, self._metrics)
@@ -176,7 +194,7 @@ class Api:
     async def _embed(self, request: Request, send: Send) -> None:
         body = await self._read(request, EmbeddingBody)
         if not isinstance(self._model, Embeddings):
-            raise Refusal(f"`{self._policy.name}` generates text, and gives no embeddings", "model")
+            raise self._other_kind("gives no embeddings")
         with self._admitted(len(listed(body.input, "input"))):
             order, calls, tokens = await run_in_threadpool(self._model.calls_of, body)
             work = asyncio.create_task(self._model.data_of(body, order, calls))
@@ -188,6 +206,24 @@ class Api:
         usage = {"prompt_tokens": tokens, "total_tokens": tokens}
         document = {"object": "list", "data": work.result(), "model": self._policy.name, "usage": usage}
         await _answer(document, request, send)
+
+    async def _transcribe(self, request: Request, send: Send) -> None:
+        if not isinstance(self._model, Transcriptions):
+            raise self._other_kind("takes no sound")
+        with self._admitted(1):
+            data = await self._bytes(request, MAX_SOUND_BYTES)
+
+            async def again() -> Message:
+                return {"type": "http.request", "body": data}
+
+            async with Request(request.scope, again).form(max_files=1, max_fields=32) as form:
+                fields = {name: it for name, it in form.items() if name != "file" and it != ""}
+                body = checked_body(fields, TranscriptionBody, strict=False)
+                self._check_name(body.model)
+                if not isinstance(file := form.get("file"), UploadFile):
+                    raise Refusal("send the sound as `file`, in multipart/form-data", "file")
+                response = await self._model.answer(body, file.file, request)
+        await response(request.scope, request.receive, send)
 
 
 @dataclass(frozen=True)

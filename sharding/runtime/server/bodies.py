@@ -27,7 +27,8 @@ _HARMLESS = {
     "store",
     "user",
 }
-_NEUTRAL = {"best_of": 1, "suffix": "", "modalities": ["text"]}  # not supported, but for this value
+# Not supported, but for this value.
+_NEUTRAL = {"best_of": 1, "suffix": "", "modalities": ["text"], "timestamp_granularities[]": "segment"}
 
 
 class Body(Struct, kw_only=True):
@@ -100,6 +101,12 @@ class EmbeddingBody(Body, kw_only=True):
     dimensions: int | None = None
 
 
+class TranscriptionBody(Body, kw_only=True):
+    language: str | None = None
+    temperature: Annotated[float, Meta(ge=0, le=1)] = 0
+    response_format: Literal["json", "text", "verbose_json", "srt", "vtt"] = "json"
+
+
 B = TypeVar("B", bound=Body)
 
 
@@ -108,13 +115,18 @@ def parse_body(data: bytes, kind: type[B]) -> B:
         found = msgspec.json.decode(data, type=dict[str, Any])
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise Refusal(f"the body is not a JSON object: {error}") from None
+    return checked_body(found, kind)
+
+
+def checked_body(found: dict[str, Any], kind: type[B], strict: bool = True) -> B:
+    """A form has only texts, so it is not read strictly."""
     given = {name: value for name, value in found.items() if value not in (None, _NEUTRAL.get(name))}
     for name in sorted(given.keys() - _HARMLESS - set(kind.__struct_fields__)):
         hint = None if name in _NEUTRAL else did_you_mean(name[:100], kind.__struct_fields__)
         message = f"`{name}` is not supported; {hint or 'leave it out'}"
         raise Refusal(message, name, code="unsupported_parameter")
     try:
-        return msgspec.convert(given, kind, str_keys=True)
+        return msgspec.convert(given, kind, strict=strict, str_keys=True)
     except msgspec.ValidationError as error:
         named = re.search(r"`\$\.(\w+)", str(error)) or re.search(r"required field `(\w+)", str(error))
         raise Refusal(str(error), named[1] if named else None) from None

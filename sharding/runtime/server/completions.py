@@ -113,7 +113,10 @@ class Completions:
             raise Refusal(f"`response_format` would rule out every call; leave it out, or {force}", "tools")
         if any(function.strict for function in functions):
             raise Refusal(f"`strict` holds only for a forced call; leave it out, or {force}", "tools")
-        if self._codec.render(chat) == self._codec.render(replace(chat, tools=None)):
+        plain = (
+            replace(chat, messages=[{**it, "content": ""} for it in chat.messages]) if chat.images else chat
+        )
+        if self._codec.render(plain) == self._codec.render(replace(plain, tools=None)):
             raise Refusal(f"this model's chat template ignores `tools`; leave them out, or {force}", "tools")
         return replace(options, shown=self._marks)
 

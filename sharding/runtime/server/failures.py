@@ -4,6 +4,7 @@ import logging
 from typing import Any
 
 import msgspec
+from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
 from sharding.errors import InputError, ShardcError
@@ -32,6 +33,8 @@ def refusal_of(error: Exception) -> Refusal:
     match error:
         case Refusal():
             return error
+        case HTTPException():
+            return Refusal(error.detail, status=error.status_code)
         case ShardcError():
             return Refusal(
                 f"{error.message}; {error.hint}" if error.hint else error.message,

@@ -99,7 +99,7 @@ class Reply:
     def _usage(self) -> dict[str, Any]:
         generations = list(self._indices)
         firsts = generations[:: self._order.body.n]
-        prompt, new = sum(len(it.request.prompt) for it in firsts), sum(len(it.tokens) for it in generations)
+        prompt, new = sum(it.request.asked_tokens for it in firsts), sum(len(it.tokens) for it in generations)
         return {
             "prompt_tokens": prompt,
             "completion_tokens": new,

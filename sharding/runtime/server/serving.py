@@ -16,6 +16,7 @@ from sharding.runtime.hosting import Host, Setup, host_job
 from sharding.runtime.server.app import Api, Decoder, Policy
 from sharding.runtime.server.completions import Completions
 from sharding.runtime.server.embeddings import Embeddings, check_embeds
+from sharding.runtime.server.transcriptions import Transcriptions
 
 
 @dataclass(frozen=True)
@@ -72,9 +73,10 @@ def _bound(address: Address) -> Iterator[socket.socket]:
 def _loaded(host: Host, policy: Policy, cache_tokens: int | None) -> Iterator[Api]:
     if host.manifest.model.kind == "decoder":
         prompter = host.prompter(cache_tokens)
-        completions = Completions(prompter)
+        completions = None if prompter.takes == "audio" else Completions(prompter)
         with host.service(prompter.capacity) as service:
-            yield Api(Decoder(completions, service), policy, prompter.capacity.longest)
+            model = Decoder(completions, service) if completions else Transcriptions(prompter, service)
+            yield Api(model, policy, prompter.capacity.longest)
     else:
         codec = Codec(host.files)
         with host.launch(Room()) as pipeline:

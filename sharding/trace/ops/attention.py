@@ -8,6 +8,8 @@ from torch import Tensor
 from sharding.ir.paging import PAGE_SIZE
 from sharding.trace.ops.registry import like_first, operation
 
+FLAT_ENDS = 32  # a kernel reads so many biases at once
+
 
 @operation(like_first)
 def write_cache(
@@ -27,7 +29,7 @@ def write_cache(
 
 
 def _attended_like(queries: Tensor, cache: Tensor, *others: Any) -> Tensor:
-    value_width = others[-3]
+    value_width = others[-5]
     return queries.new_empty((*queries.shape[:-1], value_width))
 
 
@@ -47,17 +49,25 @@ def paged_attention(
     value_width: int,
     sinks: Tensor | None,
     key_bias: Tensor | None,
+    distance_bias: Tensor | None,
+    last_seen: Tensor | None,
 ) -> Tensor:
-    """Causal attention of queries [batch, length, heads, key width] over a cache that already holds them.
+    """Attention of queries [batch, length, heads, key width] over a cache that already holds them.
 
     Query head h reads the cache's head `kv_head_of[h]`. Keys are the first columns of the first plane, and
     values those from `value_start` on of the last. A query sees the last `window` tokens, within its own
     `chunk` of positions; 0 is no limit, and no `soft_cap`. `sinks` [heads] is the score of one more key,
     whose value is 0. `key_bias` [heads, positions] is added to the scores. Results past `count` are zero.
+
+    So is `distance_bias` [heads, 2 * reach + 1], at the key's position minus the query's, from its middle.
+    Its ends go on for ever, and `FLAT_ENDS` entries at each must be equal. A query sees keys up to its
+    own position, or up to its entry of `last_seen` [batch, length], which must not fall along a row.
     """
     result = queries.new_zeros((*queries.shape[:-1], value_width))
     for row, (first, tokens) in enumerate(zip(start.tolist(), count.tolist(), strict=True)):
-        seen = torch.arange(first + tokens)
+        own = torch.arange(first, first + tokens)[:, None]
+        last = own if last_seen is None else last_seen[row, :tokens, None]
+        seen = torch.arange(int(last.max()) + 1)
         held = cache[page_table[row, seen // PAGE_SIZE], :, :, seen % PAGE_SIZE][:, :, kv_head_of].float()
         keys, values = held[:, 0, :, : queries.shape[-1]], held[:, -1].narrow(-1, value_start, value_width)
         scores = torch.einsum("qhd,khd->hqk", queries[row, :tokens].float(), keys) * scale
@@ -65,10 +75,12 @@ def paged_attention(
             scores = torch.tanh(scores / soft_cap) * soft_cap
         if key_bias is not None:
             scores = scores + key_bias[:, None, : len(seen)]
-        distance = seen[first:, None] - seen
-        hidden = (distance < 0) | (distance >= (window or torch.inf))
+        if distance_bias is not None:
+            reach = distance_bias.shape[1] // 2
+            scores = scores + distance_bias[:, (seen - own).clamp(-reach, reach) + reach]
+        hidden = (seen > last) | (own - seen >= (window or torch.inf))
         if chunk:
-            hidden |= seen[first:, None] // chunk != seen // chunk
+            hidden |= own // chunk != seen // chunk
         scores = scores.masked_fill(hidden, -torch.inf)
         if sinks is not None:
             scores = torch.cat([scores, sinks.float()[:, None, None].expand(-1, tokens, 1)], -1)

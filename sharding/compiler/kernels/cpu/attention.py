@@ -54,9 +54,10 @@ class Attention:
 
     def _pages(self, first: Register, last: Register) -> tuple[Register | int, Register]:
         """The row's pages that the tokens from `first` to before `last` can see."""
-        return self.how.oldest(self.start + first) // PAGE_SIZE, (
-            self.start + last + (PAGE_SIZE - 1)
-        ) // PAGE_SIZE
+        return self.how.oldest(self.start + first) // PAGE_SIZE, self._last(last - 1) // PAGE_SIZE + 1
+
+    def _last(self, token: Register) -> Register:
+        return self.how.last(self.kernel, self.row, self.start, token)
 
     def _value_at(self, page: Register, slot: Register, dim: Register) -> tuple[Size, ...]:
         return page, static(self.cache.shape[1]) - 1, self.kv_head, slot, dim + self.how.value_start
@@ -96,9 +97,11 @@ class Attention:
 
                 shares_at[slot,] = sum_each(code.loop(0, self.head_dim, lanes, add_dims, [zero] * 8))
             slots = self._counting_from(turn * PAGE_SIZE, PAGE_SIZE)
-            position = (self.start + token).cast("index_cast", "i32")
-            bias = self.how.bias(self.kernel, self.head, turn * PAGE_SIZE, PAGE_SIZE)
-            scores = self.how.score(shares_at.vector([0], PAGE_SIZE), position, slots, bias)
+            position, last = (it.cast("index_cast", "i32") for it in (self.start + token, self._last(token)))
+            biases = self.how.biases(
+                self.kernel, self.head, self.start + token, turn * PAGE_SIZE, keys=PAGE_SIZE
+            )
+            scores = self.how.score(shares_at.vector([0], PAGE_SIZE), position, slots, last, biases)
             highest = running[0].max(scores.reduce("maxnumf"))
             shares, fading = (scores - highest).exp(), (running[0] - highest).exp()
             shares_at[0,] = shares
@@ -129,7 +132,10 @@ class Attention:
             asked[dim, lane] = self.queries[self.row, (first + lane).min(last - 1), self.head, dim]
         with code.each(0, width) as dim:
             mixed[dim, 0] = zero
-        positions = self._counting_from(self.start + first, tile)
+        positions = lasts = self._counting_from(self.start + first, tile)
+        if self.how.last_seen:
+            each = (self._last((first + lane).min(last - 1)) for lane in range(tile))
+            lasts = code.vector([it.cast("index_cast", "i32") for it in each])
 
         def add_page(turn: Register, running: list[Register]) -> list[Register]:
             page = self.page_table[self.row, turn].to_index()
@@ -147,9 +153,9 @@ class Attention:
 
             def score(slot: Register, highest: list[Register]) -> Sequence[Register]:
                 key, products = turn * PAGE_SIZE + slot, shares_at.vector((slot, 0), tile)
-                bias = self.how.bias(self.kernel, self.head, key)
+                biases = self.how.biases(self.kernel, self.head, self.start + first, key, queries=tile)
                 shares_at[slot, 0] = scores = self.how.score(
-                    products, positions, key.cast("index_cast", "i32"), bias
+                    products, positions, key.cast("index_cast", "i32"), lasts, biases
                 )
                 return [highest[0].max(scores)]
 

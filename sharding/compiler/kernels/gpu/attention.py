@@ -64,11 +64,16 @@ class Head:
         place = (page, plane, self._kv_head, key % PAGE_SIZE, at)
         return read_for(self._element, self.kernel.buffer(self._given.cache), place, lanes)
 
-    def score(self, product: Register, query: Register, key: Register, end: Register) -> Register:
+    def last(self, token: Register) -> Register:
+        """The last key that it sees. Padding stands for the row's last token."""
+        return self.how.last(self.kernel, self._row, self.start, token.min(self.count - 1).max(0))
+
+    def score(self, product: Register, token: Register, key: Register, end: Register) -> Register:
         """Keys from `end` on are hidden."""
-        bias = self.how.bias(self.kernel, self.number, key.min(end - 1))
-        score = self.how.score(product, query.cast("index_cast", "i32"), key.cast("index_cast", "i32"), bias)
-        return score.where(key.compare("ult", end), LOWEST)
+        query = self.start + token
+        own, other, last = (it.cast("index_cast", "i32") for it in (query, key, self.last(token)))
+        biases = self.how.biases(self.kernel, self.number, query, key.min(end - 1))
+        return self.how.score(product, own, other, last, biases).where(key.compare("ult", end), LOWEST)
 
 
 @dataclass(frozen=True)
@@ -99,7 +104,7 @@ class Blocked:
         shares, values = Tile(kernel, unit, self.queries, KEYS), Tile(kernel, unit, self.piece, KEYS)
         scoring, mixing = (Share.of(kernel, unit, self.queries, it, 1) for it in (KEYS, self.piece))
         score_rows, mixed_rows = list(scoring.rows()), list(mixing.rows())
-        height, end = len(score_rows), head.start + (first + self.queries).min(head.count)
+        height, end = len(score_rows), head.last(first + (self.queries - 1)) + 1
         held = Matrix(
             kernel, how.value_width, end, lambda at, key, lanes: head.value(key, at, lanes), True, head.run
         )
@@ -123,7 +128,7 @@ class Blocked:
             scores = [
                 [
                     [
-                        head.score(it, head.start + first + row, key + column + lane, end)
+                        head.score(it, first + row, key + column + lane, end)
                         for lane, it in enumerate(products[at].elements())
                     ]
                     for at, column in runs
@@ -168,11 +173,10 @@ def attend_to_part(
     lanes = min(32, power_of_two_from(max(head.width, how.value_width) // run))
     groups, stride = kernel.threads // lanes, lanes * run
     group, lane = kernel.thread.unravel((groups, lanes))
-    position = head.start + token
-    oldest = how.oldest(position)
-    span = (position - oldest + parts) // parts
+    oldest, last = how.oldest(head.start + token), head.last(token)
+    span = (last - oldest + parts).max(0) // parts
     first = oldest + part * span
-    end = (first + span).min(position + 1).where(token.compare("ult", head.count), 0)
+    end = (first + span).min(last + 1).where(token.compare("ult", head.count), 0)
     at_once = max(1, min(4, 32 * lanes // max(head.width, how.value_width)))  # keys of a group
 
     def own(matrix: Matrix, row: Register) -> list[Register]:
@@ -191,7 +195,7 @@ def attend_to_part(
             [_dot(query, own(head.keys(end), key), zero) for key in keys],
         )
         products = kernel.across(products, add, lanes)
-        scores = [head.score(it, position, key, end) for it, key in zip(products, keys, strict=True)]
+        scores = [head.score(it, token, key, end) for it, key in zip(products, keys, strict=True)]
         peak = reduce(Register.max, scores, highest)
         fading, shares = (highest - peak).exp(), [(score - peak).exp() for score in scores]
         mixed = [_dot(shares, column, so_far * fading) for so_far, *column in zip(mixed, *held, strict=True)]

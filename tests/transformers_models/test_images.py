@@ -1,0 +1,128 @@
+"""Tiny models of images through compiled modules, against transformers with their own processors."""
+
+import base64
+import functools
+import io
+import json
+import struct
+import zlib
+
+import pytest
+import torch
+from PIL import Image
+from safetensors.torch import load_file
+
+import sharding
+from tests.support.bundles import export, exported, scratch_folder
+from tests.support.cli import shardc
+from tests.support.running import assert_close
+from tests.support.several_parts import noise_image, write_seer
+
+FILES = [noise_image(50, 30), noise_image(17, 41, "JPEG")]
+# With 3 layers in a tower, the cuts fall inside it, after it and inside the decoder.
+CUTS = {"llava": 1, "gemma3": 3, "mistral3": 4, "qwen3_vl": 2, "qwen3_5": 4}
+
+
+@functools.cache
+def seer(model_type):
+    folder, cut = scratch_folder(), CUTS[model_type]
+    model, processor = write_seer(folder / "model", model_type)
+    last = 4 if model_type == "llava" else 5  # its projector does not read the tower's last layer
+    stages = [{"layers": f"0-{cut - 1}", "devices": [0, 1]}, {"layers": f"{cut}-{last}", "devices": [2, 3]}]
+    return export(folder, "model", inputs=["text", "image"], stages=stages), model, processor
+
+
+def processed(processor, parts):
+    opened = [
+        {"type": "image", "image": Image.open(io.BytesIO(it))}
+        if isinstance(it, bytes)
+        else {"type": "text", "text": it}
+        for it in parts
+    ]
+    options = {"tokenize": True, "return_dict": True, "return_tensors": "pt", "add_generation_prompt": True}
+    return processor.apply_chat_template([{"role": "user", "content": opened}], **options)
+
+
+def as_message(parts):
+    def part(it):
+        if isinstance(it, str):
+            return {"type": "text", "text": it}
+        return {
+            "type": "image_url",
+            "image_url": {"url": f"data:image/png;base64,{base64.b64encode(it).decode()}"},
+        }
+
+    return [{"role": "user", "content": list(map(part, parts))}]
+
+
+@pytest.mark.parametrize("model_type", CUTS)
+def test_two_images_of_different_sizes(tmp_path, model_type):
+    bundle, model, processor = seer(model_type)
+    flags = [
+        f"--image={tmp_path / str(at)}"
+        for at, file in enumerate(FILES)
+        if (tmp_path / str(at)).write_bytes(file)
+    ]
+    out = tmp_path / "out.safetensors"
+    result = shardc(
+        "run",
+        bundle,
+        "--prompt=What differs?",
+        *flags,
+        "--max-new-tokens=5",
+        "--ignore-eos",
+        "--outputs",
+        out,
+    )
+    assert result.exit_code == 0, result.output
+    settings = {
+        "max_new_tokens": 5,
+        "eos_token_id": None,
+        "output_logits": True,
+        "return_dict_in_generate": True,
+    }
+    wanted = model.generate(**processed(processor, [*FILES, "What differs?"]), **settings)
+    assert_close(load_file(out)["logits"][0], torch.cat(wanted.logits), 1e-4)
+    verdict = json.loads(shardc("verify", bundle, "--json").stdout)
+    assert verdict["ok"]
+    assert "features" in {it["result"] for it in verdict["checks"]}
+
+
+@pytest.mark.parametrize("model_type", ["gemma3", "qwen3_vl"])
+def test_images_across_chunks_beside_other_rows_and_after_an_equal_text(model_type):
+    bundle, model, processor = seer(model_type)
+    filler = "x" * 248  # so that an image lies across the end of the first chunk
+    asked = [[filler, FILES[0], "a", FILES[1]], ["No image"], [filler, noise_image(49, 30), "a", FILES[1]]]
+    with sharding.load(bundle) as loaded:
+        answers = loaded.generate(list(map(as_message, asked)), max_new_tokens=6, ignore_eos=True)
+    for parts, answer in zip(asked, answers, strict=True):
+        wanted = model.generate(**processed(processor, parts), max_new_tokens=6, eos_token_id=None)
+        assert answer.tokens == wanted[0, -6:].tolist()
+
+
+def claiming_size(width, height):
+    file, header = noise_image(1, 1), b"IHDR" + struct.pack(">IIBBBBB", width, height, 8, 2, 0, 0, 0)
+    return file[:12] + header + struct.pack(">I", zlib.crc32(header)) + file[33:]
+
+
+def test_refusals():
+    url = [
+        {
+            "role": "user",
+            "content": [{"type": "image_url", "image_url": {"url": "https://example.invalid/a"}}],
+        }
+    ]
+    with sharding.load(seer("llava")[0]) as loaded:
+        for messages, cause in (
+            (url, "not a data URL"),
+            (as_message([b"text"]), "format is unknown"),
+            (as_message([FILES[0][:100]]), "truncated"),
+            (as_message([claiming_size(11_000, 10_000)]), "100,000,000 pixels"),
+            (as_message([claiming_size(2**20, 2**20)]), "100,000,000 pixels"),
+            (as_message(FILES * 33), "limit of 64"),
+            (as_message(["<image>", FILES[0]]), "processor cannot take|do not fill"),
+        ):
+            with pytest.raises(sharding.InputError, match=cause):
+                loaded.chat(messages)
+    with sharding.load(exported()) as loaded, pytest.raises(sharding.InputError, match="takes no images"):
+        loaded.chat(as_message(FILES))
