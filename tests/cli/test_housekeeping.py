@@ -1,6 +1,7 @@
 import json
 
-from sharding.cache import CompileCache, key_of
+from sharding.cache import CompileCache
+from sharding.files import key_of
 from sharding.targets import parse_target
 from tests.support.cli import shardc
 

@@ -11,6 +11,7 @@ from sharding.compiler.kernels.weight_parts import WeightParts
 from sharding.theta import Quantization
 from sharding.theta.formats import FORMATS
 from sharding.trace import ops
+from sharding.trace.ops.attention import FLAT_ENDS
 from tests.gpu.single_kernels import compiled
 
 BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
@@ -145,6 +146,8 @@ def test_products_of_activations(card, dtype):
 
 
 PLAIN = {
+    "distances": False,
+    "ahead": False,
     "width": 128,
     "window": 0,
     "chunk": 0,
@@ -154,6 +157,7 @@ PLAIN = {
     "bias": False,
 }
 KINDS = {
+    "distances and keys ahead": {"distances": True, "ahead": True},
     "plain": {},
     "sinks and a window": {"width": 64, "window": 40, "sinks": True},
     "a soft cap and chunks": {"width": 20, "chunk": 48, "soft_cap": 1.5},
@@ -166,6 +170,7 @@ QUICK_KINDS = [
     ("h100", F16, "a soft cap and chunks"),
     ("h100", BF16, "a latent"),
     ("mi300x", BF16, "sinks and a window"),
+    ("h100", F16, "distances and keys ahead"),
     ("vulkan", F32, "ALiBi and narrow values"),
 ]
 EVERY_KIND = [(*card, kind) for card in (("h100", BF16), ("mi300x", F16), ("vulkan", F32)) for kind in KINDS]
@@ -187,6 +192,7 @@ def test_attention(card, dtype, kind):
         value_width,
     ]
     optional = {"sinks": torch.randn(3) + 2, "bias": torch.randn(3, 304)}
+    optional["distances"] = torch.randn(3, 41)[:, torch.arange(-FLAT_ENDS, 41 + FLAT_ENDS).clamp(0, 40)]
     table = torch.randperm(38, dtype=torch.int32).view(2, 19)
 
     def step(start, count):
@@ -196,21 +202,27 @@ def test_attention(card, dtype, kind):
             held = torch.arange(first + tokens)
             cache[pages[held // 16], :, :, held % 16] = torch.randn(len(held), planes, 2, width).to(dtype)
         rows = (torch.tensor(it, dtype=torch.int32) for it in (start, count))
-        return [torch.randn(2, max(count), 3, width).to(dtype), cache, *rows, table, kv_head_of]
+        ends = torch.tensor(start)[:, None] + torch.tensor(count)[:, None] - 1
+        last_seen = (torch.tensor(start)[:, None] + torch.arange(max(count)) // 24 * 24 + 23).minimum(ends)
+        queries = torch.randn(2, max(count), 3, width).to(dtype)
+        return [queries, cache, *rows, table, kv_head_of, *optional.values(), last_seen.int()]
 
     def used(tensors):
-        return [tensor if settings[name] else None for name, tensor in zip(optional, tensors, strict=True)]
+        return [
+            tensor if settings[name] else None
+            for name, tensor in zip([*optional, "ahead"], tensors, strict=True)
+        ]
 
     def attend(kernels, queries, cache, start, count, table, kv_head_of, *further):
         return kernels.attend(
             queries, cache, kv_head_of, Rows(start, count, table), Attending(*numbers, *used(further))
         )
 
-    call = compiled(card, attend, [*step((0, 0), (1, 1)), *optional.values()], ["bl", "p", "b", "b", "bt"])
+    call = compiled(card, attend, step((0, 0), (1, 1)), ["bl", "p", "b", "b", "bt", "", "", "", "", "bl"])
     for start, count in [((0, 303), (1, 1)), ((46, 130), (4, 2)), ((0, 3), (5, 1)), ((37, 0), (70, 9))]:
         queries, *others = step(start, count)
-        wanted = ops.paged_attention(queries.float(), *others, *numbers, *used(optional.values()))
-        assert_right(call(queries, *others, *optional.values()), wanted, dtype)
+        wanted = ops.paged_attention(queries.float(), *others[:5], *numbers, *used(others[5:]))
+        assert_right(call(queries, *others), wanted, dtype)
 
 
 def test_a_nan_as_nvidias_cards_make_it_stays_one_in_bfloat16():

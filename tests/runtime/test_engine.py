@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from sharding.bundle.manifest import Model
 from sharding.errors import InputError, ShardcError
-from sharding.runtime.engine.batching import CHUNK_TOKENS
+from sharding.ir.paging import CHUNK_TOKENS
 from sharding.runtime.engine.capacity import Capacity
 from sharding.runtime.engine.generation import Generation, Options
 from sharding.runtime.engine.rows import Request

@@ -83,7 +83,9 @@ class RecurrentFrontEnd(FrontEnd):
         )
         rules = (Rule("*.down.weight", 1), Rule("*.up.weight", 0, follow="down.weight"))
         sizes = {"hidden": HIDDEN, "vocab": VOCAB}
-        return Outline("recurrent", LAYERS, tuple(weights), (), "decoder", states, sizes, rules)
+        return Outline(
+            "recurrent", LAYERS, tuple(weights), (), kind="decoder", states=states, sizes=sizes, rules=rules
+        )
 
     @cached_property
     def subject(self):

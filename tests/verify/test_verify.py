@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
+from sharding.ir import paging
 from sharding.runtime.device.threaded_stage import LoadedStage
-from sharding.runtime.engine import batching
 from sharding.verify.compare import relative_error
 from tests.support.bundles import exported
 from tests.support.checkpoints import write_checkpoint
@@ -69,7 +69,7 @@ def test_relative_error(got, wanted, error):
 
 
 def test_a_long_row_goes_in_by_the_engines_chunks_and_each_is_compared(tmp_path, monkeypatch):
-    monkeypatch.setattr(batching, "CHUNK_TOKENS", 32)
+    monkeypatch.setattr(paging, "CHUNK_TOKENS", 32)
     save_file({"input_ids": np.random.default_rng(0).integers(101, size=(1, 256))}, tmp_path / "in")
     verify, call, starts = (
         ["verify", exported(pipeline=2, tensor=2), "--inputs", tmp_path / "in"],

@@ -65,6 +65,8 @@ def paged_attention(
     """
     result = queries.new_zeros((*queries.shape[:-1], value_width))
     for row, (first, tokens) in enumerate(zip(start.tolist(), count.tolist(), strict=True)):
+        if not tokens:
+            continue
         own = torch.arange(first, first + tokens)[:, None]
         last = own if last_seen is None else last_seen[row, :tokens, None]
         seen = torch.arange(int(last.max()) + 1)
