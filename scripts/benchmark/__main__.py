@@ -8,11 +8,15 @@ import click
 
 from sharding.targets import host_features
 
-from . import planning, rows, serving, speed
+from . import planning, rows, serving, several_parts, speed
 from .measuring import CORES, MeasurementError, execute, say
 from .workbench import SHARDC, Workbench
 
-COMPARISONS = rows.COMPARISONS | speed.COMPARISONS | serving.COMPARISONS | planning.COMPARISONS
+COMPARISONS = {
+    name: it
+    for module in (rows, speed, several_parts, serving, planning)
+    for name, it in module.COMPARISONS.items()
+}
 
 
 @click.command(epilog=f"NAMES: {', '.join(COMPARISONS)}")

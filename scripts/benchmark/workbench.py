@@ -63,13 +63,17 @@ class Export:
     def again(self) -> Finished:
         return self._shardc("export", self.folder / "config.yaml", "-o", self.folder / "bundle")
 
-    def run(self, prompt: list[int], new_tokens: int, rows: int = 1, watch_memory: bool = False) -> Finished:
+    def run_with(self, *flags: object, watch_memory: bool = False) -> Finished:
         if not (self.folder / "bundle").exists():
             self.again()
+        return self._shardc("run", self.folder / "bundle", *flags, watch_memory=watch_memory)
+
+    def run(self, prompt: list[int], new_tokens: int, rows: int = 1, watch_memory: bool = False) -> Finished:
         # Rotated, so that no row shares another's pages.
         prompts = [f"--tokens={','.join(map(str, prompt[row:] + prompt[:row]))}" for row in range(rows)]
-        options = ["--max-new-tokens", new_tokens, "--ignore-eos"]
-        return self._shardc("run", self.folder / "bundle", *prompts, *options, watch_memory=watch_memory)
+        return self.run_with(
+            *prompts, "--max-new-tokens", new_tokens, "--ignore-eos", watch_memory=watch_memory
+        )
 
     def generate(self, prompt: list[int], new_tokens: int, rows: int = 1) -> Speed:
         result = json.loads(self.run(prompt, new_tokens, rows).stdout)
@@ -123,7 +127,7 @@ class Workbench:
 
     def export(
         self,
-        weights: Path | None = None,
+        weights: Path | str | None = None,
         pipeline: int = 1,
         tensor: int = 1,
         settings: dict | None = None,

@@ -145,7 +145,9 @@ def test_the_checkpoints_settings_give_the_tokens_of_transformers_generate(copy,
 def test_a_setting_that_is_not_applied_or_makes_no_sense_is_named(copy):
     path = copy.parent / "checkpoint/generation_config.json"
     path.write_text('{"num_beams": 4}')
-    assert "warning: `num_beams` in" in shardc("run", copy, "--tokens", "1").stderr
+    assert "which `--beams 4` gives" in shardc("run", copy, "--tokens", "1").stderr
+    path.write_text('{"penalty_alpha": 0.6}')
+    assert "warning: `penalty_alpha` in" in shardc("run", copy, "--tokens", "1").stderr
     path.write_text('{"repetition_penalty": "high"}')
     result = shardc("run", copy, "--tokens", "1")
     assert (result.exit_code, "repetition_penalty" in result.stderr) == (2, True)

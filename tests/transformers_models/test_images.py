@@ -7,12 +7,14 @@ import json
 import struct
 import zlib
 
+import openai
 import pytest
 import torch
 from PIL import Image
 from safetensors.torch import load_file
 
 import sharding
+from tests.server.clients import serving
 from tests.support.bundles import export, exported, scratch_folder
 from tests.support.cli import shardc
 from tests.support.running import assert_close
@@ -67,7 +69,7 @@ def test_two_images_of_different_sizes(tmp_path, model_type):
     result = shardc(
         "run",
         bundle,
-        "--prompt=What differs?",
+        "--prompt=Which?",
         *flags,
         "--max-new-tokens=5",
         "--ignore-eos",
@@ -81,7 +83,7 @@ def test_two_images_of_different_sizes(tmp_path, model_type):
         "output_logits": True,
         "return_dict_in_generate": True,
     }
-    wanted = model.generate(**processed(processor, [*FILES, "What differs?"]), **settings)
+    wanted = model.generate(**processed(processor, [*FILES, "Which?"]), **settings)
     assert_close(load_file(out)["logits"][0], torch.cat(wanted.logits), 1e-4)
     verdict = json.loads(shardc("verify", bundle, "--json").stdout)
     assert verdict["ok"]
@@ -98,6 +100,19 @@ def test_images_across_chunks_beside_other_rows_and_after_an_equal_text(model_ty
     for parts, answer in zip(asked, answers, strict=True):
         wanted = model.generate(**processed(processor, parts), max_new_tokens=6, eos_token_id=None)
         assert answer.tokens == wanted[0, -6:].tolist()
+
+
+def test_the_server_takes_data_urls_and_fetches_nothing():
+    bundle, model, processor = seer("llava")
+    wanted = model.generate(**processed(processor, [FILES[0], "a"]), max_new_tokens=6, eos_token_id=None)
+    settings = {"model": "tiny", "max_tokens": 6, "temperature": 0, "extra_body": {"ignore_eos": True}}
+    with serving(bundle) as (_, client):
+        answer = client.chat.completions.create(messages=as_message([FILES[0], "a"]), **settings)
+        assert answer.choices[0].message.content == processor.decode(wanted[0, -6:], skip_special_tokens=True)
+        assert answer.usage.total_tokens == wanted.shape[1]
+        linked = {"type": "image_url", "image_url": {"url": str(client.base_url.join("/health"))}}
+        with pytest.raises(openai.BadRequestError, match="not a data URL"):
+            client.chat.completions.create(messages=[{"role": "user", "content": [linked]}], **settings)
 
 
 def claiming_size(width, height):

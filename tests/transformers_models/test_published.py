@@ -86,3 +86,24 @@ def test_images_and_sound(tmp_path, name, given, shape, result):
     bundle, model = exported(tmp_path, name)
     inputs = {given: torch.randn(shape, generator=torch.Generator().manual_seed(0))}
     assert_close(run_forward(bundle, inputs)[result], model(**inputs)[result])
+
+
+ARTICLE = (
+    "The old mill on the river was sold on Monday to a group of farmers, who plan to grind wheat there. "
+    "It had stood empty for forty years. The council gave a grant to repair the wheel and the roof, and the "
+    "first flour is expected next autumn. A museum and a small bakery will open in the same building."
+)
+
+
+@pytest.mark.parametrize("name", ["google-t5/t5-small", "google/flan-t5-small", "facebook/bart-large-cnn"])
+def test_an_encoder_decoder_gives_transformers_tokens_and_beams(tmp_path, name):
+    bundle, model = exported(tmp_path, name)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    prompts = [f"summarize: {ARTICLE}", f"translate English to German: {TEXTS[0]}"]
+    for beams in (1, 4):
+        flags = ["--max-new-tokens=70", f"--beams={beams}", "--json"]
+        result = shardc("run", bundle, *(f"--prompt={it}" for it in prompts), *flags)
+        settings = {"max_new_tokens": 70, "num_beams": beams}
+        wanted = [model.generate(**tokenizer(it, return_tensors="pt"), **settings)[0, 1:] for it in prompts]
+        assert json.loads(result.stdout)["tokens"] == [it.tolist() for it in wanted]
+        assert json.loads(result.stdout)["text"] == tokenizer.batch_decode(wanted, skip_special_tokens=True)
