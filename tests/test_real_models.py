@@ -12,6 +12,7 @@ from tests.support.bundles import export
 from tests.support.checkpoints import reference_hidden_state, reference_model
 from tests.support.cli import shardc
 from tests.support.running import assert_close, assert_generates_as_transformers, prompts_of, run_forward
+from tests.support.sweeps import swept
 
 pytestmark = pytest.mark.hub
 
@@ -28,13 +29,13 @@ def export_shipped(tmp_path, name, *flags):
     return tmp_path / "bundle"
 
 
-@pytest.mark.parametrize(("pipeline", "tensor"), [(1, 1), (2, 1), (1, 2), (1, 4)])
+@pytest.mark.parametrize(("pipeline", "tensor"), [(1, 1), swept(2, 1), swept(1, 2), swept(1, 4)])
 def test_smollm2(tmp_path, pipeline, tensor):
     bundle = export(tmp_path, f"hf://{SMOL}", parallel={"pipeline": pipeline, "tensor": tensor})
     assert_generates_as_transformers(bundle, reference(SMOL), PROMPTS)
 
 
-@pytest.mark.parametrize("name", ["smollm2-pp2-tp3.yaml", "smollm2-unequal-stages.yaml"])
+@pytest.mark.parametrize("name", ["smollm2-pp2-tp3.yaml", swept("smollm2-unequal-stages.yaml")])
 def test_shipped_smollm2_configs(tmp_path, name):
     bundle = export_shipped(tmp_path, name)
     assert_generates_as_transformers(bundle, reference(SMOL), PROMPTS[1:])
@@ -47,7 +48,9 @@ def test_gpt2(tmp_path):
     assert_generates_as_transformers(bundle, reference("openai-community/gpt2"), PROMPTS)
 
 
-@pytest.mark.parametrize("name", ["sentence-transformers/all-MiniLM-L6-v2", "google-bert/bert-base-uncased"])
+@pytest.mark.parametrize(
+    "name", ["sentence-transformers/all-MiniLM-L6-v2", swept("google-bert/bert-base-uncased")]
+)
 def test_encoders(tmp_path, name):
     bundle = export(tmp_path, f"hf://{name}", parallel={"pipeline": 2, "tensor": 2})
     texts = [

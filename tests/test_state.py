@@ -11,6 +11,7 @@ from tests.support import recurrent
 from tests.support.bundles import export
 from tests.support.cli import shardc
 from tests.support.running import assert_close, prompts_of
+from tests.support.sweeps import swept
 
 
 @pytest.fixture
@@ -22,7 +23,7 @@ def model(tmp_path, monkeypatch):
     return model
 
 
-@pytest.mark.parametrize(("target", "tensor"), [("cpu", 3), ("vulkan:llvmpipe", 1)])
+@pytest.mark.parametrize(("target", "tensor"), [("cpu", 3), swept("vulkan:llvmpipe", 1)])
 def test_a_write_that_no_output_reads_is_there_for_the_next_call(tmp_path, model, target, tensor):
     bundle = export(tmp_path, "model.safetensors", parallel={"pipeline": 2, "tensor": tensor}, target=target)
     prompts = prompts_of(1, 70, 5)  # the long one goes in by chunks, beside rows that are padded

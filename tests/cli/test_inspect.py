@@ -37,7 +37,7 @@ def test_weights_of_no_family_are_listed_with_their_keys_as_text(tmp_path):
     result = shardc("inspect", tmp_path / "net.safetensors")
     assert result.exit_code == 0
     assert "[bold red]a[/]\\x1b[2J" in result.stdout
-    assert result.stderr.startswith("warning: no model takes these weights")
+    assert result.stderr.startswith("warning: shardc has no model for these weights")
 
 
 def test_only_the_numbers_that_differ_become_stars(tmp_path):

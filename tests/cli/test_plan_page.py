@@ -22,7 +22,8 @@ document.title = JSON.stringify({
   colours: [style.color, style.backgroundColor].map((colour) => Number(colour.match(/\\d+/)[0])),
   rows: devices.map((device) => [box(device.children[0]).top, box(device.children[0]).bottom]),
   shares: devices.map((device) => ["weights", "cache"].map(
-    (part) => box(device.querySelector("." + part)).width / box(device.querySelector(".track")).width)),
+    (part) => box(device.querySelector("." + part)).width
+      / box(device.querySelector(".track") ?? device).width)),
   dots: Object.fromEntries([...document.querySelectorAll(".layout circle")].map((dot) => {
     const [own, plot] = [dot, dot.closest("svg")].map(box);
     return [dot.textContent, [(own.x - plot.x) / plot.width, (own.y - plot.y) / plot.height]];

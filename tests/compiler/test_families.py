@@ -1,5 +1,6 @@
 """Every family through really compiled modules, against transformers."""
 
+import itertools
 import platform
 import random
 
@@ -13,6 +14,7 @@ from tests.support.cli import shardc
 from tests.support.quantized import write_quantized
 from tests.support.random_layouts import random_layout
 from tests.support.running import assert_close, assert_generates_as_transformers, prompts_of, run_forward
+from tests.support.sweeps import swept
 
 # Lengths 1 and 2, one that crosses a page while it decodes, and one past every window and two pages.
 PROMPTS = prompts_of(1, 2, 14, 37)
@@ -34,8 +36,12 @@ def assert_matches_transformers(bundle, checkpoint, family, tolerance=1e-3):
         )
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize("family", FAMILIES)
+QUICK = {("llama", "1x1"), ("phi3", "1x4"), *((family, "2x2") for family in FAMILIES)}
+
+
+@pytest.mark.parametrize(
+    ("family", "layout"), [it if it in QUICK else swept(*it) for it in itertools.product(FAMILIES, LAYOUTS)]
+)
 def test_family(tmp_path, family, layout):
     # 102 words fall to 4 ranks as unevenly as 6 heads do, so that each pair of ranks shares a compilation.
     checkpoint = write_checkpoint(tmp_path / "checkpoint", family, vocab_size=102)
@@ -61,13 +67,15 @@ def test_a_long_prompt_keeps_its_rotary_angles(tmp_path):
     assert_generates_as_transformers(export(tmp_path, checkpoint), checkpoint, prompts_of(1500), 2, 1e-4)
 
 
-@pytest.mark.parametrize("head_dim", [128, 256, 1048])  # Llama 3's, Gemma's, and one that narrows every tile
+@pytest.mark.parametrize(
+    "head_dim", [128, swept(256), 1048]
+)  # Llama 3's, Gemma's, and one that narrows every tile
 def test_wide_heads(tmp_path, head_dim):
     checkpoint = write_checkpoint(tmp_path / "checkpoint", "llama", head_dim=head_dim, num_hidden_layers=1)
     assert_matches_transformers(export(tmp_path, checkpoint), checkpoint, "llama")
 
 
-@pytest.mark.parametrize(("family", "seed"), [("llama", 0), ("gpt2", 5)])
+@pytest.mark.parametrize(("family", "seed"), [("llama", 0), swept("gpt2", 5)])
 def test_random_rules(tmp_path, family, seed):
     checkpoint = write_checkpoint(tmp_path / "checkpoint", family)
     rules = random_layout(load_theta(checkpoint), 4, random.Random(seed))["rules"]
@@ -95,12 +103,12 @@ def test_dtypes(tmp_path, family, stored, dtype, tolerance):
     ("family", "scheme", "tensor"),
     [
         ("llama", "fp8-tensor", 1),
-        ("llama", "fp8-e5m2", 1),
-        ("llama", "ct-fp8-channel", 1),
+        swept("llama", "fp8-e5m2", 1),
+        swept("llama", "ct-fp8-channel", 1),
         ("llama", "int8-asymmetric", 1),
-        ("llama", "int8-packed-asymmetric", 1),
+        swept("llama", "int8-packed-asymmetric", 1),
         ("llama", "int4-group", 2),
-        ("phi3", "int4-asymmetric", 2),
+        swept("phi3", "int4-asymmetric", 2),
         ("mixtral", "fp8-block", 2),
     ],
 )
@@ -112,7 +120,7 @@ def test_quantized(tmp_path, family, scheme, tensor):
     assert_matches_transformers(export(tmp_path, quantized, parallel={"tensor": tensor}), expanded, family)
 
 
-@pytest.mark.parametrize(("family", "tensor"), [("gemma2", 3), ("mixtral", 1), ("bert", 1)])
+@pytest.mark.parametrize(("family", "tensor"), [swept("gemma2", 3), ("mixtral", 1), ("bert", 1)])
 def test_vulkan(tmp_path, family, tensor):
     checkpoint = write_checkpoint(tmp_path / "checkpoint", family, dtype="bfloat16")
     bundle = export(tmp_path, checkpoint, target="vulkan:llvmpipe", parallel={"tensor": tensor})

@@ -43,7 +43,7 @@ def stages_of(bundle):
     [
         ("llama", "awq"),
         ("llama", "gptq-ordered"),
-        ("mixtral", "gptq"),
+        pytest.param("mixtral", "gptq", marks=pytest.mark.formats),
         ("starcoder2", "ct-nvfp4"),
         *(
             pytest.param("llama", scheme, marks=pytest.mark.formats)
@@ -61,6 +61,7 @@ def test_a_format_gives_its_twins_logits(tmp_path, model_type, scheme):
     assert_generates_as_transformers(bundle, loaded(twin), PROMPTS)
 
 
+@pytest.mark.formats
 def test_modelopts_settings_may_be_in_their_own_file_and_outlive_an_upgrade(tmp_path):
     write_tiny(tmp_path / "source", "llama", **SIZES)
     quantized, twin = write_quantized(tmp_path / "source", tmp_path, "modelopt-nvfp4")
@@ -93,6 +94,7 @@ def test_gpt_oss_in_mxfp4(tmp_path):
     assert stages_of(tmp_path / "again") == stages_of(bundle)
 
 
+@pytest.mark.formats
 def test_stacked_fp8_experts_that_are_held_transposed(tmp_path):
     sizes = SIZES | {"intermediate_size_mlp": 160, "num_hidden_layers": 4}
     model = write_tiny(tmp_path / "model", "llama4_text", **sizes)

@@ -14,6 +14,7 @@ from tests.support.cli import SHARDC, shardc
 from tests.support.manual import blocks
 from tests.support.own import X, own_inputs, own_outputs, write_own
 from tests.support.running import assert_close, run_forward
+from tests.support.sweeps import swept
 
 HEADS = {"*.qkv.*": {"split": 0, "parts": 3, "unit": 8}, "*.out.weight": {"split": 1, "unit": 8}}
 WIDTHS = {"*.up.*": {"split": 0}, "*.down.weight": {"split": 1}}
@@ -22,7 +23,7 @@ WIDTHS = {"*.up.*": {"split": 0}, "*.down.weight": {"split": 1}}
 @pytest.mark.parametrize(
     ("name", "layout"),
     [
-        ("Skips", {"parallel": {"pipeline": 3}}),
+        swept("Skips", {"parallel": {"pipeline": 3}}),
         ("Skips", {"parallel": {"tensor": 3}, "rules": HEADS | {"head.weight": {"split": 0}}}),
         ("Repeats", {}),
         ("Around", {"parallel": {"pipeline": 2}}),
@@ -106,8 +107,8 @@ def write_net(folder, returned, before="import torch"):
 def test_an_operator_that_iree_cannot_lower_names_the_users_line(tmp_path):
     write_net(tmp_path, "torch.special.zeta(super().forward(x), x)")
     result = shardc("export", tmp_path / "plan.yaml", "-o", tmp_path / "bundle", "--allow-code")
-    assert result.exit_code == 3
-    assert "in `Net.forward`, the compiler failed" in result.stderr
+    assert result.exit_code == 2
+    assert "cannot export `Net.forward`: IREE cannot compile `special_zeta`" in result.stderr
     assert f"--> {tmp_path / 'net.py'}:5" in result.stderr
     assert not (tmp_path / "bundle").exists()
 

@@ -12,6 +12,7 @@ from tests.support.bundles import export
 from tests.support.checkpoints import write_checkpoint
 from tests.support.cli import shardc
 from tests.support.running import assert_close, assert_generates_as_transformers, prompts_of, run_forward
+from tests.support.sweeps import swept
 from tests.support.tiny_models import write_tiny
 
 NET = """\
@@ -125,7 +126,7 @@ def test_other_spare_tensors_get_one_warning(tmp_path, model_type):
     )
 
 
-@pytest.mark.parametrize("family", ["mistral", "mixtral"])
+@pytest.mark.parametrize("family", ["mistral", swept("mixtral")])
 def test_mistrals_own_layout(tmp_path, family):
     source = write_checkpoint(tmp_path / "source", family)
     config, tensors = transformers.AutoConfig.from_pretrained(source), {}

@@ -59,7 +59,9 @@ def test_an_unknown_target_is_refused_with_the_nearest(text, hint):
     assert (caught.value.hint, caught.value.at) == (hint, at)
 
 
-@pytest.mark.parametrize("target", all_targets(), ids=str)
+@pytest.mark.parametrize(
+    "target", [swept(it) if at % 4 else it for at, it in enumerate(all_targets())], ids=str
+)
 def test_every_listed_target_compiles(target):
     assert b"square" in compile_for(target)
 

@@ -37,7 +37,7 @@ def cases(*quick):
     return [pytest.param(it, marks=[] if it in quick else pytest.mark.matrix) for it in KINDS]
 
 
-@pytest.mark.parametrize("model_type", cases("qwen3_next"))
+@pytest.mark.parametrize("model_type", cases())
 def test_nvidias_kernels_in_float32(tmp_path, monkeypatch, model_type):
     model = write_tiny(tmp_path / "model", model_type)
     bundle = export(tmp_path, "model", parallel=KINDS[model_type], **emulate(monkeypatch, "h100"))

@@ -178,6 +178,8 @@ def _fits(case):
             tensors = case.tensors + case.compute()
     except Exception:  # a pair of edges that torch refuses
         return False
+    if case.op == "narrow" and case.tensors[1:]:  # its start is data, which the manual says is refused
+        return False
     is_plain = all(it.layout == torch.strided and not it.is_complex() for it in tensors)
     return is_plain and bool(case.tensors) and all(0 < it.numel() <= MOST_ELEMENTS for it in tensors)
 

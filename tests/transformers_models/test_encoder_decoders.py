@@ -14,6 +14,7 @@ from tests.support.bundles import export, scratch_folder
 from tests.support.cli import SHARDC, shardc
 from tests.support.running import assert_close, prompts_of
 from tests.support.several_parts import write_translator
+from tests.support.sweeps import swept
 
 PROMPTS = prompts_of(70, 1, 18, 33, 5, vocabulary=100)  # more than a batch, and past T5's furthest distance
 ROWS = [f"--tokens={','.join(map(str, prompt))}" for prompt in PROMPTS]
@@ -41,7 +42,7 @@ def tokens_of(bundle, *flags):
     return json.loads(result.stdout)["tokens"]
 
 
-@pytest.mark.parametrize("model_type", LAYOUTS)
+@pytest.mark.parametrize("model_type", ["t5", "marian", swept("bart")])
 def test_logits_tokens_and_beams(tmp_path, model_type):
     bundle, model = exported(model_type)
     tokens = tokens_of(bundle, "--max-new-tokens", 40, "--outputs", tmp_path / "out.safetensors")
@@ -84,8 +85,8 @@ def test_a_packed_bundle_is_upgraded_and_runs_under_torchrun(tmp_path):
 
 
 def test_the_plan_names_the_parts_and_counts_a_shared_embedding_once(tmp_path):
-    bundle, model = exported("bart")
-    (tmp_path / "one.yaml").write_text(f"weights: {bundle.with_name('model')}")
+    model = write_translator(tmp_path / "model", "bart")
+    (tmp_path / "one.yaml").write_text("weights: model")
     plan = json.loads(shardc("plan", tmp_path / "one.yaml", "--json").stdout)
     assert plan["parts"] == {"encoder": [0, 1], "decoder": [2, 3, 4]}
     assert plan["devices"][0]["weight_bytes"] == 4 * (model.num_parameters() + model.config.vocab_size)

@@ -93,14 +93,19 @@ def test_a_missing_expert_is_named(tmp_path):
 
 
 def test_plan_says_which_big_weights_every_rank_holds(tmp_path):
-    transformers.ResNetModel(transformers.ResNetConfig()).save_pretrained(tmp_path / "model")
-    assert "replicated" in " ".join(json.loads(planned(tmp_path).stdout)["warnings"])
+    write_tiny(tmp_path / "model", "opt", max_position_embeddings=20_000)
+    (warning,) = json.loads(planned(tmp_path).stdout)["warnings"]
+    assert warning.startswith("replicating `model.decoder.embed_positions.weight`")
 
 
 @torch.no_grad()
 def test_a_reward_model_scores_each_rows_last_token(tmp_path):
     model = write_tiny(
-        tmp_path / "model", "llama", transformers.AutoModelForSequenceClassification, num_labels=1
+        tmp_path / "model",
+        "llama",
+        transformers.AutoModelForSequenceClassification,
+        num_labels=1,
+        pad_token_id=0,
     )
     bundle = export(tmp_path, "model", parallel={"pipeline": 2, "tensor": 2})
     ids = torch.tensor([[5, 6, 7, 8, 9], [9, 8, 7, 0, 0]])

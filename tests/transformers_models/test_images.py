@@ -19,6 +19,7 @@ from tests.support.bundles import export, exported, scratch_folder
 from tests.support.cli import shardc
 from tests.support.running import assert_close
 from tests.support.several_parts import noise_image, write_seer
+from tests.support.sweeps import swept
 
 FILES = [noise_image(50, 30), noise_image(17, 41, "JPEG")]
 # With 3 layers in a tower, the cuts fall inside it, after it and inside the decoder.
@@ -57,7 +58,7 @@ def as_message(parts):
     return [{"role": "user", "content": list(map(part, parts))}]
 
 
-@pytest.mark.parametrize("model_type", CUTS)
+@pytest.mark.parametrize("model_type", ["llava", "gemma3", "qwen3_vl", swept("mistral3"), swept("qwen3_5")])
 def test_two_images_of_different_sizes(tmp_path, model_type):
     bundle, model, processor = seer(model_type)
     flags = [

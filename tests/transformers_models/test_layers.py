@@ -8,6 +8,7 @@ from tests.support.bundles import export
 from tests.support.cli import shardc
 from tests.support.running import assert_generates_as_transformers, prompts_of
 from tests.support.stepping import largest_error
+from tests.support.sweeps import swept
 from tests.support.tiny_models import write_tiny
 
 TWO_BY_TWO, THREE_RANKS = {"pipeline": 2, "tensor": 2}, {"tensor": 3}
@@ -25,13 +26,13 @@ LONG_ROPE = {
     [
         pytest.param("gpt_oss", THREE_RANKS, id="sinks, windows, biased and transposed experts"),
         pytest.param("deepseek_v3", TWO_BY_TWO | {"experts": True}, id="latents, a grouped router"),
-        pytest.param("llama4_text", TWO_BY_TWO, id="chunks, layers without RoPE"),
-        pytest.param("gemma4_text", TWO_BY_TWO, id="caches that layers share"),
+        swept("llama4_text", TWO_BY_TWO, id="chunks, layers without RoPE"),
+        swept("gemma4_text", TWO_BY_TWO, id="caches that layers share"),
         pytest.param("bloom", THREE_RANKS, id="ALiBi, interleaved heads"),
         pytest.param("qwen3_next", TWO_BY_TWO, id="gated delta nets"),
         pytest.param("nemotron_h", TWO_BY_TWO, id="Mamba 2"),
-        pytest.param("jamba", THREE_RANKS, id="Mamba 1"),
-        pytest.param("lfm2", TWO_BY_TWO, id="short convolutions"),
+        swept("jamba", THREE_RANKS, id="Mamba 1"),
+        swept("lfm2", TWO_BY_TWO, id="short convolutions"),
     ],
 )
 def test_chunks_steps_and_rows_used_again(tmp_path, model_type, parallel):

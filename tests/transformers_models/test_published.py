@@ -10,6 +10,7 @@ from safetensors.torch import load_file
 from tests.support.bundles import export
 from tests.support.cli import shardc
 from tests.support.running import assert_close, assert_generates_as_transformers, prompts_of, run_forward
+from tests.support.sweeps import swept
 
 pytestmark = pytest.mark.hub
 TEXTS = ["Ada Lovelace lived in London.", "A longer sentence, so that the first one is padded to its length."]
@@ -45,10 +46,10 @@ def test_pythia(tmp_path):
     ("name", "results"),
     [
         ("cross-encoder/ms-marco-MiniLM-L6-v2", ["logits"]),
-        ("dslim/bert-base-NER", ["logits"]),
-        ("distilbert/distilbert-base-uncased-finetuned-sst-2-english", ["logits"]),
-        ("distilbert/distilbert-base-cased-distilled-squad", ["start_logits", "end_logits"]),
-        ("FacebookAI/roberta-base", ["logits"]),
+        swept("dslim/bert-base-NER", ["logits"]),
+        swept("distilbert/distilbert-base-uncased-finetuned-sst-2-english", ["logits"]),
+        swept("distilbert/distilbert-base-cased-distilled-squad", ["start_logits", "end_logits"]),
+        swept("FacebookAI/roberta-base", ["logits"]),
     ],
 )
 def test_a_text_encoder_keeps_its_head(tmp_path, name, results):
@@ -61,7 +62,7 @@ def test_a_text_encoder_keeps_its_head(tmp_path, name, results):
 
 
 @pytest.mark.parametrize(
-    "name", ["sentence-transformers/all-mpnet-base-v2", "sentence-transformers/all-MiniLM-L6-v2"]
+    "name", [swept("sentence-transformers/all-mpnet-base-v2"), "sentence-transformers/all-MiniLM-L6-v2"]
 )
 def test_a_sentence_transformer_gives_its_embeddings(tmp_path, name):
     bundle, inputs = export(tmp_path, f"hf://{name}", parallel={"pipeline": 2, "tensor": 2}), tokenized(name)
@@ -77,9 +78,9 @@ def test_a_sentence_transformer_gives_its_embeddings(tmp_path, name):
     ("name", "given", "shape", "result"),
     [
         ("google/vit-base-patch16-224", "pixel_values", (2, 3, 224, 224), "logits"),
-        ("facebook/dinov2-small", "pixel_values", (2, 3, 224, 224), "last_hidden_state"),
-        ("microsoft/resnet-50", "pixel_values", (2, 3, 224, 224), "logits"),
-        ("facebook/wav2vec2-base-960h", "input_values", (2, 12_345), "logits"),
+        swept("facebook/dinov2-small", "pixel_values", (2, 3, 224, 224), "last_hidden_state"),
+        swept("microsoft/resnet-50", "pixel_values", (2, 3, 224, 224), "logits"),
+        swept("facebook/wav2vec2-base-960h", "input_values", (2, 12_345), "logits"),
     ],
 )
 def test_images_and_sound(tmp_path, name, given, shape, result):
@@ -95,7 +96,9 @@ ARTICLE = (
 )
 
 
-@pytest.mark.parametrize("name", ["google-t5/t5-small", "google/flan-t5-small", "facebook/bart-large-cnn"])
+@pytest.mark.parametrize(
+    "name", ["google-t5/t5-small", swept("google/flan-t5-small"), swept("facebook/bart-large-cnn")]
+)
 def test_an_encoder_decoder_gives_transformers_tokens_and_beams(tmp_path, name):
     bundle, model = exported(tmp_path, name)
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)

@@ -67,7 +67,10 @@ def test_the_tokens_are_transformers_also_past_30_seconds(bundle, tmp_path):
 
     short, long = spoken(SHORT), spoken(LONG)
     assert len(long) > 32 * RATE
-    assert heard([short, long]) == [heard_by_transformers(short), heard_by_transformers(long)]
+    assert heard([short, long]) == [
+        heard_by_transformers(short),
+        heard_by_transformers(long, return_timestamps=True),
+    ]
     searched = heard_by_transformers(short, language="de", num_beams=2)
     assert heard([short], "--language=de", "--beams=2") == [searched]
     assert json.loads(shardc("verify", bundle, "--json").stdout)["ok"]

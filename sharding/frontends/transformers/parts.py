@@ -13,6 +13,7 @@ from transformers.modeling_outputs import BaseModelOutput
 from sharding.config.types import InputSpec
 from sharding.errors import InputError
 from sharding.frontends.decoders import unlimited
+from sharding.frontends.transformers import library
 from sharding.frontends.transformers.building import layers_in
 from sharding.frontends.transformers.step import Source, Step, current_step
 from sharding.ir.encoder import Encoder
@@ -90,7 +91,10 @@ class CrossAttended(Part):
 
     def encode(self, given: Given) -> dict[str, Tensor]:
         encoded = BaseModelOutput(self.model.get_encoder()(**self._source(given)).last_hidden_state)
-        with replace(current_step.get(), phase="remembering").current():
+        with (
+            replace(current_step.get(), phase="remembering").current(),
+            library.functions_replaced(self.model, {}),
+        ):
             token = given["source_count"][:, None].long()  # any will do
             self.model(decoder_input_ids=token, encoder_outputs=encoded, use_cache=False)
         return {}
