@@ -6,6 +6,7 @@ from sharding.compiler.iree.driver import Compiler
 from sharding.compiler.iree.flags import resolve_target
 from sharding.errors import InputError, Position
 from sharding.targets import Target, all_targets, host_features, known_targets, parse_target
+from tests.support.sweeps import swept
 
 SQUARE = b"""
 func.func @square(%x: tensor<4xf32>) -> tensor<4xf32> {
