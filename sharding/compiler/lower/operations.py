@@ -1,12 +1,13 @@
 """The operators that shardc lowers itself: those on weights and state, reshapes and collectives."""
 
+import math
 from collections.abc import Callable
 from dataclasses import fields, replace
 from functools import partial
 
 import torch
 
-from sharding.compiler.kernels import recurrent, selection, serial
+from sharding.compiler.kernels import convolution, recurrent, selection, serial
 from sharding.compiler.kernels.interface import Attending, Rows
 from sharding.compiler.kernels.weight_parts import WeightParts
 from sharding.compiler.lower.calls import VIEW
@@ -32,6 +33,7 @@ from sharding.trace.ops import (
 aten = torch.ops.aten
 
 _UNLESS_RESIZED = {aten.view.default, aten.clone.default, aten.slice.Tensor, aten.expand.default}
+_MOST_WINDOWS = 2**24  # elements, of one item of a convolution's batch
 
 
 def shortcut(function: Function, node: Node) -> Lowered | None:
@@ -161,6 +163,20 @@ def _convolve(function: Function, node: Node) -> list[Tensor]:
     )
 
 
+def _convolution(function: Function, node: Node) -> Tensor | None:
+    x, weight, _, *settings, transposed, _, groups = node.arguments.values()
+    shape, dims = node.results[0].shape, len(x.shape) - 2
+    sizes = (*x.shape[1:], *shape[1:], *weight.shape)
+    is_plain = not transposed and groups == 1 and x.dtype in (torch.float32, torch.float16, torch.bfloat16)
+    if not is_plain or not all(isinstance(it, int) and it for it in sizes):
+        return None
+    if math.prod((*shape[2:], *weight.shape[1:])) > _MOST_WINDOWS:
+        return None
+    sliding = list(zip(*((list(it) * dims)[:dims] for it in settings), strict=True))
+    tensors = function.tensor(x), function.tensor(weight), _optional(function, node, "bias")
+    return convolution.convolve(function.kernels, *tensors, sliding, function.shape(node.results[0]))
+
+
 def _scan(function: Function, node: Node) -> list[Tensor]:
     values, queries, keys, decay, memory, count = _tensors(
         function, node, "values", "queries", "keys", "decay", "memory", "count"
@@ -201,6 +217,7 @@ def _view(function: Function, node: Node) -> Tensor:
 # One that gives None leaves the node to IREE.
 LOWERINGS: dict[Op, Callable[[Function, Node], Tensor | list[Tensor] | None]] = {
     aten.topk.default: _largest,
+    aten.convolution.default: _convolution,
     order_of: partial(_along_rows, serial.order_of),
     best_so_far: partial(_along_rows, serial.best_so_far),
     accumulated: partial(_along_rows, serial.accumulated),
