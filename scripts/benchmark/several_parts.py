@@ -12,6 +12,14 @@ from .rows import Row
 from .workbench import TEXT, Export, Workbench
 
 NEW_TOKENS = 64
+SPOKEN = (
+    TEXT,
+    "One day a stranger came to the village, and asked her whether he might read it. ",
+    "She told him to come back in the spring, when the roads were dry and the work was done. ",
+    "He did, and he sat by the window for three days, and then he went away without a word. ",
+    "The people talked about him for many years, but they never found out who he was. ",
+    "The book is still there, on a shelf above the door.",
+)
 
 
 def _ours(export: Export, *flags: object) -> tuple[list[int], float]:
@@ -56,19 +64,16 @@ def speech(bench: Workbench) -> Iterator[Row]:
     import transformers
 
     name, rate, file = "openai/whisper-small", 16_000, bench.new_folder() / "speech.wav"
-    text = f"{TEXT} One day a stranger came to the village, and asked her whether he might read it. " + (
-        "She told him to come back in the spring, when the roads were dry and the work was done."
-    )
-    said = subprocess.run(["espeak-ng", "--stdout", text], capture_output=True, check=True).stdout
-    samples = soxr.resample(*soundfile.read(io.BytesIO(said), dtype="float32"), rate)
-    soundfile.write(file, samples, rate, "FLOAT")
     ours = partial(_ours, bench.export(f"hf://{name}", batch=1), "--audio", file, "--language", "en")
     model = transformers.WhisperForConditionalGeneration.from_pretrained(name, dtype="float32")
     extractor = transformers.WhisperFeatureExtractor.from_pretrained(name)
-    theirs = partial(
-        _theirs, model, extractor(samples, sampling_rate=rate, return_tensors="pt"), 0, language="en"
-    )
-    yield _row(bench, f"whisper-small: {len(samples) / rate:.0f} seconds of speech", ours, theirs)
+    for text in map("".join, (SPOKEN, SPOKEN[:3])):
+        said = subprocess.run(["espeak-ng", "--stdout", text], capture_output=True, check=True).stdout
+        samples = soxr.resample(*soundfile.read(io.BytesIO(said), dtype="float32"), rate)
+        soundfile.write(file, samples, rate, "FLOAT")
+        inputs = extractor(samples, sampling_rate=rate, return_tensors="pt")
+        theirs = partial(_theirs, model, inputs, 0, language="en")
+        yield _row(bench, f"whisper-small: {len(samples) / rate:.0f} seconds of speech", ours, theirs)
 
 
 COMPARISONS = {it.__name__: it for it in (translation, speech)}
