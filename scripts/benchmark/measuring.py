@@ -88,6 +88,19 @@ def memory_bandwidth(cores: int = CORES) -> float:
     return BANDWIDTH_BYTES / min(seconds)
 
 
+def blas_flops(cores: int) -> float:
+    """What torch's float32 product keeps up on so many cores."""
+    import torch
+
+    torch.set_num_threads(cores)
+    matrix, seconds = torch.ones(2048, 2048), []
+    for _ in range(15):
+        start = time.perf_counter()
+        matrix @ matrix
+        seconds.append(time.perf_counter() - start)
+    return 2 * len(matrix) ** 3 / statistics.median(seconds)
+
+
 @dataclass(frozen=True)
 class Figure:
     values: Sequence[float]

@@ -1,7 +1,6 @@
 """What `plan` says of memory and speed, beside what a run takes."""
 
 import json
-import time
 from collections.abc import Iterator
 from functools import partial
 
@@ -9,7 +8,7 @@ from scripts import write_tiny_llama
 from tests.support.sparse import write_sparse_llama
 
 from . import checkpoints
-from .measuring import Figure, execute, in_turns, memory_bandwidth
+from .measuring import Figure, blas_flops, execute, in_turns, memory_bandwidth
 from .rows import Row, memory, seconds
 from .workbench import SHARDC, Workbench
 
@@ -50,29 +49,15 @@ def packed_memory(bench: Workbench) -> Iterator[Row]:
         yield Row(f"{model.name}: memory of a run, against its file", memory([run], bare), size, at_most=1.3)
 
 
-def _flops_of_one_core() -> float:
-    import torch
-
-    torch.set_num_threads(1)
-    matrix, times = torch.ones(2048, 2048), []
-    for _ in range(5):
-        start = time.perf_counter()
-        matrix @ matrix
-        times.append(time.perf_counter() - start)
-    return 2 * len(matrix) ** 3 / min(times)
-
-
 def plan_speed(bench: Workbench) -> Iterator[Row]:
-    """A device is one core. Its figures are those of reading an array, and of BLAS in float32."""
-    hardware = {"bandwidth": memory_bandwidth(cores=1), "compute": _flops_of_one_core()}
-    export = partial(bench.export, bench.sizes["1B"], settings={"hardware": hardware}, batch=4, context=512)
-    layouts = {
-        "1 device": export().on_one_core(),
-        "2 ranks": export(tensor=2).with_a_core_each(2),
-        "2 stages": export(pipeline=2).with_a_core_each(2),
-    }
-    for name, layout in layouts.items():
-        result = json.loads(layout.bench().stdout)
+    """A device is one core. Its figures are measured just before, with all the layout's cores at work."""
+    for name, layout in (("1 device", {}), ("2 ranks", {"tensor": 2}), ("2 stages", {"pipeline": 2})):
+        cores = 2 if layout else 1
+        hardware = {"bandwidth": memory_bandwidth(cores) / cores, "compute": blas_flops(cores) / cores}
+        export = bench.export(
+            bench.sizes["1B"], **layout, settings={"hardware": hardware}, batch=4, context=512
+        )
+        result = json.loads((export.with_a_core_each(2) if layout else export.on_one_core()).bench().stdout)
         for what, key, unit in (
             ("first token", "first_token_seconds", "s"),
             ("decode", "decode_tokens_per_second", "tokens/s"),

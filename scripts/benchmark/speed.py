@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from functools import partial
 
 from . import peers
-from .measuring import Figure, in_turns, memory_bandwidth
+from .measuring import Figure, blas_flops, in_turns, memory_bandwidth
 from .rows import PROMPT_TOKENS, Row, decode, prefill
 from .workbench import Export, Model, Workbench
 
@@ -51,6 +51,9 @@ def long_context(bench: Workbench) -> Iterator[Row]:
 
 
 def ranks(bench: Workbench) -> Iterator[Row]:
+    for what, rate, unit in (("BLAS", blas_flops, "GFLOP/s"), ("reading memory", memory_bandwidth, "GB/s")):
+        runs = in_turns(bench.repeats, partial(rate, 2), partial(rate, 1))
+        yield Row(f"{what} on 2 cores, against 1", *(Figure([it / 1e9 for it in own], unit) for own in runs))
     for model in bench.models:
         exports = _export(bench, model, tensor=2).with_a_core_each(2), _export(bench, model).on_one_core()
         runs = (partial(it.generate, bench.prompt(PROMPT_TOKENS), NEW_TOKENS[model.size]) for it in exports)

@@ -1,8 +1,8 @@
 """Where to cut the layers into stages."""
 
 import bisect
-import math
 from collections.abc import Callable, Sequence
+from itertools import pairwise
 
 Loads = Sequence[Sequence[int]]  # `[first][count - 1]`: the fullest device's bytes with these layers
 
@@ -12,7 +12,10 @@ def cut_layers(loads: Loads, budgets: Sequence[int]) -> list[range]:
 
     Among the cuts that reach this, the most even one is taken.
     """
-    worst, _ = _search(loads, budgets, max, math.inf)
+    edges = [len(loads) * stage // len(budgets) for stage in range(len(budgets) + 1)]
+    runs = zip(pairwise(edges), budgets, strict=True)
+    by_count = max(loads[start][stop - start - 1] / budget for (start, stop), budget in runs)
+    worst, _ = _search(loads, budgets, max, by_count)  # no cut that is worse than that need be tried
     _, cut = _search(loads, budgets, lambda total, share: total + share * share, worst)
     return cut
 
