@@ -1,16 +1,14 @@
 """`export`, `upgrade` and `verify`."""
 
-import gc
 import os
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
 
+from .collection import no_garbage_collection
 from .planning import plan_document, plan_table, set_option
 from .running import bundle_argument, device_option, weights_option
 from .terminal import allow_code_option, err, json_option, out, print_json, progress, warn
@@ -27,17 +25,6 @@ jobs_option = click.option(
 )
 
 
-@contextmanager
-def _no_garbage_collection() -> Iterator[None]:
-    """Importing torch makes a million objects that all stay. Walking them takes a fifth of an export."""
-    gc.disable()
-    try:
-        yield
-    finally:
-        gc.freeze()
-        gc.enable()
-
-
 @click.command()
 @click.argument("config", type=click.Path(path_type=Path))
 @click.option(
@@ -49,7 +36,7 @@ def _no_garbage_collection() -> Iterator[None]:
 @set_option
 @allow_code_option
 @json_option
-@_no_garbage_collection()
+@no_garbage_collection()
 def export(
     config: Path,
     output: Path,
@@ -109,7 +96,7 @@ def _print_notes(done: "Exported") -> None:
 @weights_option
 @jobs_option
 @allow_code_option
-@_no_garbage_collection()
+@no_garbage_collection()
 def upgrade(folder: Path, output: Path, weights: str | None, jobs: int, allow_code: bool) -> None:
     """Compile a bundle again for this IREE, with the same placements. It needs no config.
 

@@ -10,6 +10,7 @@ import click
 
 from sharding.errors import InputError
 
+from .collection import no_garbage_collection
 from .planning import FILE, load_weights
 from .terminal import err, warn
 
@@ -42,6 +43,7 @@ _COUNT = click.IntRange(1, 2**31 - 1)
 @click.option("--per-host", type=_COUNT, metavar="N", help="Devices in a host.  [default: 8 cards]")
 @click.option("--goal", type=click.Choice(["latency", "throughput"], False), help="[default: latency]")
 @click.option("-o", "--output", type=FILE, metavar="FILE", help="Write the config here, not on stdout.")
+@no_garbage_collection()
 def init(
     weights: str,
     devices: int | None,

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 import click
 
+from .collection import no_garbage_collection
 from .terminal import allow_code_option, json_option, out, print_json, warn
 
 if TYPE_CHECKING:
@@ -51,6 +52,7 @@ def load_weights(weights: str) -> Theta:
 @click.command()
 @click.argument("weights", type=click.Path())
 @json_option
+@no_garbage_collection()
 def inspect(weights: str, as_json: bool) -> None:
     """List a checkpoint's tensors, from its headers.
 
@@ -82,6 +84,7 @@ def inspect(weights: str, as_json: bool) -> None:
 @set_option
 @allow_code_option
 @json_option
+@no_garbage_collection()
 def plan(
     config: Path,
     html: Path | None,

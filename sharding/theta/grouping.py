@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from functools import lru_cache
+from functools import cache, lru_cache
 
 import numpy as np
 
@@ -11,7 +11,7 @@ from sharding.errors import InputError
 from sharding.theta.checkpoint import Checkpoint
 from sharding.theta.dense import Dense, Tensor
 from sharding.theta.formats import COLUMNS, FORMATS
-from sharding.theta.layout import Shape
+from sharding.theta.layout import DType, Shape
 from sharding.theta.lazy import Lazy
 from sharding.theta.quantization import Quantization
 from sharding.theta.quantized import Quantized, stack_dense
@@ -44,18 +44,34 @@ _ENDINGS_BESIDE = tuple(key.partition("}")[2] for key in _BESIDE)
 def group_parts(stored: Stored, checkpoint: Checkpoint) -> Mapping[str, Tensor | Quantized]:
     if not checkpoint.schemes and "model_type" not in checkpoint.config:
         return stored  # a user's own module, whose tensors mean what its code says
+    leaves = {f".{key.rpartition('.')[2]}" for key in stored}
+
+    def in_use(spellings: Collection[str]) -> tuple[str, ...]:
+        """Looking for every format's keys beside each of 50,000 experts would take a second."""
+        return tuple(it for it in spellings if any(own.endswith(it.partition("}")[2]) for own in leaves))
+
     entries: dict[str, Tensor | Quantized] = {}
     absorbed: set[str] = set()
+    foreign, scales, beside = tuple(_FOREIGN), in_use(_SCALES), in_use(_BESIDE)
     for key, tensor in stored.items():
-        if key.endswith(tuple(_FOREIGN)):
+        if key.endswith(foreign):
             method = next(method for ending, method in _FOREIGN.items() if key.endswith(ending))
             raise _refusal(checkpoint, f"`{key}` belongs to {method} quantization, which is not supported")
-        name = _weight_name(tensor)
-        if key.endswith(_ENDINGS_BESIDE) or not _is_quantized(name, tensor, stored, checkpoint):
+        if key.endswith(_ENDINGS_BESIDE):
             entries[key] = tensor
             continue
-        entries[name] = weight = _quantized(name, tensor, stored, checkpoint)
-        absorbed.update((*(part.name for _, part in weight.members[1:]), f"{name}_shape"))
+        name = _weight_name(tensor)
+        scale_count = len(_found(scales, name, stored))
+        if not _is_quantized(name, tensor, bool(scale_count), checkpoint):
+            entries[key] = tensor
+            continue
+        if scale_count != 1:
+            wanted = f"`{name}_scale` and `{name}_scale_inv`" if key == name else "its format's scales"
+            raise _refusal(checkpoint, f"`{key}` needs one of {wanted}")
+        if key != name and name in stored:
+            raise _refusal(checkpoint, f"both `{name}` and `{key}` are stored")
+        entries[name] = weight = _quantized(name, tensor, _found(beside, name, stored), checkpoint)
+        absorbed.update([part.name for _, part in weight.members[1:]], [f"{name}_shape"])
         if "groups" in weight.quantization.format.parts:
             absorbed.update(_found(_GROUPS, name, stored))
     return {key: entry for key, entry in entries.items() if key not in absorbed}
@@ -92,21 +108,25 @@ def check_left_out(
 
 def _weight_name(values: Tensor) -> str:
     key = values.name
-    ending = next((it for it in _VALUES if key.endswith(it) and values.dtype.kind in "iu"), None)
-    return key.removesuffix(ending) + _VALUES[ending] if ending else key
+    if values.dtype.kind not in "iu":
+        return key
+    return next((key.removesuffix(it) + own for it, own in _VALUES.items() if key.endswith(it)), key)
 
 
-def _found(spellings: Collection[str], name: str, stored: Stored) -> dict[str, Tensor]:
-    module = name.removesuffix(".weight")
-    keys = (module + it[8:] if it.startswith("{module}") else name + it[8:] for it in spellings)
-    return {key: stored[key] for key in keys if key in stored}
+def _found(spellings: tuple[str, ...], name: str, stored: Stored) -> dict[str, Tensor]:
+    stem = name.removesuffix(".weight")
+    return {key: stored[key] for it in _endings(spellings, name[len(stem) :]) if (key := stem + it) in stored}
 
 
-def _is_quantized(name: str, values: Tensor, stored: Stored, checkpoint: Checkpoint) -> bool:
+@cache
+def _endings(spellings: tuple[str, ...], leaf: str) -> list[str]:
+    return [it.format(weight=leaf, module="") for it in spellings]
+
+
+def _is_quantized(name: str, values: Tensor, scaled: bool, checkpoint: Checkpoint) -> bool:
     is_weight, narrow = f".{name}".endswith(".weight"), values.name != name or values.dtype.itemsize == 1
     if not (narrow or (is_weight and checkpoint.schemes)):
         return False
-    scaled = bool(_found(_SCALES, name, stored))
     if checkpoint.schemes:
         return scaled or (narrow and (is_weight or values.dtype.name.startswith("float8")))
     if scaled or values.name.endswith(".qweight"):
@@ -118,22 +138,16 @@ def _is_quantized(name: str, values: Tensor, stored: Stored, checkpoint: Checkpo
     return False
 
 
-def _quantized(name: str, values: Tensor, stored: Stored, checkpoint: Checkpoint) -> Quantized:
-    beside = _found(_BESIDE, name, stored)
-    if len(_found(_SCALES, name, stored)) != 1:
-        wanted = f"`{name}_scale` and `{name}_scale_inv`" if values.name == name else "its format's scales"
-        raise _refusal(checkpoint, f"`{values.name}` needs one of {wanted}")
-    if values.name != name and name in stored:
-        raise _refusal(checkpoint, f"both `{name}` and `{values.name}` are stored")
-    tensors = {values.name: values} | beside
+def _quantized(name: str, values: Tensor, beside: Stored, checkpoint: Checkpoint) -> Quantized:
+    tensors = {values.name: values, **beside}
     # Hundreds of experts in dozens of layers have only a few forms.
     stem = len(name.removesuffix(".weight"))
-    forms = tuple((key[stem:], it.dtype.name, it.shape) for key, it in tensors.items())
+    forms = tuple((key[stem:], it.dtype, it.shape) for key, it in tensors.items())
     readings = _readings(checkpoint.schemes, name[stem:], forms)
-    if len({it[1:] for it in readings}) > 1:
+    if readings[1:] and len({it[1:] for it in readings}) > 1:
         closeness = [_closeness(it[0], name[:stem]) for it in readings]
         readings = [each for each, close in zip(readings, closeness, strict=True) if close == max(closeness)]
-    if len({it[1:] for it in readings}) != 1:
+    if len(readings) != 1 and len({it[1:] for it in readings}) != 1:
         parts = ", ".join(f"`{it.name}` {it.dtype}{list(it.shape)}" for it in tensors.values())
         how_many = "more than one" if readings else "none"
         raise _refusal(checkpoint, f"{how_many} of the declared quantization schemes describes {parts}")
@@ -152,20 +166,20 @@ Reading = tuple[Scheme, Quantization, Shape, tuple[tuple[str, str], ...]]  # wit
 
 @lru_cache(maxsize=1024)
 def _readings(
-    schemes: tuple[Scheme, ...], leaf: str, forms: tuple[tuple[str, str, Shape], ...]
+    schemes: tuple[Scheme, ...], leaf: str, forms: tuple[tuple[str, DType, Shape], ...]
 ) -> list[Reading]:
     """What tensors of these endings, dtypes and shapes are under each scheme that allows them."""
     return [it for scheme in schemes for kind in scheme.kinds for it in _read_as(scheme, kind, leaf, forms)]
 
 
 def _read_as(
-    scheme: Scheme, kind: str, leaf: str, forms: tuple[tuple[str, str, Shape], ...]
+    scheme: Scheme, kind: str, leaf: str, forms: tuple[tuple[str, DType, Shape], ...]
 ) -> Iterator[Reading]:
     unwanted = {"zero_point": scheme.symmetric, "groups": not scheme.reorders}
     found: dict[str, tuple[str, Shape]] = {}
     for role, part in FORMATS[kind].parts.items():
         endings = [key.format(weight=leaf, module="") for key in part.keys]
-        fitting = [(it, shape) for it, dtype, shape in forms if it in endings and dtype in part.dtypes]
+        fitting = [(it, shape) for it, dtype, shape in forms if it in endings and dtype.name in part.dtypes]
         if not unwanted.get(role):
             if not fitting:
                 return

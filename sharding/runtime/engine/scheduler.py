@@ -199,7 +199,7 @@ class Engine:
         if self._chunks % 2:  # so that a short prompt does not wait for all of a long one
             prompts.sort(key=lambda row: row.unsent)
         spans = prompt_spans(
-            prompts, chunk_tokens(sum(len(row.tokens) for row in prompts), depth), self._capacity
+            prompts, chunk_tokens(sum(len(row.tokens) for row in self.running), depth), self._capacity
         )
         self._tokens_since_step += sum(span.stop - span.start for span in spans)
         if spans and (not ready or self._prompts_first or self._tokens_since_step <= CHUNK_TOKENS):
