@@ -180,6 +180,8 @@ def _fits(case):
         return False
     if case.op == "narrow" and case.tensors[1:]:  # its start is data, which the manual says is refused
         return False
+    if case.op == "topk" and case.tensors[0].unique().numel() < case.tensors[0].numel():
+        return False  # torch leaves open which index of equal values it gives
     is_plain = all(it.layout == torch.strided and not it.is_complex() for it in tensors)
     return is_plain and bool(case.tensors) and all(0 < it.numel() <= MOST_ELEMENTS for it in tensors)
 
