@@ -27,6 +27,7 @@ class _Work:
     """What one rank holds and does."""
 
     dense_bytes: int
+    head_bytes: int
     expert_bytes: int
     experts: int  # of a layer, over all ranks
     flops_per_token: float
@@ -48,7 +49,7 @@ def _work(plan: Plan, stage: Stage, rank: int) -> _Work:
             continue
         size = weight.tensor.nbytes * flops // (2 * math.prod(weight.tensor.shape) or 1)
         experts = weight.tensor.shape[0] if weight.stacked else experts
-        totals["experts" if weight.stacked else "dense"] += size
+        totals["experts" if weight.stacked else "head" if name == outline.head else "dense"] += size
         totals["row" if name == outline.head else "token"] += (
             flops * outline.chosen_experts // experts if weight.stacked else flops
         )
@@ -70,6 +71,7 @@ def _work(plan: Plan, stage: Stage, rank: int) -> _Work:
             attention[state.window] += int(uses * 4 * heads * state.shape[-1])
     return _Work(
         totals["dense"],
+        totals["head"],
         totals["experts"],
         experts,
         totals["token"],
@@ -113,10 +115,8 @@ class _StageClock:
             seconds[times.index(max(times))] += max(times)
 
         touched = 1 - (1 - self._chosen / work.experts) ** tokens if work.expert_bytes else 0
-        add(
-            work.dense_bytes + work.expert_bytes * touched,
-            work.flops_per_token * tokens + work.flops_per_row * rows,
-        )
+        add(work.dense_bytes + work.expert_bytes * touched, work.flops_per_token * tokens)
+        add(work.head_bytes, work.flops_per_row * rows)
         for window, size in work.caches.items():
             keys = min(start + (length + 1) / 2, window or math.inf)
             add(rows * keys * size, tokens * keys * work.attention_flops[window])
