@@ -83,6 +83,7 @@ class Reply:
         async def emit(document: object) -> None:
             body = b"data: %b\n\n" % msgspec.json.encode(document)
             await send({"type": "http.response.body", "body": body, "more_body": True})
+            await asyncio.sleep(0)  # else, during a backlog, the loop never sees the client leave
 
         await send({"type": "http.response.start", "status": 200, "headers": _EVENT_HEADERS})
         try:
