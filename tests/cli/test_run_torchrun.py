@@ -25,11 +25,12 @@ def bundle():
     return exported("llama", pipeline=2, tensor=2)
 
 
-def run_forked(scratch, folders, *args, frozen=None):
+def run_forked(scratch, folders, *args, frozen=None, hosts=1):
     """Each process's exit status, stdout and stderr. Forks spare every one of them importing torch."""
     forks = multiprocessing.get_context("forkserver")
     forks.set_forkserver_preload(["sharding.runtime.distributed.cluster", "sharding.runtime.run_command"])
     shared = {"WORLD_SIZE": "4", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), **LOOPBACK}
+    shared["LOCAL_WORLD_SIZE"] = str(4 // hosts)
     processes = [
         forks.Process(
             target=forked_rank.run,
@@ -80,7 +81,7 @@ def test_when_a_rank_is_killed_the_others_end_and_name_it(bundle):
 
 
 def test_each_process_needs_only_its_share_and_only_the_first_prints(bundle, tmp_path):
-    first, *others = run_forked(tmp_path, pack_shares(bundle, tmp_path), *BATCH)
+    first, *others = run_forked(tmp_path, pack_shares(bundle, tmp_path), *BATCH, hosts=2)
     assert first[:2] == (0, shardc("run", bundle, *BATCH).stdout)
     assert others == [(0, "", "")] * 3
 

@@ -11,7 +11,9 @@ from sharding.runtime.distributed import watch
 
 def run(arguments, environment, rank, scratch, frozen):
     """The process `frozen` stops at its first call, as if its host had lost power."""
-    os.environ.update(environment, RANK=str(rank), LOCAL_RANK=str(rank))
+    os.environ.update(
+        environment, RANK=str(rank), LOCAL_RANK=str(rank % int(environment["LOCAL_WORLD_SIZE"]))
+    )
     for descriptor, name in ((1, "stdout"), (2, "stderr")):
         os.dup2(os.open(scratch / f"{name}{rank}", os.O_WRONLY | os.O_CREAT | os.O_TRUNC), descriptor)
     if frozen is not None:

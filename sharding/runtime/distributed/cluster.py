@@ -127,7 +127,7 @@ class _Member:
             if manifest.stages[at].results  # an encoder's own stages take no part in a step
         )
         self._depth = len(self._stages) if "local-sync" in device_map.values() else len(set(units))
-        self._calls, self._results = Group(world), Group(world)
+        self._calls, self._results = Group.for_steps(world), Group.for_steps(world)
         self._own_stage = [Group(world, members) for members in self._stages][self._index]
 
     @contextmanager

@@ -1,7 +1,8 @@
-"""Arrays and messages between processes, over torch.distributed's gloo. Nothing received is unpickled."""
+"""Arrays and messages between processes, over gloo or a host's own sockets. Nothing received is unpickled."""
 
 import json
 import math
+import socket
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -16,10 +17,12 @@ import torch.distributed as distributed
 from sharding.errors import ShardcError
 from sharding.runtime.device.collectives import Merge
 from sharding.runtime.device.loaded import Values
+from sharding.runtime.distributed.same_host import connect_neighbours
 from sharding.runtime.distributed.world import World
 from sharding.theta.layout import Array
 
 JOIN_SECONDS = 120
+_SIZES_BYTES = 16  # before a message: the length of its head, and its whole length
 # The watch decides when a peer is lost, so a wait for data may be as long as a server is idle.
 _NO_TIMEOUT = timedelta(days=3650)
 
@@ -38,7 +41,7 @@ class Message:
 def _connected() -> Iterator[None]:
     try:
         yield
-    except RuntimeError as error:
+    except (RuntimeError, ConnectionError) as error:
         raise Disconnected(f"lost the connection to another process: {_reason(error)}") from None
 
 
@@ -73,8 +76,17 @@ class Group:
         self._own = world.process
         self._members = list(range(world.size) if members is None else members)
         self._to_self: SimpleQueue[Message] = SimpleQueue()
+        self._sockets: dict[int, socket.socket] = {}
         with _connected():
             self._group = distributed.new_group(sorted(self._members), timeout=_NO_TIMEOUT)
+
+    @classmethod
+    def for_steps(cls, world: World) -> "Group":
+        """Of all processes. Within a host its messages go round gloo, which would slow every token down."""
+        group = cls(world)
+        with _connected():
+            group._sockets = connect_neighbours(world, group.exchange)
+        return group
 
     def exchange(self, array: Array, merge: Merge) -> Array:
         """What `merge` makes of every member's array, in the order of the members."""
@@ -90,29 +102,42 @@ class Group:
             distributed.barrier(self._group)
 
     def send(self, peer: int, message: Message) -> None:
-        """Waits until the peer receives."""
+        """May wait until the peer receives."""
         if peer == self._own:
             self._to_self.put(message)
             return
         layout = [(name, array.dtype.name, array.shape) for name, array in message.values.items()]
         head = np.frombuffer(json.dumps([message.fields, layout]).encode(), np.uint8)
-        body = np.concatenate([head, *map(_bytes, message.values.values())])
+        parts = [head, *map(_bytes, message.values.values())]
+        sizes = _bytes(np.array([head.size, sum(part.size for part in parts)], np.int64))
+        whole = np.concatenate([sizes, *parts])
         with _connected():
-            distributed.send(torch.tensor([head.size, body.size]), peer, self._group)
-            distributed.send(torch.from_numpy(body), peer, self._group)
+            if peer in self._sockets:
+                self._sockets[peer].sendall(whole.data)
+                return
+            for piece in np.split(whole, [_SIZES_BYTES]):
+                distributed.send(torch.from_numpy(piece), peer, self._group)
 
     def receive(self, peer: int) -> Message:
         if peer == self._own:
             return self._to_self.get()
-        sizes = torch.empty(2, dtype=torch.int64)
         with _connected():
-            distributed.recv(sizes, peer, self._group)
-            position, total = sizes.tolist()
-            body = np.empty(total, np.uint8)
-            distributed.recv(torch.from_numpy(body), peer, self._group)
+            position, total = self._read(peer, _SIZES_BYTES).view(np.int64).tolist()
+            body = self._read(peer, total)
         fields, layout = json.loads(body[:position].tobytes())
         values = {}
         for name, dtype, shape in layout:
             values[name] = np.frombuffer(body, dtype, math.prod(shape), position).reshape(shape)
             position += values[name].nbytes
         return Message(fields, values)
+
+    def _read(self, peer: int, size: int) -> Array:
+        data, done = np.empty(size, np.uint8), 0
+        if peer not in self._sockets:
+            distributed.recv(torch.from_numpy(data), peer, self._group)
+            return data
+        while done < size:
+            if not (count := self._sockets[peer].recv_into(data[done:].data, 0, socket.MSG_WAITALL)):
+                raise ConnectionError("it closed its socket")
+            done += count
+        return data
