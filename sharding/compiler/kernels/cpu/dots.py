@@ -13,6 +13,7 @@ class Dot:
     sums: str  # their element type
     add: Callable[[Register, Register, Register], Register]  # sums, words of x, words of the weight
     planes: int = 1  # x has 16 bits; as two planes, it is its high bytes and then its low ones
+    is_two_instructions: bool = False
 
 
 def instruction(name: str, result: str, *operands: Register) -> Register:
@@ -22,6 +23,16 @@ def instruction(name: str, result: str, *operands: Register) -> Register:
 
 def _adding(name: str, element: str) -> Callable[[Register, Register, Register], Register]:
     return lambda sums, x, words: instruction(name, sums.type, sums, x.viewed(element), words.viewed(element))
+
+
+def _multiplying_then_adding(name: str) -> Callable[[Register, Register, Register], Register]:
+    def add(sums: Register, x: Register, words: Register) -> Register:
+        total = (sums + instruction(name, sums.type, x.viewed("i16"), words.viewed("i16"))).viewed("f32")
+        # Without the fence LLVM regroups the additions, and runs out of registers.
+        fence = f'llvm.call_intrinsic "llvm.arithmetic.fence"({total.name}) : ({total.type}) -> {total.type}'
+        return total.code.value(fence, total.type).viewed("i32")
+
+    return add
 
 
 FLOAT32 = Dot(
@@ -44,11 +55,7 @@ def integer_dot(unit: VectorUnit) -> Dot | None:
         # The form that saturates, which no sum here does. LLVM would split the plain one into two.
         return Dot(2, "i32", _adding(f"x86.avx512.vpdpwssds.{32 * unit.lanes}", "i16"))
     if name := _by_width(unit, "x86.avx2.pmadd.wd", "x86.avx512.pmaddw.d.512"):
-        return Dot(
-            2,
-            "i32",
-            lambda sums, x, words: sums + instruction(name, sums.type, x.viewed("i16"), words.viewed("i16")),
-        )
+        return Dot(2, "i32", _multiplying_then_adding(name), is_two_instructions=True)
     return None
 
 

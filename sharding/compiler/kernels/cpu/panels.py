@@ -9,7 +9,7 @@ from functools import cached_property
 
 from sharding.compiler.kernels.buffer import Buffer
 from sharding.compiler.kernels.cpu.activations import Activations
-from sharding.compiler.kernels.cpu.codings import Words
+from sharding.compiler.kernels.cpu.codings import Coding, Words
 from sharding.compiler.kernels.cpu.dots import add_matrices
 from sharding.compiler.kernels.cpu.vectors import VectorUnit, transposed
 from sharding.compiler.kernels.executable import Kernel
@@ -23,6 +23,12 @@ RowOf = Callable[[Register], tuple[Register, Register]]  # a turn's row in x, an
 
 def panel_width(unit: VectorUnit) -> int:
     return unit.registers // 8 * unit.lanes
+
+
+def _tile_height(coding: Coding) -> int:
+    """Its sums take three quarters of the registers, or half if the dot needs some of its own."""
+    sums = coding.unit.registers * (2 if coding.dot.is_two_instructions else 3) // 4
+    return sums // (panel_width(coding.unit) // coding.unit.lanes * (1 + coding.by_matrices))
 
 
 @dataclass(frozen=True)
@@ -63,13 +69,7 @@ class Panels:
 
     def multiply(self, count: Register, row_of: RowOf, result: Buffer) -> None:
         code, coding, width = self.kernel.code, self.words.coding, self._columns.stop
-        height = (
-            3
-            * coding.unit.registers
-            // 4
-            // (panel_width(coding.unit) // coding.unit.lanes * (1 + coding.by_matrices))
-        )
-        tiled = count
+        height, tiled = _tile_height(coding), count
         if self.words.weight.lies_by_outputs:
             tiled = count.where((count % height).compare("ugt", _FEW_ROWS), count // height * height)
         with code.each(0, count) as turn, code.each(self.first, self.last, width) as nominal:

@@ -21,7 +21,9 @@ AHEAD_BYTES = 1024
 
 def many_rows(coding: Coding) -> int:
     """From so many on, packing pays."""
-    return 12 if coding.group else 21
+    if not coding.group:
+        return 21
+    return 7 if coding.dot.is_two_instructions else 12
 
 
 @dataclass(frozen=True)
