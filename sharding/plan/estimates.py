@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -18,6 +19,9 @@ from sharding.theta.placement import Split
 
 # What a collective or a hand-over costs however small it is, within a host and between hosts.
 _LINK_SECONDS, _NETWORK_SECONDS = 5e-6, 30e-6
+_CPU_EFFICIENCY = (
+    0.8  # of BLAS's rate: the kernels also unpack the weights, and norms and activations take time
+)
 
 _BOUNDS = ("bandwidth", "compute", "link")  # a time is an array with the seconds that each of these bounds
 
@@ -87,7 +91,13 @@ class _StageClock:
     def __init__(self, plan: Plan, stage: Stage, traffic: Traffic, hardware: Hardware) -> None:
         assert hardware.bandwidth
         assert hardware.compute
-        self._bandwidth, self._compute = hardware.bandwidth, hardware.compute
+        is_cpu = stage.target.kind == "cpu"
+        self._bandwidth, self._compute = (
+            hardware.bandwidth,
+            hardware.compute * (_CPU_EFFICIENCY if is_cpu else 1),
+        )
+        # A core hides only a part of its reading behind its arithmetic.
+        self._both: Callable[[float, float], float] = math.hypot if is_cpu else max
         self._chosen, self._traffic, self._width = plan.outline.chosen_experts, traffic, len(stage.devices)
         slowest = max(stage.devices, key=lambda device: device.total_bytes)
         self._work = _work(plan, stage, slowest.rank)
@@ -112,7 +122,7 @@ class _StageClock:
 
         def add(nbytes: float, flops: float) -> None:
             times = [nbytes / self._bandwidth, flops / self._compute]
-            seconds[times.index(max(times))] += max(times)
+            seconds[times.index(max(times))] += self._both(*times)
 
         touched = 1 - (1 - self._chosen / work.experts) ** tokens if work.expert_bytes else 0
         add(work.dense_bytes + work.expert_bytes * touched, work.flops_per_token * tokens)

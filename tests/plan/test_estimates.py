@@ -21,7 +21,7 @@ def llama(tmp_path):
 
 
 def test_one_row_reads_the_weights_and_a_prompt_multiplies_by_them(llama):
-    text = "dtype: bfloat16\nhardware: {bandwidth: 1 TB/s, compute: 10TFLOP/s}"
+    text = H100 + "hardware: {bandwidth: 1 TB/s, compute: 10TFLOP/s}"
     estimate = json.loads(shardc("plan", write_config(llama, text), "--json").stdout)["estimate"]
     assert estimate["decode_tokens_per_second"] == pytest.approx(1e12 / 2 / (LAYERS_8B + HEAD_8B), rel=0.01)
     assert estimate["first_token_seconds"] == pytest.approx(512 * 2 * LAYERS_8B / 10e12, rel=0.02)
@@ -29,6 +29,12 @@ def test_one_row_reads_the_weights_and_a_prompt_multiplies_by_them(llama):
         4 * estimate["decode_tokens_per_second"], 0.02
     )
     assert (estimate["first_token_bound"], estimate["decode_bound"]) == ("compute", "bandwidth")
+
+
+def test_a_cpu_overlaps_reading_and_arithmetic_in_part(llama):
+    # A parameter takes 0.4 ns to read, and 0.3 ns to multiply by at 80% of this rate.
+    estimate = estimate_speed(plan_of(llama, "hardware: {bandwidth: 5GB/s, compute: 8.33GFLOP/s}"))
+    assert 1 / estimate.decode_tokens_per_second == pytest.approx(0.5e-9 * (LAYERS_8B + HEAD_8B), rel=0.02)
 
 
 def test_tensor_splits_shorten_a_step_and_stages_only_share_a_batch(llama):
