@@ -7,6 +7,7 @@ import subprocess
 import sys
 import threading
 import time
+import timeit
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -89,16 +90,20 @@ def memory_bandwidth(cores: int = CORES) -> float:
 
 
 def blas_flops(cores: int) -> float:
-    """What torch's float32 product keeps up on so many cores."""
+    """What torch's float32 product keeps up on so many cores, in the faster of its two libraries.
+
+    On an AMD CPU, MKL may leave AVX-512 unused, where oneDNN takes it.
+    """
     import torch
 
     torch.set_num_threads(cores)
-    matrix, seconds = torch.ones(2048, 2048), []
-    for _ in range(15):
-        start = time.perf_counter()
-        matrix @ matrix
-        seconds.append(time.perf_counter() - start)
-    return 2 * len(matrix) ** 3 / statistics.median(seconds)
+
+    def rate(matrix: torch.Tensor) -> float:
+        seconds = timeit.repeat(lambda: torch.nn.functional.linear(matrix, matrix), repeat=15, number=1)
+        return 2 * len(matrix) ** 3 / statistics.median(seconds)
+
+    ones = torch.ones(2048, 2048)
+    return max(rate(ones), rate(ones.to_mkldnn()))
 
 
 @dataclass(frozen=True)
