@@ -11,7 +11,7 @@ import click
 import numpy as np
 
 from sharding.compiler.iree.flags import resolve_target
-from sharding.compiler.kernels.cpu.vectors import VectorUnit
+from sharding.compiler.stage_mlir import vector_unit_of
 from sharding.targets import parse_target
 from tests.compiler.test_products import BFLOAT16, INTEGERS, OTHERS, ROWS, allowed_error
 from tests.support.products import activations, error_of, module_of, stored_arrays
@@ -58,7 +58,7 @@ def main() -> None:
         tensors = [(tensor, it.transposed) for (tensor, _), it in zip(loaded, weights, strict=True)]
         for cpu in CPUS:
             machine = resolve_target(parse_target(f"cpu:{cpu}"))
-            unit = VectorUnit(machine.lanes, machine.registers, machine.record.features, "aarch64")
+            unit = vector_unit_of(machine)
             (folder / "module.vmfb").write_bytes(module_of(unit, machine.flags, tensors, "bf16"))
             for number, (weight, (tensor, matrix)) in enumerate(zip(weights, loaded, strict=True)):
                 given = (activations(rows, matrix.shape[1]) for rows in ROWS[1::2])

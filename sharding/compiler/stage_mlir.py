@@ -89,11 +89,14 @@ def _program(stage: Stage, rank: int, entries: Sequence[str], whole: StageGraph,
     return Program(own, dict(reversed(weights.items())), states, entries)
 
 
+def vector_unit_of(machine: Machine) -> VectorUnit:
+    record = machine.record
+    return VectorUnit(machine.lanes, machine.registers, record.features, record.architecture, machine.is_amd)
+
+
 def _kernels_for(machine: Machine) -> Kernels:
     if machine.is_cpu:
-        return CpuKernels(
-            VectorUnit(machine.lanes, machine.registers, machine.record.features, machine.record.architecture)
-        )
+        return CpuKernels(vector_unit_of(machine))
     return GpuKernels(Card(machine.record.driver, machine.record.architecture))
 
 

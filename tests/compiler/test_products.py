@@ -1,5 +1,7 @@
 """Each dot instruction's kernels against float64. One that this CPU lacks is replaced by its definition."""
 
+from dataclasses import replace
+
 import iree.runtime as iree
 import ml_dtypes
 import numpy as np
@@ -8,6 +10,7 @@ import pytest
 from sharding.compiler.iree.flags import resolve_target
 from sharding.compiler.kernels.cpu import dots
 from sharding.compiler.kernels.cpu.vectors import VectorUnit
+from sharding.compiler.stage_mlir import vector_unit_of
 from sharding.runtime.device.hal import Hardware, Seat
 from sharding.targets import parse_target
 from tests.support.plain_instructions import plain_instruction
@@ -31,6 +34,7 @@ ODD = [
     Weight("gptq-ordered"),
 ]
 AVX512 = VectorUnit(16, 32, ("avx512bw", "avx512vnni", "avx512bf16"))
+ZEN = replace(AVX512, is_amd=True)
 AVX2, ARM = VectorUnit(8, 16, ("avx2",)), VectorUnit(4, 32, ("dotprod", "bf16"))
 I8MM = VectorUnit(4, 32, ("dotprod", "i8mm"))
 
@@ -50,6 +54,7 @@ def slow(*arguments, id):
         pytest.param(None, BFLOAT16 + INTEGERS, ml_dtypes.bfloat16, id="this CPU"),
         pytest.param(None, ODD + INTEGERS[:1], np.float32, id="float32"),
         pytest.param(AVX512, BFLOAT16, ml_dtypes.bfloat16, id="AVX-512 bf16"),
+        pytest.param(ZEN, BFLOAT16[:1] + INTEGERS[:1], ml_dtypes.bfloat16, id="four streams"),
         pytest.param(AVX2, INTEGERS[:1], np.float16, id="AVX2"),
         pytest.param(I8MM, INTEGERS[:2], ml_dtypes.bfloat16, id="i8mm"),
         slow(None, OTHERS, ml_dtypes.bfloat16, id="this CPU, other layouts"),
@@ -62,7 +67,7 @@ def test_products(tmp_path, monkeypatch, unit, weights, dtype):
     host = resolve_target(parse_target("cpu"))
     if unit:
         monkeypatch.setattr(dots, "instruction", plain_instruction)
-    unit = unit or VectorUnit(host.lanes, host.registers, host.record.features)
+    unit = unit or vector_unit_of(host)
     loaded, element = [it.load(tmp_path) for it in weights], {4: "f32"}.get(np.dtype(dtype).itemsize)
     tensors = [(tensor, it.transposed) for (tensor, _), it in zip(loaded, weights, strict=True)]
     binary = module_of(unit, host.flags, tensors, element or ("f16" if dtype is np.float16 else "bf16"))

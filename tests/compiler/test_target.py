@@ -4,6 +4,7 @@ import pytest
 
 from sharding.compiler.iree.driver import Compiler
 from sharding.compiler.iree.flags import resolve_target
+from sharding.compiler.stage_mlir import vector_unit_of
 from sharding.errors import InputError, Position
 from sharding.targets import Target, all_targets, host_features, known_targets, parse_target
 from tests.support.sweeps import swept
@@ -32,6 +33,11 @@ def compile_for(target):
 )
 def test_spellings_are_normalised(text, meant):
     assert str(parse_target(text)) == meant
+
+
+@pytest.mark.parametrize(("cpu", "streams"), [("znver5", 4), ("znver3", 8), ("sapphirerapids", 8)])
+def test_how_memory_is_read_follows_the_target_and_not_the_host(cpu, streams):
+    assert vector_unit_of(resolve_target(parse_target(f"cpu:{cpu}"))).streams == streams
 
 
 def test_every_known_spelling_names_a_listed_target():

@@ -45,6 +45,7 @@ class Machine:
     from_host: bool = False  # the code is for the CPU that exports it, and may run on no other
     lanes: int = 1  # float32 values in a CPU's vector register
     registers: int = 0  # how many of those it has
+    is_amd: bool = False
 
     @property
     def flags(self) -> tuple[str, ...]:
@@ -119,6 +120,7 @@ def _resolve_cpu(target: Target, extra: tuple[str, ...]) -> Machine:
         from_host=not target.name,
         lanes=cpu.vector_bytes // 4,
         registers=16 if cpu.architecture == "x86_64" and "avx512f" not in cpu.needed else 32,
+        is_amd="sse4a" in cpu.features,  # no other maker's CPU has it
     )
 
 

@@ -15,7 +15,6 @@ from sharding.compiler.kernels.cpu.vectors import sum_each
 from sharding.compiler.kernels.executable import Kernel, blocks
 from sharding.compiler.mlir import Register, Size
 
-STREAMS = 8  # a core reads memory a third faster from so many places than from one
 AHEAD_BYTES = 1024
 
 
@@ -53,20 +52,21 @@ class Product:
         # The sums of a tile, a vector for each of its columns and one of x fill the registers.
         height, width = 4, (4 if coding.unit.registers >= 32 else 2) // (2 if coding.group else 1)
         tall, total = count // height * height, code.index(self.result.shape[1])
-        apart = code.index(blocks(total, STREAMS))
+        streams = coding.unit.streams
+        apart = code.index(blocks(total, streams))
 
-        def outputs(first: Register, stream: Size, streams: int) -> list[Register]:
-            return [(first + apart * stream + apart * it).min(total - 1) for it in range(streams)]
+        def outputs(first: Register, stream: Size, columns: int) -> list[Register]:
+            return [(first + apart * stream + apart * it).min(total - 1) for it in range(columns)]
 
         # The weight is cut into a stream for each column, and a workgroup takes its share of every stream.
         with (
             code.when(count.compare("ne", 0)),
-            code.each(self.first // STREAMS, blocks(self.last, STREAMS)) as first,
+            code.each(self.first // streams, blocks(self.last, streams)) as first,
         ):
-            with code.each(0, tall, height) as turn, code.each(0, STREAMS, width) as stream:
+            with code.each(0, tall, height) as turn, code.each(0, streams, width) as stream:
                 self._tile([row_of(turn + it) for it in range(height)], outputs(first, stream, width))
             with code.each(tall, count) as turn:
-                self._tile([row_of(turn)], outputs(first, 0, STREAMS))
+                self._tile([row_of(turn)], outputs(first, 0, streams))
 
     def _tile(self, rows: Sequence[tuple[Register, Register]], outputs: Sequence[Register]) -> None:
         """Dot products along the weight's rows, with the lanes summed at the end."""

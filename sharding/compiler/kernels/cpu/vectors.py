@@ -14,6 +14,15 @@ class VectorUnit:
     registers: int
     features: tuple[str, ...] = ()
     architecture: str = "x86_64"
+    is_amd: bool = False
+
+    @property
+    def streams(self) -> int:
+        """From how many places a core reads memory at once.
+
+        A Xeon is a third faster with eight than with one; a Zen 5 gains an eighth from only four.
+        """
+        return 4 if self.is_amd and self.lanes == 16 else 8
 
 
 def add_products(
