@@ -16,7 +16,7 @@ from sharding.targets import parse_target
 from tests.support.plain_instructions import plain_instruction
 from tests.support.products import Weight, activations, error_of, module_of, stored_arrays
 
-ROWS = (1, 6, 13, 40)  # a stream, a small tile, and panels with a remainder
+ROWS = (1, 3, 6, 13, 40)  # a stream, small tiles with and without a repeated row, and panels with a remainder
 BFLOAT16 = [Weight("bfloat16"), Weight("bfloat16", (70, 354), True), Weight("fp8-block")]
 INTEGERS = [
     Weight("int4-asymmetric"),

@@ -51,7 +51,8 @@ class Product:
             count = count.where(count.compare("ult", many_rows(coding)), 0)
         # The sums of a tile, a vector for each of its columns and one of x fill the registers.
         height, width = 4, (4 if coding.unit.registers >= 32 else 2) // (2 if coding.group else 1)
-        tall, total = count // height * height, code.index(self.result.shape[1])
+        # A tile that repeats a row is faster than three single rows.
+        tall, total = (count + 1) // height * height, code.index(self.result.shape[1])
         streams = coding.unit.streams
         apart = code.index(blocks(total, streams))
 
@@ -64,7 +65,8 @@ class Product:
             code.each(self.first // streams, blocks(self.last, streams)) as first,
         ):
             with code.each(0, tall, height) as turn, code.each(0, streams, width) as stream:
-                self._tile([row_of(turn + it) for it in range(height)], outputs(first, stream, width))
+                rows = [row_of((turn + it).min(count - 1)) for it in range(height)]
+                self._tile(rows, outputs(first, stream, width))
             with code.each(tall, count) as turn:
                 self._tile([row_of(turn)], outputs(first, 0, streams))
 
