@@ -80,13 +80,17 @@ class Attention:
         zero = code.constant(0, f"vector<{lanes}xf32>")
         with code.each(0, width, lanes) as dim:
             mixed[dim,] = zero
+        (oldest, end), per_line = self._pages(token, token + 1), 512 // int(self.cache.stored[1:])
 
         def add_page(turn: Register, running: list[Register]) -> list[Register]:
             page = self.page_table[self.row, turn].to_index()
+            # A head's pages lie apart, so the CPU cannot guess the next.
+            following = self.page_table[self.row, (turn + 1).min(end - 1)].to_index()
             with code.each(0, PAGE_SIZE, 8) as slot:
 
                 def add_dims(dim: Register, sums: list[Register]) -> list[Register]:
-                    self.cache.prefetch(self._value_at(page, slot, dim * 8))
+                    for at in range(0, 8 * lanes, per_line):
+                        self.cache.prefetch((following, KEYS, self.kv_head, slot, dim * 8 + at))
                     keys = [
                         self.cache.vector((page, KEYS, self.kv_head, slot + at, dim), lanes)
                         for at in range(8)
@@ -109,6 +113,8 @@ class Attention:
                 dims = [begin + step for step in range(0, span, lanes)]
 
                 def add_slot(slot: Register, sums: list[Register]) -> list[Register]:
+                    for at in range(0, span, per_line):
+                        self.cache.prefetch(self._value_at(following, slot, begin + at))
                     values = [self.cache.vector(self._value_at(page, slot, dim), lanes) for dim in dims]
                     return add_products([shares_at[slot,]], values, sums)
 
@@ -118,7 +124,7 @@ class Attention:
             return [highest, running[1] * fading + shares.reduce("add")]
 
         nothing = self.how.before_any_key(self.kernel, self.head)
-        _, total = code.loop(*self._pages(token, token + 1), 1, add_page, nothing)
+        _, total = code.loop(oldest, end, 1, add_page, nothing)
         with code.each(0, width, lanes) as dim:
             self.result[self.row, token, self.head, dim] = mixed.vector([dim], lanes) / total
 
