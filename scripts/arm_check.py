@@ -61,7 +61,7 @@ def main() -> None:
             unit = vector_unit_of(machine)
             (folder / "module.vmfb").write_bytes(module_of(unit, machine.flags, tensors, "bf16"))
             for number, (weight, (tensor, matrix)) in enumerate(zip(weights, loaded, strict=True)):
-                given = (activations(rows, matrix.shape[1]) for rows in ROWS[1::2])
+                given = (activations(rows, matrix.shape[1]) for rows in ROWS[1:])
                 parts = stored_arrays(tensor).values()
                 error = max(
                     error_of(run(program, folder, f"project{number}", [x, *parts]), x, matrix) for x in given
