@@ -29,6 +29,10 @@ class Buffer:
         return {"bf16": "i16", "i1": "i8", FLOAT8: "i8"}.get(self.element, self.element)
 
     @property
+    def stored_bits(self) -> int:
+        return int(self.stored[1:])
+
+    @property
     def type(self) -> str:
         if not self.is_bound:
             return shaped("memref", self.shape, self.stored)
@@ -67,7 +71,7 @@ class Buffer:
 
     def words(self, indices: Sequence[Size], lanes: int) -> Register:
         """The bytes from these indices on, as so many int32."""
-        type = f"vector<{lanes * 32 // int(self.stored[1:])}x{self.stored}>"
+        type = f"vector<{lanes * 32 // self.stored_bits}x{self.stored}>"
         return self.code.value(f"vector.load {self._at(indices)} : {self.type}, {type}", type).viewed("i32")
 
     def prefetch(self, indices: Sequence[Size]) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from sharding.compiler.kernels.buffer import Buffer
-from sharding.compiler.kernels.cpu.vectors import VectorUnit, add_products, sum_each
+from sharding.compiler.kernels.cpu.vectors import CACHE_LINE, VectorUnit, add_products, sum_each
 from sharding.compiler.kernels.executable import Kernel
 from sharding.compiler.kernels.interface import Attending
 from sharding.compiler.mlir import Register, Size, static
@@ -80,7 +80,8 @@ class Attention:
         zero = code.constant(0, f"vector<{lanes}xf32>")
         with code.each(0, width, lanes) as dim:
             mixed[dim,] = zero
-        (oldest, end), per_line = self._pages(token, token + 1), 512 // int(self.cache.stored[1:])
+        oldest, end = self._pages(token, token + 1)
+        per_line = CACHE_LINE * 8 // self.cache.stored_bits
 
         def add_page(turn: Register, running: list[Register]) -> list[Register]:
             page = self.page_table[self.row, turn].to_index()

@@ -13,13 +13,12 @@ from dataclasses import dataclass
 from sharding.compiler.kernels.buffer import Buffer, rounded
 from sharding.compiler.kernels.cpu import dots
 from sharding.compiler.kernels.cpu.dots import FLOAT32, Dot
-from sharding.compiler.kernels.cpu.vectors import VectorUnit
+from sharding.compiler.kernels.cpu.vectors import CACHE_LINE, VectorUnit
 from sharding.compiler.kernels.weight_parts import Run, WeightParts
 from sharding.compiler.mlir import Register, static
 
 CHUNK_STEPS = 128  # a panel of so many takes 4 to 32 KiB, and stays in the first cache
 
-_CACHE_LINE = 64
 _HIGH_HALF = -(2**16)
 _E2M1_MIDDLE = 12
 _TWICE_E2M1 = [_E2M1_MIDDLE + sign * it for sign in (1, -1) for it in (0, 1, 2, 3, 4, 6, 8, 12)]
@@ -128,13 +127,13 @@ class Words:
 
     def lines(self, numbers: int) -> range:
         """Where the cache lines of so many neighbouring weights start, in bytes."""
-        bits = self.weight.part("values").bits or int(self.parts["values"].stored[1:])
-        return range(0, numbers * bits // 8, _CACHE_LINE)
+        bits = self.weight.part("values").bits or self.parts["values"].stored_bits
+        return range(0, numbers * bits // 8, CACHE_LINE)
 
     def prefetch(self, output: Register, at: Register, ahead: int = 0) -> None:
         """The line so many bytes after a weight."""
         (*leading, last), values = self.weight.address(self._run(output, at, 0)), self.parts["values"]
-        values.prefetch((*leading, last + ahead * 8 // int(values.stored[1:])))
+        values.prefetch((*leading, last + ahead * 8 // values.stored_bits))
 
     def at(self, output: Register, at: Register, lanes: int) -> Register:
         coding, weight, part = self.coding, self.weight, self.weight.part("values")

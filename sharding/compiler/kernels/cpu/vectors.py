@@ -7,6 +7,8 @@ from dataclasses import dataclass
 
 from sharding.compiler.mlir import Register
 
+CACHE_LINE = 64  # bytes
+
 
 @dataclass(frozen=True)
 class VectorUnit:
