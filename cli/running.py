@@ -13,7 +13,7 @@ from .terminal import err, inert, json_option, print_json, progress, warn
 
 if TYPE_CHECKING:
     from sharding.runtime.device.loaded import Values
-    from sharding.runtime.engine.prompting import Prompt
+    from sharding.runtime.inputs.processor import Prompt
     from sharding.runtime.run_command import Completion
 
 weights_option = click.option(
@@ -141,8 +141,8 @@ def run(
     _check_usage(context)
 
     from sharding.bundle import open_bundle
-    from sharding.runtime.engine.forward import takes_text
     from sharding.runtime.hosting import Setup
+    from sharding.runtime.inputs.forward import takes_text
     from sharding.runtime.prompt_files import read_messages, read_prompts
     from sharding.runtime.run_command import Asked, complete, converse, run_forward, transcribe
 

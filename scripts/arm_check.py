@@ -13,8 +13,8 @@ import numpy as np
 from sharding.compiler.iree.flags import resolve_target
 from sharding.compiler.stage_mlir import vector_unit_of
 from sharding.targets import parse_target
-from tests.compiler.test_products import BFLOAT16, INTEGERS, OTHERS, ROWS, allowed_error
-from tests.support.products import activations, error_of, module_of, stored_arrays
+from tests.compiler.test_matmuls import BFLOAT16, INTEGERS, OTHERS, ROWS, allowed_error
+from tests.support.matmuls import activations, error_of, module_of, stored_arrays
 
 CPUS = ("cortex-a72", "neoverse-n1", "neoverse-v2")  # plain; dotprod; and i8mm and bf16 too
 QEMU = ("qemu-aarch64", "-cpu", "max", "-L", "/usr/aarch64-linux-gnu")
@@ -64,7 +64,7 @@ def main() -> None:
                 given = (activations(rows, matrix.shape[1]) for rows in ROWS[1:])
                 parts = stored_arrays(tensor).values()
                 error = max(
-                    error_of(run(program, folder, f"project{number}", [x, *parts]), x, matrix) for x in given
+                    error_of(run(program, folder, f"linear{number}", [x, *parts]), x, matrix) for x in given
                 )
                 failed |= (is_off := error >= allowed_error(weight, tensor))
                 click.echo(f"{cpu}: {weight.scheme}: off by {error:.0e}{': WRONG' * is_off}")

@@ -12,7 +12,7 @@ import click
 import torch
 import transformers
 
-from sharding.frontends.transformers.library import CAUSAL_TYPES
+from sharding.frontends.transformers.loading.library import CAUSAL_TYPES
 from tests.support.cli import shardc
 from tests.support.stepping import largest_error
 from tests.support.tiny_models import write_tiny

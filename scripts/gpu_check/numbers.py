@@ -7,7 +7,7 @@ import numpy as np
 
 from scripts.gpu_check import CONTEXT, COUNTS
 from sharding.bundle import open_bundle
-from sharding.ir.paging import Room, pages_for
+from sharding.ir.paging import PoolSizes, pages_for
 from sharding.runtime.engine.pipeline import Pipeline, load_pipeline
 from sharding.theta import load_theta
 
@@ -28,7 +28,7 @@ def largest_error(folder: Path, dtype: str) -> float:
     expected, counts = np.load(folder / "expected.npz"), np.array(COUNTS)
     table = np.random.default_rng(0).permutation(2 * pages_for(CONTEXT)).reshape(2, -1)
     bundle, theta = open_bundle(folder / dtype / "bundle"), load_theta(folder / "weights")
-    with load_pipeline(bundle, theta, {}, Room(table.size, 2)) as pipeline:
+    with load_pipeline(bundle, theta, {}, PoolSizes(table.size, 2)) as pipeline:
         steps = zip(counts.cumsum(0) - counts, counts, strict=True)
         got = [step(pipeline, expected["tokens"], start, table, count) for start, count in steps]
     return float((np.abs(got - expected["logits"]).max(-1) / np.abs(expected["logits"]).max(-1)).max())

@@ -15,7 +15,7 @@ from torch.nn import functional
 from scripts.gpu_check import PROMPT
 from scripts.gpu_check.numbers import step
 from sharding.bundle import open_bundle
-from sharding.ir.paging import Room, pages_for
+from sharding.ir.paging import PoolSizes, pages_for
 from sharding.runtime.engine.pipeline import load_pipeline
 from sharding.theta import load_theta
 
@@ -50,7 +50,7 @@ def fill_with_noise(folder: Path) -> int:
 
 def time_shardc(bundle: Path, weights: Path) -> tuple[list[float], float]:
     tokens, table = np.arange(2 * PROMPT)[None] % 100, np.arange(pages_for(2 * PROMPT))[None]
-    with load_pipeline(open_bundle(bundle), load_theta(weights), {}, Room(table.size, 1)) as pipeline:
+    with load_pipeline(open_bundle(bundle), load_theta(weights), {}, PoolSizes(table.size, 1)) as pipeline:
 
         def run(starts: range) -> float:
             count = np.array([starts.step])

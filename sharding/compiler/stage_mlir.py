@@ -49,7 +49,9 @@ class StageMlir:
             held = (next(filter(None, each)) for each in zip(*(it.states for it in written), strict=True))
             caches = _specs(dict(zip(stage.states, held, strict=True)))
             ranks.append(RankRecord(source.digest, source.parameters, caches))
-        gathers = ((it.weight, it.site.function if it.site else "") for own in cuts for it in own.gathers)
+        gathers = (
+            (it.weight, it.location.function if it.location else "") for own in cuts for it in own.gathers
+        )
         collectives = Counter(name for own in cuts for name in _collectives(own.program))
         signatures = {name: _signature(graph, stage) for own, graph in graphs.items() for name in own}
         record = StageRecord(

@@ -8,12 +8,12 @@ from torch import Tensor, nn
 from sharding.config.types import InputSpec
 from sharding.ir.outline import State
 from sharding.ir.paging import POOLS, SLOTS
-from sharding.trace.tracer import Subject
+from sharding.trace.tracer import Traceable
 
 UNLIMITED = 2**20  # the code holds for every size, so `limits` are no part of its modules
 
 
-def decoder_subject(
+def traceable_decoder(
     module: nn.Module,
     layers: Sequence[nn.Module],
     states: tuple[State, ...],
@@ -22,7 +22,7 @@ def decoder_subject(
     has_slots: bool = False,
     keeps_windows: bool = False,
     further: Sequence[InputSpec] = (),
-) -> Subject:
+) -> Traceable:
     """`logits_of` takes the inputs and the states by name, and gives those of each row's last token."""
     rows = ["start", "count", *["total"] * refills, *[SLOTS] * has_slots]
     tables = ["page_table", *["window_table"] * keeps_windows]
@@ -33,7 +33,7 @@ def decoder_subject(
         *further,
     )
     shared = tuple(spec.name for spec in inputs[1:])
-    return Subject(
+    return Traceable(
         module, layers, inputs, unlimited(inputs), lambda given: {"logits": logits_of(given)}, shared, states
     )
 

@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, ClassVar, Protocol
+from typing import TYPE_CHECKING, ClassVar, Literal, Protocol
 
 from sharding.bundle.manifest import Manifest
 from sharding.config import Config
@@ -16,7 +16,7 @@ from sharding.theta.layout import Array
 
 if TYPE_CHECKING:
     from sharding.ir.graph import ModelGraph
-    from sharding.trace.tracer import Subject
+    from sharding.trace.tracer import Traceable
 
 
 class Readable(Protocol):
@@ -27,7 +27,7 @@ class Readable(Protocol):
 class Reference:
     """The unsharded model that `verify` runs. It is called as the front end's own subject is."""
 
-    subject: Subject
+    traceable: Traceable
     weights: Mapping[str, Readable]  # those that its module does not hold itself
 
 
@@ -62,19 +62,18 @@ class FrontEnd(ABC):
 
     @cached_property
     @abstractmethod
-    def subject(self) -> Subject:
+    def traceable(self) -> Traceable:
         """The single-device module, with its weights on `meta`, and how to call it."""
 
     @cached_property
     def graph(self) -> ModelGraph:
         from sharding.trace.tracer import trace
 
-        return trace(self.subject, self.config.dtype)
+        return trace(self.traceable, self.config.dtype)
 
     def own_reference(self) -> Reference:
-        return Reference(self.subject, {weight.name: weight.tensor for weight in self.outline.weights})
+        return Reference(self.traceable, {weight.name: weight.tensor for weight in self.outline.weights})
 
-    def transformers_reference(self) -> Reference:
-        from sharding.frontends.transformers.reference import pretrained_reference
-
-        return pretrained_reference(self.theta, self.config)
+    def plain_kind(self) -> Literal["decoder", "encoder"] | None:
+        """What transformers should load the checkpoint as; None is the class that config.json names."""
+        return None

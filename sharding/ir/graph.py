@@ -11,7 +11,7 @@ from typing import Any
 import sympy
 
 from sharding.ir.outline import State
-from sharding.ir.site import Site
+from sharding.ir.source_location import SourceLocation
 
 Size = Any  # an int, or a sympy expression of the names under `limits`
 DType = Any  # torch's; like its operators and tensors, only carried here
@@ -64,7 +64,7 @@ class Node:
     op: Op
     arguments: Mapping[str, Any]  # by their names in the operator's schema, defaults included
     results: tuple[Value, ...]
-    site: Site | None = None
+    location: SourceLocation | None = None
     writes_state: bool = False  # so it runs even if nothing reads its results
 
     @property

@@ -12,7 +12,7 @@ PROMPT_TOKENS = 512  # of the prompts that estimates and `bench` take
 _CHUNKS_A_STAGE = 4  # while a pipeline fills and empties, some stages are idle
 
 
-class Room(NamedTuple):
+class PoolSizes(NamedTuple):
     """How large the host makes the first dimension of each kind of state."""
 
     pages: int = 0

@@ -51,7 +51,7 @@ def _simplest(placement: Placement, shape: tuple[Size, ...]) -> Placement:
 def _run(program: Graph, rank: RankGraph, bodies: dict[object, _Body]) -> None:
     rank.uses.update([*program.outputs, *(operand for node in program.nodes for operand in node.operands)])
     for node in program.nodes:
-        rank.site = node.site
+        rank.location = node.location
         if isinstance(node.op, LayerCall):
             _call(node, rank, bodies)
             continue

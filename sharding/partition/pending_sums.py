@@ -7,8 +7,8 @@ from sharding.ir.graph import Node, Value, map_operands
 from sharding.partition.indices import held_by_rank, is_disjoint
 from sharding.partition.rank_graph import ByExpert, Partial, Pending, RankGraph
 from sharding.theta.placement import Replicated, Split
-from sharding.trace.dimensions import fates
 from sharding.trace.ops import look_up
+from sharding.trace.sharding_rules import sharding_rule
 
 aten = torch.ops.aten
 
@@ -33,13 +33,13 @@ def _row_by_row(node: Node, rank: RankGraph) -> bool:
     }
     if len(set(held.values())) != 1 or len(node.results) != 1:
         return False
-    placement, fate_of = next(iter(held.values())), fates(node)
+    placement, rule_of = next(iter(held.values())), sharding_rule(node)
     rows = placement.numbers.shape
     for name, argument in node.arguments.items():
         for value in (
             it for it in (argument if isinstance(argument, list) else [argument]) if isinstance(it, Value)
         ):
-            dims = fate_of.get(name, [])
+            dims = rule_of.get(name, [])
             if value in held and not (
                 dims and all(dims[at] == at or size == 1 for at, size in enumerate(rows))
             ):

@@ -21,7 +21,7 @@ from sharding.ir.graph import (
     resized,
 )
 from sharding.ir.shapes import period
-from sharding.ir.site import Site
+from sharding.ir.source_location import SourceLocation
 from sharding.partition.indices import held_by_rank, indices, positions_in, runs
 from sharding.theta.placement import Placement, Range, Replicated, Split
 from sharding.trace.nodes import NodeList
@@ -54,7 +54,7 @@ class Shard:
 @dataclass(frozen=True)
 class Gather:
     weight: str
-    site: Site | None
+    location: SourceLocation | None
 
 
 class RankGraph(NodeList):
@@ -133,7 +133,7 @@ class RankGraph(NodeList):
         held = shard.placement
         if not isinstance(wanted, Split):
             assert isinstance(held, Split)
-            self.gathers.append(Gather(shard.cause, self.site))
+            self.gathers.append(Gather(shard.cause, self.location))
             return self._by_periods(shard.value, value, held.dim, partial(self._gather, held))
         if isinstance(held, Split) and held.dim == wanted.dim:
             found = list(map(positions_in, held_by_rank(held), held_by_rank(wanted)))

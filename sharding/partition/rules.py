@@ -11,15 +11,15 @@ from sharding.partition.indices import held_by_rank, is_disjoint, reshaped, spli
 from sharding.partition.pending_sums import keep_pending, whole_experts
 from sharding.partition.rank_graph import Partial, RankGraph
 from sharding.theta.placement import Placement, Replicated, Split
-from sharding.trace.dimensions import SUMMED, fates
 from sharding.trace.ops import (
+    linear_by_expert,
     look_up,
     paged_attention,
-    project_by_expert,
     read_slots,
     write_cache,
     write_slots,
 )
+from sharding.trace.sharding_rules import SUMMED, sharding_rule
 
 aten = torch.ops.aten
 
@@ -34,22 +34,24 @@ def place(node: Node, rank: RankGraph) -> None:
 
 def _follow_a_split(node: Node, rank: RankGraph) -> bool:
     """Keep one operand's split, a weight's if possible, and cut the others to match."""
-    fate_of = fates(node)
+    rule_of = sharding_rule(node)
     splits = [
         (name, value, split)
-        for name in fate_of
+        for name in rule_of
         for value in leaves([node.arguments[name]])
         if isinstance(value, Value) and isinstance(split := rank.placement(value), Split)
     ]
     for name, leader, split in sorted(splits, key=lambda item: not _is_static(item[1])):
-        fate = fate_of[name][split.dim]
-        if fate is None or (fate == SUMMED and not is_disjoint(split, leader.shape[split.dim])):
+        becomes = rule_of[name][split.dim]
+        if becomes is None or (becomes == SUMMED and not is_disjoint(split, leader.shape[split.dim])):
             continue
         wanted = {
-            other: replace(split, dim=dims.index(fate)) for other, dims in fate_of.items() if fate in dims
+            other: replace(split, dim=dims.index(becomes))
+            for other, dims in rule_of.items()
+            if becomes in dims
         } | {name: split}  # a sum may take several of its dimensions
         arguments = rank.take_all(node, wanted)
-        placement = replace(split, dim=fate) if isinstance(fate, int) else Partial()
+        placement = replace(split, dim=becomes) if isinstance(becomes, int) else Partial()
         if node.op is aten.expand.default:
             arguments["size"] = list(rank.local_shape(node.results[0].shape, placement))
         cause = next(value for other, value, own in splits if own == wanted.get(other))
@@ -188,7 +190,7 @@ _SPECIAL: dict[Op, Callable[[Node, RankGraph], bool]] = {
     aten.view.default: _view,
     aten.slice.Tensor: _slice_of_split,
     look_up: _look_up_by_row,
-    project_by_expert: whole_experts,
+    linear_by_expert: whole_experts,
     aten.cat.default: _join_splits,
     aten.mean.dim: _mean_of_split,
     **dict.fromkeys([write_cache, read_slots, write_slots], _at_the_state),

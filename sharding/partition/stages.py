@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from sharding.ir.graph import Graph, LayerCall, ModelGraph, Value, needed_for
-from sharding.ir.homes import homes, layer_result_name
+from sharding.ir.stage_assignment import assigned_layers, layer_result_name
 
 
 @dataclass(frozen=True)
@@ -20,7 +20,7 @@ def cut(trace: ModelGraph, stages: Sequence[range]) -> list[StageGraph | None]:
 
     A stage that has none of the program's layers has no graph.
     """
-    home, names = homes(trace), _names(trace)
+    layer_of, names = assigned_layers(trace), _names(trace)
     shared = {trace.inputs[name] for name in trace.shared}
     graphs: list[StageGraph | None] = []
     results = dict(trace.outputs)
@@ -28,7 +28,7 @@ def cut(trace: ModelGraph, stages: Sequence[range]) -> list[StageGraph | None]:
         if layers[-1] < trace.layers[0] or layers[0] > trace.layers[-1]:
             graphs.append(None)
             continue
-        candidates = [node for node in trace.program.nodes if home.get(node, layers[0]) in layers]
+        candidates = [node for node in trace.program.nodes if layer_of.get(node, layers[0]) in layers]
         nodes = needed_for(results.values(), candidates)
         made = {result for node in nodes for result in node.results}
         wanted = {*results.values(), *(operand for node in nodes for operand in node.operands)} - made

@@ -12,11 +12,11 @@ from sharding.errors import CheckError, InputError
 from sharding.hardware import Hardware, hardware_of
 from sharding.ir.estimate import Estimate
 from sharding.ir.outline import Outline
-from sharding.plan.cautions import UNEVEN, imbalance
 from sharding.plan.cuts import cut_layers
 from sharding.plan.estimates import estimate_speed
 from sharding.plan.planner import Planner
 from sharding.plan.types import Plan
+from sharding.plan.warnings import UNEVEN, imbalance
 from sharding.targets import Target
 
 Goal = Literal["latency", "throughput"]

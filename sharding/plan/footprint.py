@@ -11,24 +11,24 @@ from typing import Any, cast
 
 from sharding.config.types import STATE_BYTES
 from sharding.ir.outline import Outline, State, Weight
-from sharding.ir.paging import Room, pages_for, pool_pages, ring_pages
+from sharding.ir.paging import PoolSizes, pages_for, pool_pages, ring_pages
 from sharding.plan.layout import Layout
 from sharding.theta.placement import Split
 
 
-def state_bytes(state: State, room: Room, dtype: str) -> int:
+def state_bytes(state: State, pools: PoolSizes, dtype: str) -> int:
     """Unsplit."""
-    entries: int = getattr(room, str(state.dimensions[0]))
+    entries: int = getattr(pools, str(state.dimensions[0]))
     return entries * math.prod(state.shape) * STATE_BYTES[state.dtype or dtype]
 
 
-def room_for(outline: Outline, limits: Mapping[str, int]) -> Room:
+def pool_sizes(outline: Outline, limits: Mapping[str, int]) -> PoolSizes:
     """As the engine makes it."""
     pages, ring = pool_pages(limits), ring_pages(outline.kept_window)
     has_rings = ring < pages_for(limits["context"]) or any(it.kind == "per_row" for it in outline.states)
     batch, encoder = limits["batch"], outline.encoder
     sources = encoder.pages(batch, limits["context"]) if encoder else 0
-    return Room(pages, batch, min(pages, batch * ring) if has_rings else pages, sources)
+    return PoolSizes(pages, batch, min(pages, batch * ring) if has_rings else pages, sources)
 
 
 class _Tally:
@@ -79,9 +79,9 @@ class Footprint:
 
     def states_under(self, limits: Mapping[str, int]) -> _Tally:
         outline, layout = self._outline, self._layout
-        states, room = _Tally(outline.layers, layout.width), room_for(outline, limits)
+        states, pools = _Tally(outline.layers, layout.width), pool_sizes(outline, limits)
         for state in outline.states:
-            held = [state_bytes(state, room, self._dtype)] * layout.width
+            held = [state_bytes(state, pools, self._dtype)] * layout.width
             if isinstance(placement := layout.states[state.name], Split):
                 held = [
                     held[0] // state.shape[placement.dim - 1] * placement.size(it)

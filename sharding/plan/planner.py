@@ -10,7 +10,7 @@ from sharding.config.types import DEFAULT_LIMITS, Config, StageSpec
 from sharding.errors import CheckError, InputError
 from sharding.ir.outline import Outline
 from sharding.ir.paging import PAGE_SIZE, pool_pages
-from sharding.plan import cautions
+from sharding.plan import warnings
 from sharding.plan.activations import activation_bytes
 from sharding.plan.coverage import check_coverage
 from sharding.plan.cuts import Loads, cut_layers
@@ -34,9 +34,9 @@ def make_plan(config: Config, outline: Outline) -> Plan:
         limits = config.limits | {"tokens": planner.tokens_that_fit(specs)}
         planner = Planner(replace(config, limits=limits), outline)
     plan = planner.plan(specs)
-    uneven = next(filter(cautions.is_uneven, plan.stages), None)
+    uneven = next(filter(warnings.is_uneven, plan.stages), None)
     return (
-        replace(plan, warnings=(*plan.warnings, cautions.unevenness(uneven, planner.cure(uneven))))
+        replace(plan, warnings=(*plan.warnings, warnings.unevenness(uneven, planner.cure(uneven))))
         if uneven
         else plan
     )
@@ -108,9 +108,9 @@ class Planner:
             stages,
             (
                 *self._outline.notes,
-                *cautions.uncut(stages),
-                *cautions.big_copies(stages),
-                *cautions.no_room(stages),
+                *warnings.uncut(stages),
+                *warnings.big_copies(stages),
+                *warnings.no_room(stages),
             ),
         )
         check_coverage(plan)
@@ -160,8 +160,8 @@ class Planner:
         ]
         for own_width, by_expert, setting in ways:
             if (
-                cautions.imbalance(self._shape(own_width, by_expert).footprint.weights.total(stage.layers))
-                <= cautions.UNEVEN
+                warnings.imbalance(self._shape(own_width, by_expert).footprint.weights.total(stage.layers))
+                <= warnings.UNEVEN
             ):
                 return setting
         return None

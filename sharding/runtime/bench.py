@@ -9,9 +9,9 @@ import numpy as np
 from sharding.ir.estimate import Estimate
 from sharding.ir.paging import estimated_load
 from sharding.runtime.engine.capacity import Capacity
-from sharding.runtime.engine.rows import Request
+from sharding.runtime.engine.encoder_inputs import random_input
+from sharding.runtime.engine.request import Request
 from sharding.runtime.engine.scheduler import Engine
-from sharding.runtime.engine.sources import random_source
 from sharding.runtime.hosting import Host, Setup, host_job
 
 NEW_TOKENS, REPEATS = 16, 3
@@ -38,7 +38,7 @@ def measure(setup: Setup) -> tuple[Measured, Estimate | None] | None:
     def generate(engine: Engine, count: int) -> tuple[float, float]:
         """The seconds until every row has a token, and the tokens a second from then on."""
         for tokens in random.integers(whole.vocabulary, size=(count, prompt)).tolist():
-            source = random_source(manifest.model, prompt, random) if translates else None
+            source = random_input(manifest.model, prompt, random) if translates else None
             opening = tokens[:1] if translates else tokens
             engine.add(Request(opening, new, lambda logits: int(logits.argmax()), source=source))
         began, times = time.perf_counter(), dict[Request, list[float]]()
@@ -52,7 +52,7 @@ def measure(setup: Setup) -> tuple[Measured, Estimate | None] | None:
         return prefilled - began, len(later) / (max(later) - prefilled)
 
     def job(host: Host) -> tuple[Measured, Estimate | None]:
-        with host.launch(capacity.room) as pipeline, setup.progress() as report:
+        with host.launch(capacity.pools) as pipeline, setup.progress() as report:
             engine = Engine(pipeline, manifest.model, capacity, prompts_first=True)
             report("measuring one row")
             first, one = map(

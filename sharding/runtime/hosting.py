@@ -9,15 +9,15 @@ from typing import TypeVar
 from sharding.bundle import Bundle
 from sharding.bundle.side_files import SideFiles
 from sharding.frontends.fit import weights_unless_packed
-from sharding.ir.paging import Room
+from sharding.ir.paging import PoolSizes
 from sharding.runtime.device.assignment import parse_device_map
 from sharding.runtime.distributed.stopping import Stopping
 from sharding.runtime.distributed.world import current_world
 from sharding.runtime.engine.beams import SearchingEngine
 from sharding.runtime.engine.capacity import Capacity
 from sharding.runtime.engine.pipeline import Launch, Pipeline, load_pipeline
-from sharding.runtime.engine.prompting import Prompter
 from sharding.runtime.engine.service import Service
+from sharding.runtime.inputs.processor import InputProcessor
 from sharding.theta import Theta
 
 T = TypeVar("T")
@@ -50,23 +50,23 @@ class Host:
         theta = weights_unless_packed(setup.bundle, setup.weights)
         return cls(setup, theta, partial(load_pipeline, setup.bundle, theta, device_map))
 
-    def prompter(self, cache_tokens: int | None = None) -> Prompter:
-        prompter = Prompter(self.files, Capacity.of(self.manifest, cache_tokens))
-        for message in prompter.defaults.warnings:
+    def processor(self, cache_tokens: int | None = None) -> InputProcessor:
+        processor = InputProcessor(self.files, Capacity.of(self.manifest, cache_tokens))
+        for message in processor.defaults.warnings:
             self.warn(message)
-        return prompter
+        return processor
 
     @contextmanager
-    def launch(self, room: Room) -> Iterator[Pipeline]:
+    def launch(self, pools: PoolSizes) -> Iterator[Pipeline]:
         with ExitStack() as loaded:
             with self._progress() as report:
                 report("loading the model")
-                pipeline = loaded.enter_context(self._launch(room))
+                pipeline = loaded.enter_context(self._launch(pools))
             yield pipeline
 
     @contextmanager
     def service(self, capacity: Capacity, prompts_first: bool = False) -> Iterator[Service]:
-        with self.launch(capacity.room) as pipeline:
+        with self.launch(capacity.pools) as pipeline:
             engine = SearchingEngine(pipeline, self.manifest.model, capacity, prompts_first)
             with closing(Service(engine)) as service:
                 yield service

@@ -15,15 +15,15 @@ from numpy.typing import ArrayLike
 
 from sharding.bundle import open_bundle
 from sharding.errors import InputError, did_you_mean
-from sharding.ir.paging import Room
-from sharding.runtime.engine.chat import Message, chat_of
-from sharding.runtime.engine.forward import check_inputs, checked_outputs
+from sharding.ir.paging import PoolSizes
 from sharding.runtime.engine.generation import Generation, Options
 from sharding.runtime.engine.pipeline import Pipeline
-from sharding.runtime.engine.prompting import Prompt, Prompter
 from sharding.runtime.engine.service import Service
-from sharding.runtime.engine.text import has_tokenizer
 from sharding.runtime.hosting import Host, Setup
+from sharding.runtime.inputs.chat import Message, chat_of
+from sharding.runtime.inputs.forward import check_inputs, checked_outputs
+from sharding.runtime.inputs.processor import InputProcessor, Prompt
+from sharding.runtime.inputs.tokenizer import has_tokenizer
 from sharding.theta.layout import Array
 
 Given = str | Sequence[int] | Sequence[Message]  # a text, token ids or a conversation
@@ -70,12 +70,12 @@ class Model:
 
     def __init__(self, host: Host, cache_tokens: int | None) -> None:
         self._host, stack = host, ExitStack()
-        self._loaded: tuple[Prompter, Service] | Pipeline | None
+        self._loaded: tuple[InputProcessor, Service] | Pipeline | None
         if host.manifest.model.kind == "decoder":
-            prompter = host.prompter(cache_tokens)
-            self._loaded = prompter, stack.enter_context(host.service(prompter.capacity))
+            processor = host.processor(cache_tokens)
+            self._loaded = processor, stack.enter_context(host.service(processor.capacity))
         else:
-            self._loaded = stack.enter_context(host.launch(Room()))
+            self._loaded = stack.enter_context(host.launch(PoolSizes()))
         self._unload = weakref.finalize(self, stack.close)
 
     def __enter__(self) -> Self:
@@ -91,10 +91,10 @@ class Model:
 
     def generate(self, prompts: str | Iterable[Given], **settings: Unpack[Settings]) -> list[Answer]:
         """An answer for each prompt, in order. There may be any number of them."""
-        prompter, service = self._decoder()
+        processor, service = self._decoder()
         given = [_prompt(it) for it in ([prompts] if isinstance(prompts, str) else prompts)]
-        as_text = bool(settings.get("stop")) or has_tokenizer(prompter.files)
-        rows = prompter.prepare_all(given, _options(prompter, settings, as_text))
+        as_text = bool(settings.get("stop")) or has_tokenizer(processor.files)
+        rows = processor.prepare_all(given, _options(processor, settings, as_text))
         with closing(service.pieces(rows, streams=False)) as pieces:
             list(pieces)
         return [Answer(row.text if as_text else None, row.tokens, str(row.finish)) for row in rows]
@@ -105,8 +105,8 @@ class Model:
 
     def stream(self, prompt: Given, **settings: Unpack[Settings]) -> Generator[str, None, None]:
         """The text as it comes. Leaving the loop cancels the rest."""
-        prompter, _ = self._decoder()
-        return self._texts(prompter.prepare(_prompt(prompt), _options(prompter, settings, as_text=True)))
+        processor, _ = self._decoder()
+        return self._texts(processor.prepare(_prompt(prompt), _options(processor, settings, as_text=True)))
 
     def forward(self, /, **inputs: ArrayLike) -> dict[str, Array]:
         """The outputs of a model that is no decoder, by name."""
@@ -123,12 +123,12 @@ class Model:
         with closing(self._decoder()[1].pieces(rows)) as pieces:
             yield from (piece.text for piece in pieces if piece.text)
 
-    def _open(self) -> tuple[Prompter, Service] | Pipeline:
+    def _open(self) -> tuple[InputProcessor, Service] | Pipeline:
         if self._loaded is None:
             raise InputError("the model is closed")
         return self._loaded
 
-    def _decoder(self) -> tuple[Prompter, Service]:
+    def _decoder(self) -> tuple[InputProcessor, Service]:
         if isinstance(loaded := self._open(), Pipeline):
             family = self._host.manifest.model.family
             raise InputError(f"this {family} model generates no tokens", hint="call `forward`")
@@ -148,7 +148,7 @@ def _prompt(given: Any) -> Prompt:
         ) from None
 
 
-def _options(prompter: Prompter, settings: Settings, as_text: bool) -> Options:
+def _options(processor: InputProcessor, settings: Settings, as_text: bool) -> Options:
     rest: dict[str, Any] = dict(settings)
     for name in rest.keys() - Settings.__annotations__.keys():
         raise TypeError(
@@ -159,5 +159,5 @@ def _options(prompter: Prompter, settings: Settings, as_text: bool) -> Options:
         raise InputError(f"`max_new_tokens` must be at least 1, not {most}")
     stop = [stop] if isinstance(stop, str) else list(stop or ())
     beams = operator.index(rest.pop("beams", 1))
-    sampling = prompter.defaults.greedy().but(**rest)
+    sampling = processor.defaults.greedy().but(**rest)
     return Options(sampling, most, stop=stop, ignore_eos=bool(ignore_eos), as_text=as_text, beams=beams)

@@ -8,8 +8,8 @@ import msgspec
 
 from sharding.errors import InputError, Position
 from sharding.files import decode_text
-from sharding.runtime.engine.chat import Chat, chat_of
-from sharding.runtime.engine.prompting import Prompt
+from sharding.runtime.inputs.chat import Chat, chat_of
+from sharding.runtime.inputs.processor import Prompt
 
 STDIN = "-"
 MAX_IMAGE_BYTES = 2**28

@@ -11,18 +11,18 @@ import numpy as np
 
 from sharding.bundle.manifest import Manifest
 from sharding.errors import InputError
-from sharding.ir.paging import Room
+from sharding.ir.paging import PoolSizes
 from sharding.runtime.device.loaded import Values
 from sharding.runtime.engine.capacity import TooLong, check_decoder
-from sharding.runtime.engine.chat import Chat, Message
-from sharding.runtime.engine.forward import check_inputs, checked_outputs, takes_text, text_inputs
 from sharding.runtime.engine.generation import Generation, Options
-from sharding.runtime.engine.images import WithImages
-from sharding.runtime.engine.prompting import Prompt, Prompter
 from sharding.runtime.engine.service import Service
-from sharding.runtime.engine.text import Codec
-from sharding.runtime.engine.transcription import Transcriber
 from sharding.runtime.hosting import Host, Setup, host_job
+from sharding.runtime.inputs.chat import Chat, Message
+from sharding.runtime.inputs.forward import check_inputs, checked_outputs, takes_text, text_inputs
+from sharding.runtime.inputs.images import WithImages
+from sharding.runtime.inputs.processor import InputProcessor, Prompt
+from sharding.runtime.inputs.tokenizer import Tokenizer
+from sharding.runtime.inputs.transcription import Transcriber
 from sharding.runtime.prompt_files import opened, read_image
 from sharding.runtime.tensor_files import check_outputs, read_inputs, write_outputs
 
@@ -45,10 +45,10 @@ class Asked:
     beams: int | None = None
     images: Sequence[Path] = ()
 
-    def options(self, prompter: Prompter) -> Options:
+    def options(self, processor: InputProcessor) -> Options:
         if self.max_new_tokens is not None and self.max_new_tokens < 1:
             raise InputError(f"--max-new-tokens must be at least 1, not {self.max_new_tokens}")
-        sampling = prompter.defaults.greedy().but(**self.sampling)
+        sampling = processor.defaults.greedy().but(**self.sampling)
         beams = 1 if self.beams is None else self.beams
         return Options(sampling, self.max_new_tokens, stop=self.stop, ignore_eos=self.ignore_eos, beams=beams)
 
@@ -85,14 +85,14 @@ def complete(
     def job(host: Host) -> Completion:
         if outputs:
             check_outputs(outputs)
-        prompter, prompts = host.prompter(), [asked.framed(prompt) for prompt in read()]
+        processor, prompts = host.processor(), [asked.framed(prompt) for prompt in read()]
         as_text = bool(asked.stop) or any(isinstance(prompt, str | Chat | WithImages) for prompt in prompts)
-        options = replace(asked.options(prompter), as_text=as_text, keep_logits=outputs is not None)
-        rows = prompter.prepare_all(prompts, options)
-        if (usual := prompter.defaults.setting("num_beams", int) or 1) > 1 and asked.beams is None:
+        options = replace(asked.options(processor), as_text=as_text, keep_logits=outputs is not None)
+        rows = processor.prepare_all(prompts, options)
+        if (usual := processor.defaults.setting("num_beams", int) or 1) > 1 and asked.beams is None:
             host.warn(f"the checkpoint asks for beam search, which `--beams {usual}` gives")
         lengths = [len(it.request.prompt) + it.request.max_new_tokens for it in rows]
-        capacity = prompter.capacity.just_for(lengths * options.beams)
+        capacity = processor.capacity.just_for(lengths * options.beams)
         with host.service(capacity, prompts_first=True) as service:
             began = time.perf_counter()
             _generate(service, rows, show if as_text else None)
@@ -118,13 +118,15 @@ def transcribe(
     check_decoder(setup.bundle.manifest)
 
     def job(host: Host) -> Completion:
-        prompter = host.prompter()
-        transcriber, options, sounds = Transcriber(prompter), asked.options(prompter), []
+        processor = host.processor()
+        transcriber, options, sounds = Transcriber(processor), asked.options(processor), []
         for path in files:
             with opened(path) as file:
                 sounds.append(transcriber.listen(file, str(path)))
         tokens, generations = [list[int]() for _ in sounds], []
-        with host.service(prompter.capacity.just_for([prompter.capacity.longest] * options.beams)) as service:
+        with host.service(
+            processor.capacity.just_for([processor.capacity.longest] * options.beams)
+        ) as service:
             began = time.perf_counter()
             for sound, heard in zip(sounds, tokens, strict=True):
                 for window in transcriber.windows(service, sound, options, language):
@@ -171,25 +173,25 @@ def converse(setup: Setup, lines: Iterable[str], asked: Asked, show: Show) -> No
     check_decoder(setup.bundle.manifest)
 
     def job(host: Host) -> None:
-        prompter = host.prompter()
-        options, turns = asked.options(prompter), list[Message]()
-        is_chat = asked.chat or asked.system is not None or bool(prompter.codec.templates)
+        processor = host.processor()
+        options, turns = asked.options(processor), list[Message]()
+        is_chat = asked.chat or asked.system is not None or bool(processor.tokenizer.templates)
         if is_chat:
             options = replace(options, usual_new_tokens=None)
-            prompter.codec.encode(Chat.asking("", asked.system))  # a template's refusal need not wait
+            processor.tokenizer.encode(Chat.asking("", asked.system))  # a template's refusal need not wait
 
         def prepare(line: str) -> Generation:
             while True:
                 chat = asked.framed(Chat([*turns, {"role": "user", "content": line}]))
                 try:
-                    return prompter.prepare(chat if is_chat else line, options)[0]
+                    return processor.prepare(chat if is_chat else line, options)[0]
                 except TooLong:
                     if not turns:
                         raise
                     del turns[:2]
                     host.warn("the conversation is past the context, so its oldest turn is forgotten")
 
-        with host.service(prompter.capacity.just_for([prompter.capacity.longest])) as service:
+        with host.service(processor.capacity.just_for([processor.capacity.longest])) as service:
             for line in filter(str.strip, lines):
                 before = list(turns)
                 try:
@@ -214,8 +216,8 @@ def run_forward(setup: Setup, source: Path | ReadPrompts, asked: Asked, outputs:
         if isinstance(source, Path):
             calls: list[Values] = [check_inputs(host.manifest, read_inputs(source))]
         else:
-            calls = _text_calls(host.manifest, Codec(host.files), [asked.framed(it) for it in source()])
-        with host.launch(Room()) as pipeline:
+            calls = _text_calls(host.manifest, Tokenizer(host.files), [asked.framed(it) for it in source()])
+        with host.launch(PoolSizes()) as pipeline:
             futures = [pipeline.submit("forward", inputs) for inputs in calls]
             parts = [future.result() for future in futures]
         whole = (
@@ -230,11 +232,11 @@ def run_forward(setup: Setup, source: Path | ReadPrompts, asked: Asked, outputs:
     return host_job(setup, job)
 
 
-def _text_calls(manifest: Manifest, codec: Codec, prompts: Sequence[Prompt]) -> list[Values]:
+def _text_calls(manifest: Manifest, tokenizer: Tokenizer, prompts: Sequence[Prompt]) -> list[Values]:
     """All are padded alike, so that their results can be joined."""
     assert takes_text(manifest)
     rows = [
-        codec.encode(it, f"prompt {number}") if isinstance(it, str | Chat) else cast(list[int], it)
+        tokenizer.encode(it, f"prompt {number}") if isinstance(it, str | Chat) else cast(list[int], it)
         for number, it in enumerate(prompts, start=1)
     ]
     if [] in rows:
@@ -242,5 +244,6 @@ def _text_calls(manifest: Manifest, codec: Codec, prompts: Sequence[Prompt]) -> 
     by_row = all(spec.shape[:1] == ("batch",) for spec in manifest.model.outputs)
     size, width = manifest.limits["batch"] if by_row else len(rows), max(map(len, rows))
     return [
-        text_inputs(manifest, codec.padded(rows[at : at + size], width)) for at in range(0, len(rows), size)
+        text_inputs(manifest, tokenizer.padded(rows[at : at + size], width))
+        for at in range(0, len(rows), size)
     ]

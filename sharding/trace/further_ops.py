@@ -28,7 +28,7 @@ def _running(how: str, x: Tensor, dim: int, *, dtype: torch.dtype | None = None)
     return accumulated(rows.movedim(dim, -1), how).movedim(-1, dim).to(x.dtype).reshape(x.shape)
 
 
-def _product(x: Tensor, dim: int, keepdim: bool = False, *, dtype: torch.dtype | None = None) -> Tensor:
+def _matmul(x: Tensor, dim: int, keepdim: bool = False, *, dtype: torch.dtype | None = None) -> Tensor:
     running = _running("prod", x, dim, dtype=dtype)
     last = running.select(dim, -1) if x.dim() else running
     return last.unsqueeze(dim) if keepdim and x.dim() else last
@@ -141,8 +141,8 @@ REWRITES: dict[Op, Callable[..., Any]] = {
     **dict.fromkeys([aten.any.default, aten.any.dim, aten.any.dims], _any),
     aten.cumsum.default: partial(_running, "sum"),
     aten.cumprod.default: partial(_running, "prod"),
-    aten.prod.dim_int: _product,
-    aten.prod.default: lambda x, dtype=None: _product(x.reshape(-1), 0, dtype=dtype),
+    aten.prod.dim_int: _matmul,
+    aten.prod.default: lambda x, dtype=None: _matmul(x.reshape(-1), 0, dtype=dtype),
     aten.var_mean.correction: _var_mean,
     aten.var.correction: lambda *given, **options: _var_mean(*given, **options)[0],
     aten.linalg_vector_norm.default: _norm,

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sharding.ir.site import refusal
+from sharding.ir.source_location import refusal
 from sharding.trace.scattering import into_places
-from sharding.trace.sites import MASK_HINT, current_site
+from sharding.trace.source_locations import MASK_HINT, current_location
 
 Indices = Sequence[Tensor | None]
 
@@ -22,7 +22,7 @@ _MASKS = (torch.bool, torch.uint8)
 def index(x: Tensor, indices: Indices) -> Any:
     given = _given(indices)
     if any(it.dtype in _MASKS for it in given.values()):
-        raise refusal("`index` makes a size depend on a mask's data", current_site(), MASK_HINT)
+        raise refusal("`index` makes a size depend on a mask's data", current_location(), MASK_HINT)
     if len(given) == 1:
         return NotImplemented
     rest = [dim for dim in range(x.dim()) if dim not in given]
@@ -54,7 +54,7 @@ def _put_where(x: Tensor, given: dict[int, Tensor], values: Tensor, accumulate: 
     along_mask = values.shape[: max(0, values.dim() - after)]
     if others or values.dim() > x.dim() or not all(map(is_one, along_mask)):
         raise refusal(
-            "it assigns by a mask, and not one value to all that it selects", current_site(), MASK_HINT
+            "it assigns by a mask, and not one value to all that it selects", current_location(), MASK_HINT
         )
     return torch.where(mask.bool().view((*mask.shape, *[1] * after)), x + values if accumulate else values, x)
 

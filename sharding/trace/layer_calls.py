@@ -14,7 +14,7 @@ from sharding.trace.layer_number import LayerNumber
 from sharding.trace.nodes import constant_of
 from sharding.trace.recorder import Recorder
 from sharding.trace.scope import Scope
-from sharding.trace.sites import current_site
+from sharding.trace.source_locations import current_location
 from sharding.trace.torch_private import (
     CALL,
     MODULE_PARTS,
@@ -141,8 +141,8 @@ class LayerCalls:
         results = tuple(replace(value) for value in traced.body.outputs)
         call = LayerCall(traced.body, layer, returned=traced.named)
         arguments = {"inputs": [scope.read(inputs[at]) for at in traced.taken]}
-        scope.nodes.append(Node(call, arguments, results, current_site(), traced.body.writes_state))
-        scope.site = current_site()
+        scope.nodes.append(Node(call, arguments, results, current_location(), traced.body.writes_state))
+        scope.location = current_location()
         for at, value in zip(traced.changed, results[len(results) - len(traced.changed) :], strict=True):
             if at in scope.sharing_memory(inputs):
                 scope.forbid_writes(inputs[at])

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import sympy
 
 from sharding.ir.graph import Graph, LayerCall, ModelGraph, Node, Value
-from sharding.trace.ops import project_by_expert
+from sharding.trace.ops import linear_by_expert
 
 _AT_ONCE = 4  # of the largest values, so many are taken to be held together
 _LONG = 4096  # a size at which a formula's leading term is all that counts
@@ -19,7 +19,7 @@ def _nodes(program: Graph) -> Iterator[Node]:
 
 
 def chosen_experts(program: Graph) -> int:
-    choices = (node.arguments["chosen"].shape[-1] for node in _nodes(program) if node.op is project_by_expert)
+    choices = (node.arguments["chosen"].shape[-1] for node in _nodes(program) if node.op is linear_by_expert)
     return max((count for count in choices if isinstance(count, int)), default=1)
 
 

@@ -9,8 +9,8 @@ from contextlib import contextmanager, redirect_stdout
 import torch
 
 from sharding.errors import ShardcError
-from sharding.ir.site import refusal
-from sharding.trace.sites import innermost
+from sharding.ir.source_location import refusal
+from sharding.trace.source_locations import innermost
 
 _BUGS = (AttributeError, NameError)  # raised by shardc's own lines, these are no fault of a model
 _META_HINT = "parameters are on `meta` while the module is built; make other tensors without them"
@@ -28,10 +28,10 @@ def blaming_the_model() -> Iterator[None]:
         frames = list(traceback.walk_tb(error.__traceback__))[::-1]
         if isinstance(error, _BUGS) and frames[0][0].f_globals.get("__name__", "").startswith("sharding."):
             raise
-        site = innermost(frames)
+        location = innermost(frames)
         first_line = next(iter(str(error).strip().splitlines()), "")
         hint = _META_HINT if "meta" in first_line or "incompatible tensor type" in first_line else None
-        raise refusal(f"{type(error).__name__}: {first_line}", site, hint) from error
+        raise refusal(f"{type(error).__name__}: {first_line}", location, hint) from error
 
 
 @contextmanager

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from sharding.ir.graph import Constant, Node, Op, Size, Value, leaves
-from sharding.ir.site import Site
+from sharding.ir.source_location import SourceLocation
 from sharding.trace.torch_private import schema_of, without_modes
 
 
@@ -30,7 +30,7 @@ class NodeList:
 
     def __init__(self) -> None:
         self.nodes: list[Node] = []
-        self.site: Site | None = None
+        self.location: SourceLocation | None = None
 
     def add(self, op: Op, *arguments: Any, shape: Sequence[Size], dtype: torch.dtype | None = None) -> Value:
         """The one result of an operator; unless given, its dtype is that of the first operand."""
@@ -40,5 +40,5 @@ class NodeList:
             else dict(zip(["self"], arguments, strict=False))
         )
         result = Value(tuple(shape), dtype or next(leaves(arguments)).dtype)
-        self.nodes.append(Node(op, named, (result,), self.site))
+        self.nodes.append(Node(op, named, (result,), self.location))
         return result

@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 
 from sharding.ir.graph import Node, Op, Value, leaves, map_leaves
-from sharding.ir.site import refusal
+from sharding.ir.source_location import refusal
 from sharding.trace.nodes import named_arguments
 from sharding.trace.ops import STATE_WRITERS
 from sharding.trace.rewrites import rewrite_of
 from sharding.trace.scope import Scope
-from sharding.trace.sites import MASK_HINT, current_site
 from sharding.trace.sizes import Sizes
+from sharding.trace.source_locations import MASK_HINT, current_location
 from sharding.trace.torch_private import DEPENDS_ON_DATA, TorchDispatchMode, schema_of
 
 aten = torch.ops.aten
@@ -36,7 +36,7 @@ class Recorder(TorchDispatchMode):
         kwargs = kwargs or {}
         if func.namespace == "prim":
             return func(*args, **kwargs)
-        self.scope.site = current_site()
+        self.scope.location = current_location()
         if func in _RESHAPES:
             return self._record(aten.view.default, (args[0], func(*args, **kwargs).shape), {})
         if rewrite := rewrite_of(func):
@@ -46,9 +46,11 @@ class Recorder(TorchDispatchMode):
         if schema_of(func).is_mutable:
             return self._in_place(func, args, kwargs)
         if torch.Tag.nondeterministic_seeded in func.tags:
-            raise refusal(f"`{_name(func)}` gives random numbers", self.scope.site)
+            raise refusal(f"`{_name(func)}` gives random numbers", self.scope.location)
         if func is aten.as_strided.default:
-            raise refusal("`as_strided` depends on how memory is laid out", self.scope.site, "use `unfold`")
+            raise refusal(
+                "`as_strided` depends on how memory is laid out", self.scope.location, "use `unfold`"
+            )
         return self._record(func, args, kwargs)
 
     def _record(self, op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
@@ -57,14 +59,16 @@ class Recorder(TorchDispatchMode):
             result = (aten.reshape.default if op is aten.view.default else op)(*args, **kwargs)
         except DEPENDS_ON_DATA as error:
             cause = f"`{_name(op)}` makes a size or a Python value depend on a tensor's data"
-            raise refusal(cause, self.scope.site, MASK_HINT) from error
+            raise refusal(cause, self.scope.location, MASK_HINT) from error
         tensors = [leaf for leaf in leaves([result]) if isinstance(leaf, Tensor)]
         if not tensors:
             return result
         if op is aten.lift_fresh.default:
             op = aten.clone.default
         arguments = map_leaves(named_arguments(op, args, kwargs), self._translate)
-        node = Node(op, arguments, tuple(map(self.value_like, tensors)), self.scope.site, op in STATE_WRITERS)
+        node = Node(
+            op, arguments, tuple(map(self.value_like, tensors)), self.scope.location, op in STATE_WRITERS
+        )
         if op is aten.slice.Tensor:
             source, dim, *bounds = arguments.values()
             self.sizes.check_slice(source.shape[dim], bounds, node.results[0].shape[dim])
@@ -83,7 +87,9 @@ class Recorder(TorchDispatchMode):
         name = _name(op)
         pure_name = name.replace("__i", "__") if name.startswith("__") else name.removesuffix("_")
         if pure_name == name or not hasattr(aten, pure_name):
-            raise refusal(f"`{op}` writes to its arguments", self.scope.site, "use the form without `out=`")
+            raise refusal(
+                f"`{op}` writes to its arguments", self.scope.location, "use the form without `out=`"
+            )
         target: Tensor = args[0]
         with self:
             result = getattr(aten, pure_name)(*args, **kwargs).to(target.dtype)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from sharding.ir.graph import Op
 from sharding.trace import further_ops, indexing, ordering, scattering
-from sharding.trace.ops import look_up, multiply_batches, project
+from sharding.trace.ops import batch_matmul, linear, look_up
 from sharding.trace.torch_private import (
     check,
     core_decompositions,
@@ -26,7 +26,7 @@ _WORKING = {torch.float64: torch.float32} | dict.fromkeys([torch.int8, torch.uin
 
 
 def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    product = _matmul(x, weight.t()) if weight.dim() < 2 or not x.is_floating_point() else project(x, weight)
+    product = _matmul(x, weight.t()) if weight.dim() < 2 or not x.is_floating_point() else linear(x, weight)
     return product if bias is None else product + bias
 
 
@@ -37,9 +37,9 @@ def _matmul(left: Tensor, right: Tensor) -> Tensor:
         return _matmul(left[None], right).squeeze(-2)
     check(left.shape[-1] == right.shape[-2], lambda: f"cannot multiply {left.shape} by {right.shape}")
     if right.dim() == 2 and left.is_floating_point():
-        return project(left, right.t())
+        return linear(left, right.t())
     batch = torch.broadcast_shapes(left.shape[:-2], right.shape[:-2])
-    return multiply_batches(left.expand(*batch, -1, -1), right.expand(*batch, -1, -1))
+    return batch_matmul(left.expand(*batch, -1, -1), right.expand(*batch, -1, -1))
 
 
 def _add_product(bias: Tensor, left: Tensor, right: Tensor, *, beta: float = 1, alpha: float = 1) -> Tensor:

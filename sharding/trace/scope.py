@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from sharding.ir.graph import Node, Value
-from sharding.ir.site import refusal
+from sharding.ir.source_location import refusal
 from sharding.trace.nodes import NodeList, constant_of
-from sharding.trace.sites import current_site
+from sharding.trace.source_locations import current_location
 from sharding.trace.torch_private import FakeTensor
 
 aten = torch.ops.aten
@@ -61,10 +61,12 @@ class Scope(NodeList):
             value = self._put_back(held.view, self._refresh(held.base), value)
             held = held.base
         if held.is_weight:
-            raise refusal("it changes a weight or a buffer in place", self.site, "a module keeps no state")
+            raise refusal(
+                "it changes a weight or a buffer in place", self.location, "a module keeps no state"
+            )
         if held.has_twin:
             cause = "it writes to a tensor that shares memory with another argument or result of a layer"
-            raise refusal(cause, self.site, "clone one of them")
+            raise refusal(cause, self.location, "clone one of them")
         held.value = value
 
     def sharing_memory(self, tensors: Sequence[Tensor]) -> list[int]:
@@ -86,7 +88,7 @@ class Scope(NodeList):
             return self._held[id(tensor)]
         if not isinstance(tensor, FakeTensor):
             if tensor.is_meta:
-                raise refusal("it reads a tensor on `meta` that is not in the state dict", current_site())
+                raise refusal("it reads a tensor on `meta` that is not in the state dict", current_location())
             value = self.add(constant_of(tensor), shape=tensor.shape, dtype=tensor.dtype)
             self.bind(tensor, value, is_weight=True)
         elif self._outer:
@@ -94,7 +96,7 @@ class Scope(NodeList):
             self.add_input(tensor, replace(outside.value), outside.is_weight)
         else:
             cause = "it reads a tensor that a layer made and did not return"
-            raise refusal(cause, current_site(), "return it from the layer")
+            raise refusal(cause, current_location(), "return it from the layer")
         return self._held[id(tensor)]
 
     def _refresh(self, held: _Held) -> Value:
@@ -116,4 +118,4 @@ class Scope(NodeList):
             return self.add(aten.slice_scatter.default, base, part, *how, shape=base.shape)
         if view.op is aten.select.int:
             return self.add(aten.select_scatter.default, base, part, *how, shape=base.shape)
-        raise refusal(f"it writes through the view `{view.op}`", self.site, "clone the view first")
+        raise refusal(f"it writes through the view `{view.op}`", self.location, "clone the view first")

@@ -11,8 +11,8 @@ import sympy
 import torch
 
 from sharding.ir.graph import Size
-from sharding.ir.site import Site, refusal
-from sharding.trace.sites import current_site, is_model_code
+from sharding.ir.source_location import SourceLocation, refusal
+from sharding.trace.source_locations import current_location, is_model_code
 from sharding.trace.torch_private import SymbolicSizes, expression_of, replaced
 
 Point = dict[sympy.Symbol, int]
@@ -27,7 +27,7 @@ class Branch:
     """A Python condition on a size, and sizes at which it goes the other way."""
 
     condition: Any
-    site: Site | None
+    location: SourceLocation | None
     otherwise_at: Point
 
 
@@ -35,11 +35,11 @@ class _Guards(list[Any]):
     """torch's list of assumptions, which also notes where each was made."""
 
     def __init__(self) -> None:
-        self.sites: list[Site | None] = []
+        self.locations: list[SourceLocation | None] = []
 
     def append(self, guard: Any) -> None:
         super().append(guard)
-        self.sites.append(current_site())
+        self.locations.append(current_location())
 
 
 class Sizes:
@@ -102,13 +102,13 @@ class Sizes:
         if condition not in self.branches:
             for point in self._telling_points(condition, smallest=1):
                 if bool(condition.xreplace(point)) != taken:
-                    self.branches[condition] = Branch(condition, current_site(), point)
+                    self.branches[condition] = Branch(condition, current_location(), point)
                     break
         return taken
 
     def check_assumptions(self) -> None:
         """Refuse a trace for which torch assumed something that is false within the limits."""
-        for guard, site in zip(self._guards, self._guards.sites, strict=True):
+        for guard, location in zip(self._guards, self._guards.locations, strict=True):
             assumed = guard.expr.xreplace(self._names)
             # That two sizes differ only ever chooses between equal ways to lay a tensor out.
             claim = assumed.replace(sympy.Ne, lambda *_: sympy.true)
@@ -117,9 +117,11 @@ class Sizes:
                 if not claim.xreplace(point):
                     if fixed := [it for it, size in self._examples.items() if assumed == sympy.Eq(it, size)]:
                         cause = f"it turns the dynamic size `{fixed[0]}` into one fixed number"
-                        raise refusal(cause, site, f"`int`, `len`, `range` and loops do that; {DYNAMIC_HINT}")
+                        raise refusal(
+                            cause, location, f"`int`, `len`, `range` and loops do that; {DYNAMIC_HINT}"
+                        )
                     cause = f"it holds only where {assumed}, and `limits` allow {describe(point)}"
-                    raise refusal(cause, site, f"change the limit or `model.minimums`, or {DYNAMIC_HINT}")
+                    raise refusal(cause, location, f"change the limit or `model.minimums`, or {DYNAMIC_HINT}")
 
     def check_slice(self, size: Size, bounds: Sequence[Size], kept: Size) -> None:
         """torch takes sizes to be 2 or more, so it notes no assumption for a slice such as `x[:, -2:]`."""
@@ -128,7 +130,7 @@ class Sizes:
         )
         if len(range(small)[slice(*small_bounds)]) != small_kept:
             cause = f"its slice keeps {kept} of {size} indices, which is wrong where dynamic sizes are 1"
-            raise refusal(cause, current_site(), DYNAMIC_HINT)
+            raise refusal(cause, current_location(), DYNAMIC_HINT)
 
     def _telling_points(self, condition: Any, smallest: int) -> Iterator[Point]:
         """Both ends of each size's range, and the neighbours of the numbers that the condition names."""

@@ -11,7 +11,7 @@ from sharding.config.types import InputSpec
 from sharding.errors import InputError, ShardcError
 from sharding.ir.graph import Graph, ModelGraph, needed_for
 from sharding.ir.outline import State
-from sharding.ir.site import refusal
+from sharding.ir.source_location import refusal
 from sharding.trace.declared_state import DeclaredStates, provider
 from sharding.trace.layer_calls import LayerCalls
 from sharding.trace.minimums import shortest
@@ -23,7 +23,7 @@ from sharding.trace.weights import weights_replaced
 
 
 @dataclass(frozen=True)
-class Subject:
+class Traceable:
     """A model, and how to call it."""
 
     module: nn.Module
@@ -36,43 +36,45 @@ class Subject:
     minimums: Mapping[str, int] = field(default_factory=dict)  # of the sizes that cannot be 1
     drops_unread: bool = False  # a layer's call takes only what the layer reads, not all that it is passed
     span: range | None = None  # of the layers, those that `call` goes through; by default all
-    encoder: "Subject | None" = None  # how to call the same module for `encode`
+    encoder: "Traceable | None" = None  # how to call the same module for `encode`
 
 
-def trace(subject: Subject, dtype: str) -> ModelGraph:
+def trace(traceable: Traceable, dtype: str) -> ModelGraph:
     """ModelGraph with float weights and inputs in `dtype`, for every size up to the limits."""
     try:
-        result, sizes = _trace(subject, getattr(torch, dtype))
+        result, sizes = _trace(traceable, getattr(torch, dtype))
     except InputError as failure:  # perhaps the example sizes are too short for its convolutions
-        result, sizes = _trace_long(subject, getattr(torch, dtype), failure)
-    if (minimums := shortest(result.program, subject.limits, subject.minimums)) != sizes.minimums:
-        subject = replace(subject, minimums=minimums)
-        result, sizes = _trace(subject, getattr(torch, dtype))
+        result, sizes = _trace_long(traceable, getattr(torch, dtype), failure)
+    if (minimums := shortest(result.program, traceable.limits, traceable.minimums)) != sizes.minimums:
+        traceable = replace(traceable, minimums=minimums)
+        result, sizes = _trace(traceable, getattr(torch, dtype))
     sizes.check_assumptions()
     for branch in sizes.branches.values():
         try:
-            other, _ = _trace(subject, getattr(torch, dtype), branch.otherwise_at)
+            other, _ = _trace(traceable, getattr(torch, dtype), branch.otherwise_at)
         except ShardcError:
             other = None
         if other is None or other.program.digest != result.program.digest:
             cause = f"it tests {branch.condition}, and does something else at {describe(branch.otherwise_at)}"
-            raise refusal(cause, branch.site, DYNAMIC_HINT)
-    encoder = trace(subject.encoder, dtype) if subject.encoder else None
+            raise refusal(cause, branch.location, DYNAMIC_HINT)
+    encoder = trace(traceable.encoder, dtype) if traceable.encoder else None
     return replace(result, minimums=minimums, encoder=encoder)
 
 
-def _trace_long(subject: Subject, dtype: torch.dtype, failure: InputError) -> tuple[ModelGraph, Sizes]:
+def _trace_long(traceable: Traceable, dtype: torch.dtype, failure: InputError) -> tuple[ModelGraph, Sizes]:
     if isinstance(failure.__cause__, RuntimeError | ValueError):
-        long = {name: limit for name, limit in subject.limits.items() if name != "batch"}
+        long = {name: limit for name, limit in traceable.limits.items() if name != "batch"}
         with suppress(InputError):
-            result, sizes = _trace(replace(subject, minimums=long), dtype)
-            if shortest(result.program, subject.limits, subject.minimums) != subject.minimums:
+            result, sizes = _trace(replace(traceable, minimums=long), dtype)
+            if shortest(result.program, traceable.limits, traceable.minimums) != traceable.minimums:
                 return result, sizes
     raise failure
 
 
-def _trace(subject: Subject, dtype: torch.dtype, branch_at: Point | None = None) -> tuple[ModelGraph, Sizes]:
-    sizes = Sizes(subject.limits, subject.minimums, branch_at)
+def _trace(
+    traceable: Traceable, dtype: torch.dtype, branch_at: Point | None = None
+) -> tuple[ModelGraph, Sizes]:
+    sizes = Sizes(traceable.limits, traceable.minimums, branch_at)
     fakes, recorder = sizes.torch.fakes, Recorder(sizes)
     scope = recorder.scope
 
@@ -87,20 +89,22 @@ def _trace(subject: Subject, dtype: torch.dtype, branch_at: Point | None = None)
         )
 
     with tracing(), ExitStack() as changes:
-        weights = changes.enter_context(weights_replaced(subject.module, declare))
+        weights = changes.enter_context(weights_replaced(traceable.module, declare))
         changes.enter_context(sizes.watching_branches())
         with fakes:
-            given = {it.name: blank(it.shape, it.dtype) for it in subject.inputs}
-            states = {it.name: blank(it.dimensions, it.dtype) for it in subject.states}
+            given = {it.name: blank(it.shape, it.dtype) for it in traceable.inputs}
+            states = {it.name: blank(it.dimensions, it.dtype) for it in traceable.states}
         inputs = {name: recorder.value_like(tensor) for name, tensor in (given | states).items()}
         for name, tensor in (given | states).items():
             scope.bind(tensor, inputs[name])
         declared = DeclaredStates(blank)
-        calls = LayerCalls(recorder, declared, [given[name] for name in subject.shared], subject.drops_unread)
-        changes.enter_context(_layers_replaced(subject.layers, calls))
+        calls = LayerCalls(
+            recorder, declared, [given[name] for name in traceable.shared], traceable.drops_unread
+        )
+        changes.enter_context(_layers_replaced(traceable.layers, calls))
         changes.callback(provider.reset, provider.set(calls.provide))
         with blaming_the_model(), fakes, recorder:
-            results = subject.call(
+            results = traceable.call(
                 {name: _floats_as(tensor, dtype) for name, tensor in given.items()} | states
             )
             outputs = {name: scope.read(tensor) for name, tensor in results.items()}
@@ -110,10 +114,10 @@ def _trace(subject: Subject, dtype: torch.dtype, branch_at: Point | None = None)
     used = {name: value for name, tensor in weights.items() if (value := scope.read(tensor)) in read}
     program = Graph((*inputs.values(), *used.values()), nodes, tuple(outputs.values()))
     shared, every_state = (
-        (*subject.shared, *states, *declared.states),
-        (*subject.states, *declared.states.values()),
+        (*traceable.shared, *states, *declared.states),
+        (*traceable.states, *declared.states.values()),
     )
-    span = subject.span or range(len(subject.layers))
+    span = traceable.span or range(len(traceable.layers))
     return ModelGraph(program, inputs, used, outputs, span, shared, every_state), sizes
 
 

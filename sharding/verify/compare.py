@@ -12,16 +12,17 @@ from sharding.bundle.weights import fetch_for
 from sharding.errors import CheckError
 from sharding.frontends import front_end_named
 from sharding.frontends.fit import open_weights
-from sharding.ir.paging import Room
-from sharding.runtime.device.assignment import find_seat, parse_device_map
+from sharding.frontends.pretrained import transformers_reference
+from sharding.ir.paging import PoolSizes
+from sharding.runtime.device.assignment import bind_device, parse_device_map
 from sharding.runtime.device.threaded_stage import load_stage
-from sharding.runtime.engine.forward import check_inputs
+from sharding.runtime.inputs.forward import check_inputs
 from sharding.runtime.tensor_files import read_inputs
 from sharding.theta.layout import Array
 from sharding.verify.graph_facts import exact_outputs, widest_window
+from sharding.verify.recorded_calls import Trial
 from sharding.verify.references import Expected, expected_of_decoder, expected_of_encoder, first_taken
-from sharding.verify.rehearsal import Trial
-from sharding.verify.trials import forward_choices, given_passages, picture_passage, seeded_passages
+from sharding.verify.trials import forward_choices, given_passages, image_passage, seeded_passages
 
 TOLERANCES = {"float32": 1e-3, "float16": 2e-2, "bfloat16": 1e-1, "float8_e4m3fn": 0.25}
 
@@ -65,7 +66,7 @@ def verify_bundle(
     manifest = bundle.manifest
     device_map = parse_device_map(devices, manifest)
     for device in manifest.devices:  # the reference is slow, so first whatever would stop the bundle
-        find_seat(manifest, device.id, device_map)
+        bind_device(manifest, device.id, device_map)
         if bundle.packed:
             bundle.archive_of(device)
         bundle.checked(device.module)
@@ -75,20 +76,20 @@ def verify_bundle(
     report("running the unsharded model")
     front_end = front_end_named(manifest.model.front_end)(recorded_config(bundle), theta, allow_code)
     unsharded = (
-        front_end.transformers_reference() if reference == "transformers" else front_end.own_reference()
+        transformers_reference(front_end) if reference == "transformers" else front_end.own_reference()
     )
     if manifest.model.kind == "decoder":
         window = widest_window(front_end.graph.program)
         passages = seeded_passages(manifest, window) if given is None else given_passages(manifest, given)
         if manifest.model.encoder and manifest.model.encoder.takes == "image":
             passages.append(
-                picture_passage(
+                image_passage(
                     manifest, lambda it: expected_of_encoder(bundle, unsharded, it.inputs)["features"]
                 )
             )
         trials = [trial for passage in passages for trial in passage.trials]
         expected = [it for passage in passages for it in expected_of_decoder(bundle, unsharded, passage)]
-        room = Room(*map(max, zip(*(passage.room for passage in passages), strict=True)))
+        pools = PoolSizes(*map(max, zip(*(passage.pools for passage in passages), strict=True)))
     else:
         groups = (
             forward_choices(manifest)
@@ -96,7 +97,7 @@ def verify_bundle(
             else [[Trial("forward", check_inputs(manifest, given))]]
         )
         taken = [first_taken(bundle, unsharded, choices) for choices in groups]
-        trials, expected, room = [it for it, _ in taken], [it for _, it in taken], Room()
+        trials, expected, pools = [it for it, _ in taken], [it for _, it in taken], PoolSizes()
     exact = exact_outputs(front_end.graph)
     widths = {front_end.outline.sizes.get(name) for name in ("hidden", "vocab")}
     tolerance = max(TOLERANCES[it] for it in (manifest.model.dtype, front_end.config.cache_dtype) if it)
@@ -104,7 +105,7 @@ def verify_bundle(
     checks = []
     for index, stage in enumerate(manifest.stages):
         report(f"running stage {index}{' on its packed weights' if bundle.packed else ''}")
-        with load_stage(bundle, index, None if bundle.packed else theta, device_map, room) as loaded:
+        with load_stage(bundle, index, None if bundle.packed else theta, device_map, pools) as loaded:
             handed = [
                 loaded.call(it.function, it.inputs | before)
                 for it, before in zip(trials, handed, strict=True)

@@ -11,12 +11,12 @@ from torch import Tensor, nn
 from sharding.bundle import Bundle
 from sharding.errors import InputError
 from sharding.frontends.protocol import Reference
-from sharding.ir.homes import layer_result_name
 from sharding.ir.paging import pages_for
+from sharding.ir.stage_assignment import layer_result_name
 from sharding.theta.layout import Array
 from sharding.trace.model_code import blaming_the_model
 from sharding.trace.torch_private import pytree
-from sharding.verify.rehearsal import Passage, Trial
+from sharding.verify.recorded_calls import Passage, Trial
 from sharding.verify.streaming import as_torch, streamed
 
 Expected = dict[str, Array]
@@ -65,9 +65,9 @@ def expected_of_decoder(bundle: Bundle, reference: Reference, passage: Passage) 
 
 
 def expected_of_encoder(bundle: Bundle, reference: Reference, inputs: Mapping[str, Array]) -> Expected:
-    assert reference.subject.encoder
+    assert reference.traceable.encoder
     with _watching(bundle, reference) as seen:
-        results = reference.subject.encoder.call({name: as_torch(it) for name, it in inputs.items()})
+        results = reference.traceable.encoder.call({name: as_torch(it) for name, it in inputs.items()})
     # A layer's further results, such as a position bias, have another form in the bundle.
     hidden = {name: it for name, it in seen.items() if name.endswith(".0")}
     return hidden | {name: it.numpy() for name, it in results.items()}
@@ -89,17 +89,17 @@ def _run_rows(
         "window_table": table,
         "slots": torch.arange(len(rows), dtype=torch.int32),
     }
-    if source := passage.picture.source if passage.picture else passage.source:
+    if source := passage.image.source if passage.image else passage.source:
         given |= {name: as_torch(it) for name, it in source.inputs.items()}
-    if passage.picture:
+    if passage.image:
         given["image_ends"] = torch.zeros_like(rows)
-        given["image_ends"][:, passage.picture.at] = passage.picture.end
-    for state in reference.subject.states:
+        given["image_ends"][:, passage.image.at] = passage.image.end
+    for state in reference.traceable.states:
         given[state.name] = torch.zeros(()).expand(
             table.numel() if state.kind == "paged" else len(rows), *state.shape
         )
     with _watching(bundle, reference) as seen:
-        return reference.subject.call(given)["logits"].numpy(), seen
+        return reference.traceable.call(given)["logits"].numpy(), seen
 
 
 def first_taken(bundle: Bundle, reference: Reference, choices: Sequence[Trial]) -> tuple[Trial, Expected]:
@@ -108,7 +108,7 @@ def first_taken(bundle: Bundle, reference: Reference, choices: Sequence[Trial]) 
     for trial in choices:
         try:
             with _watching(bundle, reference) as seen:
-                outputs = reference.subject.call(
+                outputs = reference.traceable.call(
                     {name: as_torch(it.copy()) for name, it in trial.inputs.items()}
                 )
                 expected = seen | {name: tensor.clone().numpy() for name, tensor in outputs.items()}
@@ -142,7 +142,7 @@ def _watching(bundle: Bundle, reference: Reference) -> Iterator[Expected]:
     ends = (it for stage in bundle.manifest.stages for it in (stage, stage.encode) if it)
     wanted = {spec.name for it in ends for spec in it.results}
     seen: Expected = {}
-    layers = reference.subject.layers
+    layers = reference.traceable.layers
     turns = {layer: [at for at, other in enumerate(layers) if other is layer] for layer in layers}
 
     def note(layer: nn.Module, _: Any, result: Any) -> None:
@@ -154,7 +154,7 @@ def _watching(bundle: Bundle, reference: Reference) -> Iterator[Expected]:
                 seen[name] = tensor.clone().numpy()
 
     with torch.inference_mode(), blaming_the_model(), ExitStack() as hooks:
-        hooks.enter_context(streamed(reference.subject.module, reference.weights))
+        hooks.enter_context(streamed(reference.traceable.module, reference.weights))
         for layer in turns:
             hooks.enter_context(layer.register_forward_hook(note))
         yield seen

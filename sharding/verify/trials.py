@@ -7,9 +7,9 @@ import numpy as np
 from sharding.bundle.manifest import InputSpec, Manifest
 from sharding.errors import InputError
 from sharding.ir.paging import PAGE_SIZE
-from sharding.runtime.engine.sources import Picture, Source, random_source, text_source
+from sharding.runtime.engine.encoder_inputs import EncoderInput, PromptImage, random_input, text_input
 from sharding.theta.layout import Array
-from sharding.verify.rehearsal import Passage, Trial, rehearsed
+from sharding.verify.recorded_calls import Passage, Trial, record_calls
 
 LENGTH = PAGE_SIZE + 3
 DECODE_STEPS = 3
@@ -30,18 +30,18 @@ def seeded_passages(manifest: Manifest, window: int) -> list[Passage]:
     ]
 
 
-def picture_passage(manifest: Manifest, features_of: Callable[[Source], Array]) -> Passage:
+def image_passage(manifest: Manifest, features_of: Callable[[EncoderInput], Array]) -> Passage:
     """One row, with an image after its first token."""
     random = np.random.default_rng(0)
-    features = features_of(source := random_source(manifest.model, 0, random))
+    features = features_of(source := random_input(manifest.model, 0, random))
     if (total := len(features) + 2 + DECODE_STEPS) > _longest(manifest):
         hint = f"export with a `limits.context` of {total} or more"
         raise InputError(f"an image takes {len(features)} tokens, which leaves no room for a text", hint=hint)
     assert manifest.model.encoder
     tokens = random.integers(_vocabulary(manifest), size=(1, total), dtype=np.int32)
     tokens[tokens == manifest.model.encoder.image_token] = 0
-    picture = Picture(source, 1 + np.arange(len(features)), features)
-    return rehearsed(manifest, tokens, [total - DECODE_STEPS], DECODE_STEPS, picture=picture)
+    image = PromptImage(source, 1 + np.arange(len(features)), features)
+    return record_calls(manifest, tokens, [total - DECODE_STEPS], DECODE_STEPS, image=image)
 
 
 def given_passages(manifest: Manifest, given: Mapping[str, Array]) -> list[Passage]:
@@ -78,11 +78,11 @@ def _passage(manifest: Manifest, tokens: Array, steps: int) -> Passage:
     (rows, total), steps = tokens.shape, min(steps, tokens.shape[1] - 1)
     model, source = manifest.model, None
     if model.encoder and model.encoder.leaves_state:  # its text is the first row's
-        source = text_source((tokens[0] % (model.encoder_inputs[0].below or 1)).tolist())
+        source = text_input((tokens[0] % (model.encoder_inputs[0].below or 1)).tolist())
         if model.encoder.takes != "text":
-            source = random_source(model, total, np.random.default_rng(0))
+            source = random_input(model, total, np.random.default_rng(0))
     lengths = [total - steps, min(PAGE_SIZE - 1, total - steps)][:rows]
-    return rehearsed(manifest, tokens, lengths, steps, source)
+    return record_calls(manifest, tokens, lengths, steps, source)
 
 
 def forward_choices(manifest: Manifest) -> Iterator[list[Trial]]:

@@ -9,7 +9,7 @@ import pytest
 from sharding import InputError
 from sharding.bundle import open_bundle
 from sharding.bundle.archive import archived_tensors
-from sharding.ir.paging import Room
+from sharding.ir.paging import PoolSizes
 from sharding.runtime.engine.pipeline import load_pipeline
 from tests.support.bundles import exported
 from tests.support.checkpoints import write_checkpoint
@@ -154,7 +154,7 @@ def test_an_archive_that_changes_after_loading_changes_nothing(tmp_path, length)
     assert shardc("pack", exported(), "-o", tmp_path / "packed").exit_code == 0
     one = np.ones(1, np.int32)
     inputs = {"tokens": one[None] * 5, "start": one * 0, "count": one, "page_table": one[None] * 0}
-    with load_pipeline(open_bundle(tmp_path / "packed"), None, {}, Room(1, 1)) as pipeline:
+    with load_pipeline(open_bundle(tmp_path / "packed"), None, {}, PoolSizes(1, 1)) as pipeline:
         before = pipeline.submit("decode", inputs).result()["logits"]
         (archive,) = (tmp_path / "packed").rglob("*.irpa")
         with archive.open("r+b") as file:

@@ -7,7 +7,7 @@ import pytest
 from sharding.bundle import open_bundle
 from sharding.errors import InputError
 from sharding.frontends.fit import open_weights
-from sharding.ir.paging import Room
+from sharding.ir.paging import PoolSizes
 from sharding.runtime.device.threaded_stage import load_stage
 from sharding.targets import all_targets
 from tests.support.bundles import export, exported
@@ -90,5 +90,5 @@ def test_vulkan_refuses_tensors_that_32_bits_cannot_address(tmp_path):
     )
     bundle = open_bundle(exported(target="vulkan:llvmpipe"))
     refusal = pytest.raises(InputError, match=r"of device 0 would take .* must be under 4 GiB")
-    with refusal, load_stage(bundle, 0, open_weights(bundle, None), {}, Room(2**24)):
+    with refusal, load_stage(bundle, 0, open_weights(bundle, None), {}, PoolSizes(2**24)):
         pass

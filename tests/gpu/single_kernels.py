@@ -14,7 +14,7 @@ from sharding.compiler.kernels.gpu.launches import GpuKernels
 from sharding.compiler.lower.calls import define_entry
 from sharding.compiler.lower.function import ELEMENTS
 from sharding.compiler.mlir import Code, Tensor
-from sharding.runtime.device.hal import Hardware, Seat
+from sharding.runtime.device.hal import DeviceBinding, Hardware
 from sharding.targets import parse_target
 from tests.gpu.emulation import CARDS, Emulated, load_plugin
 
@@ -49,7 +49,10 @@ def compiled(card, operation, examples, dynamic):
     with Compiler(1) as compiler:
         text = compiler.run(source.encode(), [*flags, *one_submission.FLAGS, "--compile-to=hal"], card)
         binary = compiler.run(one_submission.in_one_submission(text), [*flags, "--compile-from=hal"], card)
-    hardware, instance = Hardware(Seat("vulkan" if on_vulkan else "local-sync", "")), iree.VmInstance()
+    hardware, instance = (
+        Hardware(DeviceBinding("vulkan" if on_vulkan else "local-sync", "")),
+        iree.VmInstance(),
+    )
     module = iree.VmModule.copy_buffer(instance, binary)
     context = iree.VmContext(instance, [iree.create_hal_module(instance, hardware.device), module])
     dtype = np.dtype({"f32": np.float32, "f16": np.float16, "bf16": ml_dtypes.bfloat16}[result.element])

@@ -54,12 +54,10 @@ def test_projections(card, dtype, outputs, inputs, transposed):
     weight = torch.randn(outputs, inputs).to(dtype)
     stored = weight.T.contiguous() if transposed else weight
 
-    def project(kernels, x, matrix):
-        return kernels.project(
-            x, WeightParts.of(matrix).transpose() if transposed else WeightParts.of(matrix)
-        )
+    def linear(kernels, x, matrix):
+        return kernels.linear(x, WeightParts.of(matrix).transpose() if transposed else WeightParts.of(matrix))
 
-    call = compiled(card, project, [weight, stored], ["r"])
+    call = compiled(card, linear, [weight, stored], ["r"])
     for rows in (1, 2, 3, 35, 70, 131):
         x = torch.randn(rows, inputs).to(dtype)
         assert_right(call(x, stored), x.double() @ weight.double().T, dtype)
@@ -102,12 +100,12 @@ def test_quantized_weights(card, kind, groups):
     parts, weight = random_parts(quantization, shape)
     weight = weight.T if by_columns else weight
 
-    def project(kernels, x, *stored):
-        return kernels.project(
+    def linear(kernels, x, *stored):
+        return kernels.linear(
             x, WeightParts(dict(zip(parts, stored, strict=True)), shape, quantization, by_columns)
         )
 
-    call = compiled(card, project, [weight.to(BF16), *parts.values()], ["r"])
+    call = compiled(card, linear, [weight.to(BF16), *parts.values()], ["r"])
     for rows in (2, 37):
         x = torch.randn(rows, weight.shape[1]).to(BF16)
         assert_right(call(x, *parts.values()), x.double() @ weight.double().T, BF16)
@@ -121,25 +119,23 @@ def test_experts(card, dtype, outputs, transposed, shared_by):
     weight = torch.randn(6, outputs, 40).to(dtype)
     stored = weight.mT.contiguous() if transposed else weight
 
-    def project(kernels, x, chosen, matrices):
+    def linear(kernels, x, chosen, matrices):
         parts = WeightParts.of(matrices)
-        return kernels.project_by_expert(x, chosen, parts.transpose() if transposed else parts, shared_by)
+        return kernels.linear_by_expert(x, chosen, parts.transpose() if transposed else parts, shared_by)
 
-    call = compiled(card, project, [weight[0], torch.zeros(1, dtype=torch.int32), stored], ["r", "c"])
+    call = compiled(card, linear, [weight[0], torch.zeros(1, dtype=torch.int32), stored], ["r", "c"])
     for rows in (2, 20, 150):
         # Most choose one expert, none the last, and some another rank's.
         chosen = torch.randint(-1, 12, (rows, shared_by), dtype=torch.int32).clamp(max=4)
         x, is_own = torch.randn(rows, 40).to(dtype), chosen.flatten() >= 0
-        wanted = ops.project_by_expert(x[:, None].float(), chosen, weight).flatten(0, 1)
+        wanted = ops.linear_by_expert(x[:, None].float(), chosen, weight).flatten(0, 1)
         assert_right(call(x, chosen.flatten(), stored)[is_own], wanted[is_own], dtype)
 
 
 @pytest.mark.parametrize(("card", "dtype"), [("h100", BF16), slow("mi300x", F32), slow("vulkan", F16)])
 def test_products_of_activations(card, dtype):
     example = torch.zeros(1, 1, 1, dtype=dtype)
-    call = compiled(
-        card, lambda kernels, *sides: kernels.multiply_batches(*sides), [example] * 2, ["bmk", "bkn"]
-    )
+    call = compiled(card, lambda kernels, *sides: kernels.batch_matmul(*sides), [example] * 2, ["bmk", "bkn"])
     for rows, depth, columns in ((1, 1, 1), (35, 131, 37)):
         left, right = torch.randn(3, rows, depth).to(dtype), torch.randn(3, depth, columns).to(dtype)
         assert_right(call(left, right), left.double() @ right.double(), F32)
@@ -239,7 +235,5 @@ def test_a_nan_as_nvidias_cards_make_it_stays_one_in_bfloat16():
 def test_static_sizes_leave_some_kernels_unused():
     for rows in (1, 9):
         x, weight = torch.randn(rows, 24), torch.randn(5, 24)
-        call = compiled(
-            "h100", lambda kernels, x, it: kernels.project(x, WeightParts.of(it)), [x, weight], []
-        )
+        call = compiled("h100", lambda kernels, x, it: kernels.linear(x, WeightParts.of(it)), [x, weight], [])
         assert_right(call(x, weight), x @ weight.T, F32)

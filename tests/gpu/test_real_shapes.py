@@ -63,7 +63,7 @@ def test_a_chunk_at_the_end_of_the_context(built, length):
     bodies = re.split(r"(?m)^(?:\.visible \.entry (\w+)\(|(\w+):\s*(?:;.*)?$)", assembly.read_text())
     code = {ptx or amd: body for ptx, amd, body in zip(bodies[1::3], bodies[2::3], bodies[3::3], strict=True)}
     launched = [words[1] for _, words in run.calls if words[0] == "launch"]
-    products = [name for name in launched if re.match("project|experts|attend|multiply", name)]
+    products = [name for name in launched if re.match("linear|experts|attend|multiply", name)]
     others = [name for name in products if INSTRUCTION[target] not in code[name]]
     # The head takes one row, and a router multiplies in float32.
     routers = 3 * any(name.startswith("experts") for name in products)

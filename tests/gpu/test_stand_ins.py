@@ -98,8 +98,8 @@ def test_otherwise_one_line_says_why_they_go_through_the_host(target, machine, f
 
 def test_nccl_is_found_where_pip_puts_it():
     machine = Machine("h100", 2, nccl=False)
-    site = libraries("h100")[1].parents[3]
-    machine.variables["PYTHONPATH"] = f"{site}:{machine.variables.get('PYTHONPATH', '')}"
+    location = libraries("h100")[1].parents[3]
+    machine.variables["PYTHONPATH"] = f"{location}:{machine.variables.get('PYTHONPATH', '')}"
     assert machine.shardc(*asking(bundle_of("h100", 1, 2))).ended_well().count("connect") == 2
 
 

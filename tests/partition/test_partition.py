@@ -27,7 +27,7 @@ def prepared_with(folder, **config):
 
 
 @functools.cache
-def subject(family):
+def traceable(family):
     """A checkpoint, its trace, inputs for it and what transformers makes of them."""
     folder = write_checkpoint(scratch_folder(), family)
     traced = prepared_with(folder).front_end.graph
@@ -42,7 +42,7 @@ def subject(family):
 
 @pytest.mark.parametrize("family", [*DECODERS, "bert"])
 def test_default_rules_never_gather(family):
-    folder, traced, inputs, wanted = subject(family)
+    folder, traced, inputs, wanted = traceable(family)
     for tensor, experts in itertools.product([2, 3, 4, 5], {False, family in ("mixtral", "qwen3_moe")}):
         plan = prepared_with(folder, parallel={"pipeline": 2, "tensor": tensor, "experts": experts}).plan
         outputs, gathers = run_plan(plan, traced, inputs, SIZES)
@@ -52,7 +52,7 @@ def test_default_rules_never_gather(family):
 
 @pytest.mark.parametrize("family", ["llama", "qwen3", "phi3", "gpt2", "qwen3_moe", "bert"])
 def test_random_rules_and_cuts_give_the_unsharded_numbers(family):
-    folder, traced, inputs, wanted = subject(family)
+    folder, traced, inputs, wanted = traceable(family)
     theta, gathered = prepared_with(folder).theta, 0
     for seed in range(12):
         plan = prepared_with(folder, **random_layout(theta, 4, random.Random(seed))).plan

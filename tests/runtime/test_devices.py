@@ -14,14 +14,14 @@ import sharding
 from sharding.errors import InputError, ShardcError
 from sharding.export.pack import pack
 from sharding.frontends.fit import open_weights
-from sharding.ir.paging import Room
+from sharding.ir.paging import PoolSizes
 from sharding.runtime.device import loaded
-from sharding.runtime.device.assignment import find_seat, parse_device_map
-from sharding.runtime.device.hal import Hardware, Seat, count_devices, explained
+from sharding.runtime.device.assignment import bind_device, parse_device_map
+from sharding.runtime.device.hal import DeviceBinding, Hardware, count_devices, explained
 from sharding.runtime.device.parameters import checkpoint_index
 from sharding.runtime.device.threaded_stage import load_stage
-from sharding.runtime.engine.forward import check_inputs
 from sharding.runtime.engine.pipeline import load_pipeline
+from sharding.runtime.inputs.forward import check_inputs
 from sharding.theta import Dense
 from tests.runtime import handmade
 from tests.runtime.handmade import expected, inputs, weights, write_bundle
@@ -35,11 +35,11 @@ def has_devices(driver):
 
 
 def run_on(bundle, *choices):
-    def launch(room):
+    def launch(pools):
         theta = open_weights(bundle, None)
-        return load_pipeline(bundle, theta, parse_device_map(choices, bundle.manifest), room)
+        return load_pipeline(bundle, theta, parse_device_map(choices, bundle.manifest), pools)
 
-    with launch(Room()) as pipeline:
+    with launch(PoolSizes()) as pipeline:
         return pipeline.submit("forward", check_inputs(bundle.manifest, inputs())).result()["output"]
 
 
@@ -76,7 +76,7 @@ def test_vulkan_whose_buffers_cannot_be_mapped_runs_or_is_said_to_be_absent(tmp_
 )
 @pytest.mark.parametrize("dtype", [np.float32, ml_dtypes.bfloat16, np.int64, np.bool_])
 def test_arrays_come_back_from_a_device_as_they_went(driver, dtype):
-    hardware, dtype = Hardware(Seat(driver, "")), np.dtype(dtype)
+    hardware, dtype = Hardware(DeviceBinding(driver, "")), np.dtype(dtype)
     strided = np.arange(-20, 22).reshape(6, 7).astype(dtype).T[:, ::2]
     for array in (strided, np.array(strided[0, 0])):
         np.testing.assert_array_equal(hardware.peek(hardware.upload(array), dtype), array, strict=True)
@@ -86,7 +86,7 @@ def test_arrays_come_back_from_a_device_as_they_went(driver, dtype):
 
 
 def test_vulkans_limit_on_one_buffer_is_explained():
-    hardware = Hardware(Seat("vulkan", ""))
+    hardware = Hardware(DeviceBinding("vulkan", ""))
     with pytest.raises(ShardcError, match=r"^x: it needs 64\.0 GiB in one piece, but"), explained("x"):
         hardware.on_device(2**36)
 
@@ -119,7 +119,7 @@ def test_a_cpu_computes_on_the_one_copy_that_the_loader_made(tmp_path, monkeypat
         return indexes[-1]
 
     monkeypatch.setattr(loaded, "checkpoint_index", recorded)
-    with load_pipeline(bundle, open_weights(bundle, None), {}, Room()) as pipeline:
+    with load_pipeline(bundle, open_weights(bundle, None), {}, PoolSizes()) as pipeline:
         assert pipeline.submit("forward", inputs()).result()["output"].any()
         for index in indexes:
             entry = index._index[0]
@@ -177,16 +177,16 @@ def test_a_wrong_device_map_is_refused(tmp_path, choices, message):
 def test_ranks_divide_the_cores_and_stages_share_them(tmp_path, monkeypatch):
     monkeypatch.setattr("sharding.runtime.device.assignment.usable_cores", lambda: 9)
     manifest = write_bundle(tmp_path).manifest
-    seats = [find_seat(manifest, id, {}) for id in range(4)]
-    assert [(seat.threads, seat.pool) for seat in seats] == [(4, 0), (4, 1), (4, 0), (4, 1)]
-    assert find_seat(manifest, 1, {}, here=[1, 2]).threads == 9
+    bindings = [bind_device(manifest, id, {}) for id in range(4)]
+    assert [(binding.threads, binding.pool) for binding in bindings] == [(4, 0), (4, 1), (4, 0), (4, 1)]
+    assert bind_device(manifest, 1, {}, here=[1, 2]).threads == 9
 
 
 def test_gpus_are_dealt_out_in_order(tmp_path, monkeypatch):
     monkeypatch.setattr("sharding.runtime.device.assignment.count_devices", lambda driver: 3)
     manifest = with_target(write_bundle(tmp_path), driver="cuda").manifest
-    assert [find_seat(manifest, id, {1: "cuda://2"}).path for id in range(4)] == ["0", "2", "2", "0"]
-    assert [find_seat(manifest, id, {}, here=[2, 3]).path for id in (2, 3)] == ["0", "1"]
+    assert [bind_device(manifest, id, {1: "cuda://2"}).path for id in range(4)] == ["0", "2", "2", "0"]
+    assert [bind_device(manifest, id, {}, here=[2, 3]).path for id in (2, 3)] == ["0", "1"]
 
 
 def test_a_stages_weights_are_freed_when_it_is_left(tmp_path, monkeypatch):
@@ -197,7 +197,7 @@ def test_a_stages_weights_are_freed_when_it_is_left(tmp_path, monkeypatch):
         read_into(tensor, destination)
 
     monkeypatch.setattr(Dense, "read_into", watched)
-    with load_stage(bundle, 0, open_weights(bundle, None), {}, Room()) as stage:
+    with load_stage(bundle, 0, open_weights(bundle, None), {}, PoolSizes()) as stage:
         stage.call("forward", inputs())
         assert [memory() is None for memory in filled] == [False, False]
     assert [memory() is None for memory in filled] == [True, True]

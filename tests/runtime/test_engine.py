@@ -12,10 +12,10 @@ from hypothesis import strategies as st
 
 from sharding.bundle.manifest import Model
 from sharding.errors import InputError, ShardcError
-from sharding.ir.paging import CHUNK_TOKENS, Room
+from sharding.ir.paging import CHUNK_TOKENS, PoolSizes
 from sharding.runtime.engine.capacity import Capacity
 from sharding.runtime.engine.generation import Generation, Options
-from sharding.runtime.engine.rows import Request
+from sharding.runtime.engine.request import Request
 from sharding.runtime.engine.scheduler import Engine
 from sharding.runtime.engine.service import Service
 
@@ -160,7 +160,7 @@ def test_the_context_changes_no_call():
     for recorder in (short, long):
         recorder.finish(request([1] * 20, 20))
     assert [call.page_table.shape for call in short.calls] == [call.page_table.shape for call in long.calls]
-    assert ROOMY.just_for([40]).room == Room(pages=3, slots=1)
+    assert ROOMY.just_for([40]).pools == PoolSizes(pages=3, slots=1)
 
 
 def test_a_row_is_prefilled_again_once_as_it_outgrows_refill_at():

@@ -43,14 +43,14 @@ def assert_scored_as(model, row, tolerance=1e-3):
 def crowd(bundle, devices, model):
     """More rows than the batch, in a pool too small for them, with a common start, and some to be scored."""
     host = Host.here(Setup(bundle, devices=devices))
-    prompter = host.prompter(cache_tokens=176)
+    processor = host.processor(cache_tokens=176)
     prompts = [PROMPTS[2][n:] for n in range(1, 5)] + [*PROMPTS, PROMPTS[2] + PROMPTS[1], PROMPTS[3][:70]]
     options = Options(max_new_tokens=24, ignore_eos=True, as_text=False, logprobs=0)
-    rows = prompter.prepare_all(prompts, options)
-    scored = prompter.prepare_all(PROMPTS[:3], replace(options, scores_prompt=True))
+    rows = processor.prepare_all(prompts, options)
+    scored = processor.prepare_all(PROMPTS[:3], replace(options, scores_prompt=True))
     by_request = {row.request: row for row in (*rows, *scored)}
-    with host.launch(prompter.capacity.room) as pipeline:
-        engine = Engine(pipeline, bundle.manifest.model, prompter.capacity)
+    with host.launch(processor.capacity.pools) as pipeline:
+        engine = Engine(pipeline, bundle.manifest.model, processor.capacity)
         for request in by_request:
             engine.add(request)
         while engine.is_busy:

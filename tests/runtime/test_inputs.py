@@ -6,7 +6,7 @@ import pytest
 
 from sharding.bundle import manifest as m
 from sharding.errors import InputError
-from sharding.runtime.engine.forward import check_inputs
+from sharding.runtime.inputs.forward import check_inputs
 from sharding.runtime.tensor_files import read_inputs, write_outputs
 
 SPECS = (

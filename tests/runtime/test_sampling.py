@@ -4,14 +4,14 @@ import torch
 import transformers
 
 from sharding.errors import InputError
-from sharding.runtime.engine.sampling import Chooser, Sampling
+from sharding.runtime.engine.sampling import Sampler, Sampling
 
 SHARES = np.array([0.05, 0.5, 0.15, 0.3])
 LOGITS = np.log(SHARES).astype(np.float32) + 7
 
 
 def draws(sampling, row=0, count=3000):
-    choose = Chooser(sampling, [0], row)
+    choose = Sampler(sampling, [0], row)
     return [choose(LOGITS) for _ in range(count)]
 
 
@@ -62,7 +62,7 @@ def test_a_large_vocabulary_is_cut_and_drawn_from_as_in_transformers(top_k, top_
         ]
     )
     wanted = warpers(None, torch.tensor(logits)[None]).softmax(-1)[0].numpy()
-    choose = Chooser(Sampling(0.8, top_p, top_k, min_p, seed=0), [0])
+    choose = Sampler(Sampling(0.8, top_p, top_k, min_p, seed=0), [0])
     found = np.bincount([choose(logits) for _ in range(3000)], minlength=700) / 3000
     np.testing.assert_allclose(found, wanted, atol=0.03)
     assert not found[wanted == 0].any()
@@ -72,7 +72,7 @@ def test_a_large_vocabulary_is_cut_and_drawn_from_as_in_transformers(top_k, top_
 def test_openais_penalties_count_only_new_tokens():
     logits = np.float32([3, 1.9, 0])
     presence, frequency = (
-        Chooser(Sampling(**{f"{it}_penalty": 0.6}), [0, 0]) for it in ("presence", "frequency")
+        Sampler(Sampling(**{f"{it}_penalty": 0.6}), [0, 0]) for it in ("presence", "frequency")
     )
     assert [presence(logits) for _ in range(4)] == [0, 0, 0, 0]
     assert [frequency(logits) for _ in range(4)] == [0, 0, 1, 0]

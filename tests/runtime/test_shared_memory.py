@@ -9,7 +9,7 @@ import pytest
 
 from sharding.bundle import open_bundle
 from sharding.frontends.fit import open_weights
-from sharding.ir.paging import Room
+from sharding.ir.paging import PoolSizes
 from sharding.runtime.device import collectives, loaded, shared_memory
 from sharding.runtime.device.threaded_stage import load_stage
 from tests.support.bundles import exported
@@ -25,7 +25,7 @@ INPUTS = {
 
 def stage_of(ranks):
     bundle = open_bundle(exported(tensor=ranks))
-    return load_stage(bundle, 0, open_weights(bundle, None), {}, Room(4, 2))
+    return load_stage(bundle, 0, open_weights(bundle, None), {}, PoolSizes(4, 2))
 
 
 def logits(ranks):

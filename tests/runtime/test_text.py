@@ -10,10 +10,10 @@ import transformers
 from sharding.bundle.side_files import SideFiles
 from sharding.errors import InputError
 from sharding.frontends import tokenizing
-from sharding.runtime.engine.chat import Chat
-from sharding.runtime.engine.defaults import Defaults
 from sharding.runtime.engine.sampling import Sampling
-from sharding.runtime.engine.text import Codec, TextStream
+from sharding.runtime.inputs.chat import Chat
+from sharding.runtime.inputs.defaults import Defaults
+from sharding.runtime.inputs.tokenizer import TextStream, Tokenizer
 from tests.runtime import tokenizer_files
 from tests.support.checkpoints import write_tokenizer
 
@@ -51,7 +51,7 @@ def test_a_chat_is_what_transformers_makes_of_it_and_the_prompt_stays_text(folde
     reference = transformers.AutoTokenizer.from_pretrained(folder).apply_chat_template(
         [{"role": "user", "content": prompt}], add_generation_prompt=True
     )
-    assert Codec(files_in(folder)).encode(Chat.asking(prompt)) == reference["input_ids"]
+    assert Tokenizer(files_in(folder)).encode(Chat.asking(prompt)) == reference["input_ids"]
 
 
 @pytest.mark.parametrize(
@@ -65,19 +65,19 @@ def test_a_chat_is_what_transformers_makes_of_it_and_the_prompt_stays_text(folde
 def test_a_template_that_fails_or_reaches_out_is_refused(folder, template, message):
     (folder / "chat_template.jinja").write_text(template)
     with pytest.raises(InputError, match=message):
-        Codec(files_in(folder)).encode(Chat.asking("hello"))
+        Tokenizer(files_in(folder)).encode(Chat.asking("hello"))
 
 
 def test_missing_and_damaged_files_are_named(folder):
     (folder / "chat_template.jinja").unlink()
     with pytest.raises(InputError, match="has no chat template"):
-        Codec(files_in(folder)).encode(Chat.asking("hello"))
+        Tokenizer(files_in(folder)).encode(Chat.asking("hello"))
     (folder / "tokenizer.json").write_text("version https://git-lfs")
     with pytest.raises(InputError, match=r"tokenizer\.json is not a tokenizer"):
-        Codec(files_in(folder))
+        Tokenizer(files_in(folder))
     (folder / "tokenizer.json").unlink()
     with pytest.raises(InputError, match=r"has no tokenizer\.json"):
-        Codec(files_in(folder))
+        Tokenizer(files_in(folder))
 
 
 def test_a_tokenizer_saved_with_truncation_and_padding_does_neither(folder):
@@ -85,7 +85,7 @@ def test_a_tokenizer_saved_with_truncation_and_padding_does_neither(folder):
     tokenizer.enable_truncation(4)
     tokenizer.enable_padding(length=4)
     tokenizer.save(str(folder / "tokenizer.json"))
-    assert [len(Codec(files_in(folder)).encode(text)) for text in ("ab", "abcdefgh")] == [2, 8]
+    assert [len(Tokenizer(files_in(folder)).encode(text)) for text in ("ab", "abcdefgh")] == [2, 8]
 
 
 def test_a_stream_holds_back_half_a_character_and_loses_nothing(tmp_path):
@@ -94,9 +94,9 @@ def test_a_stream_holds_back_half_a_character_and_loses_nothing(tmp_path):
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = tokenizers.decoders.ByteLevel()
     tokenizer.save(str(tmp_path / "tokenizer.json"))
-    codec = Codec(files_in(tmp_path))
-    stream = TextStream(codec)
-    assert [stream.add(token) for token in codec.encode("aé語")[:-1]] == ["a", "", "é", "", ""]
+    tokenizer = Tokenizer(files_in(tmp_path))
+    stream = TextStream(tokenizer)
+    assert [stream.add(token) for token in tokenizer.encode("aé語")[:-1]] == ["a", "", "é", "", ""]
     assert stream.rest() == "\N{REPLACEMENT CHARACTER}"
 
 
@@ -128,37 +128,37 @@ def test_only_a_server_takes_the_checkpoints_way_of_sampling(tmp_path):
 
 def test_a_library_that_lacks_a_method_is_not_blamed_on_the_file(folder, monkeypatch):
     library = SimpleNamespace(from_str=lambda _: SimpleNamespace())
-    monkeypatch.setattr("sharding.runtime.engine.text.Tokenizer", library)
+    monkeypatch.setattr("tokenizers.Tokenizer", library)
     with pytest.raises(AttributeError, match="encode"):
-        Codec(files_in(folder)).encode("hello")
+        Tokenizer(files_in(folder)).encode("hello")
 
 
 @pytest.fixture(scope="module", params=tokenizer_files.WRITERS)
 def both(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp(request.param)
     tokenizer_files.WRITERS[request.param](folder)
-    return Codec(files_in(folder)), transformers.AutoTokenizer.from_pretrained(folder)
+    return Tokenizer(files_in(folder)), transformers.AutoTokenizer.from_pretrained(folder)
 
 
 def test_text_and_chats_get_transformers_ids(both):
-    codec, reference = both
+    tokenizer, reference = both
     for text in ("the river ran", " two  spaces\n", "é語 <extra> <s>the</s> mill", "a<extra>b"):
-        assert codec.encode(text) == reference(text)["input_ids"]
+        assert tokenizer.encode(text) == reference(text)["input_ids"]
         chat = Chat([*Chat.asking(text).messages, {"role": "assistant", "content": "the mill"}] * 2)
         wanted = reference.apply_chat_template(chat.messages, add_generation_prompt=True)
-        assert codec.encode(chat) == wanted["input_ids"]
-    assert reference.convert_tokens_to_ids("<extra>") in codec.encode("a<extra>b")
+        assert tokenizer.encode(chat) == wanted["input_ids"]
+    assert reference.convert_tokens_to_ids("<extra>") in tokenizer.encode("a<extra>b")
 
 
 def test_any_tokens_stream_as_transformers_decodes_them_after_the_prompt(both):
-    codec, reference = both
-    random, prompt = np.random.default_rng(0), codec.encode("the river ran past the mill")
-    whole_characters = codec.encode("é語 the mill's , boat isn't .")
+    tokenizer, reference = both
+    random, prompt = np.random.default_rng(0), tokenizer.encode("the river ran past the mill")
+    whole_characters = tokenizer.encode("é語 the mill's , boat isn't .")
     for _ in range(150):
         parts = [random.integers(len(reference), size=random.integers(6)).tolist() for _ in range(4)]
         tokens = [token for part in parts for token in (*part, *whole_characters[: random.integers(12)])]
         for before in ([], prompt):
-            stream = TextStream(codec, before)
+            stream = TextStream(tokenizer, before)
             text = "".join(map(stream.add, tokens)) + stream.rest()
             opening, whole = (
                 reference.decode(it, skip_special_tokens=True) for it in (before, before + tokens)
@@ -167,9 +167,9 @@ def test_any_tokens_stream_as_transformers_decodes_them_after_the_prompt(both):
 
 
 def test_a_changed_file_is_not_answered_from_the_cache(folder):
-    assert len(Codec(files_in(folder)).encode("<extra>")) == 7
+    assert len(Tokenizer(files_in(folder)).encode("<extra>")) == 7
     tokenizer_files.amend(folder, added_tokens_decoder={"101": {"content": "<extra>"}})
-    assert Codec(files_in(folder)).encode("<extra>") == [101]
+    assert Tokenizer(files_in(folder)).encode("<extra>") == [101]
 
 
 def test_another_process_assembles_the_same_and_reports_its_refusal(folder):

@@ -2,7 +2,7 @@ import asyncio
 from types import SimpleNamespace
 from unittest.mock import Mock
 
-from sharding.runtime.engine.generation import Piece
+from sharding.runtime.engine.generation import Delta
 from sharding.runtime.server.reply import Reply
 
 
@@ -11,7 +11,7 @@ def test_the_loop_gets_a_turn_between_chunks_that_are_all_waiting():
     generation, service, turns, seen = Mock(), Mock(), [], []
     body = SimpleNamespace(stream=True, stream_options=SimpleNamespace(include_usage=False))
     order = SimpleNamespace(body=body, choices={generation: Mock(of=lambda piece: {"text": piece.text})})
-    pieces = [Piece(generation, "a", [], finish) for finish in (None, None, None, "length")]
+    pieces = [Delta(generation, "a", [], finish) for finish in (None, None, None, "length")]
     service.submit = lambda _generations, deliver, _streams: list(map(deliver, pieces))
 
     async def send(message):

@@ -14,9 +14,9 @@ import transformers
 
 from sharding.runtime.distributed.stopping import Stopping
 from sharding.runtime.engine.capacity import Capacity
-from sharding.runtime.engine.prompting import Prompter
 from sharding.runtime.engine.scheduler import Engine
 from sharding.runtime.engine.service import Service
+from sharding.runtime.inputs.processor import InputProcessor
 from sharding.runtime.server import serving
 from sharding.runtime.server.app import Api, Decoder, Policy
 from sharding.runtime.server.completions import Completions
@@ -67,7 +67,7 @@ def served(tmp_path_factory):
     tokenizer_files.amend(folder, chat_template=TEMPLATE, extra_special_tokens=special)
     puppet, stopping = Puppet(transformers.AutoTokenizer.from_pretrained(folder)), Stopping()
     capacity = Capacity(1, 1024, 64, 16, len(puppet.tokenizer), has_slots=True)
-    completions = Completions(Prompter(files_in(folder), capacity))
+    completions = Completions(InputProcessor(files_in(folder), capacity))
     with (
         closing(Service(Engine(puppet, None, capacity))) as service,
         socket.create_server(("127.0.0.1", 0)) as port,

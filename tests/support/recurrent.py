@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from sharding.config.types import Rule
-from sharding.frontends.decoders import decoder_subject, last_position
+from sharding.frontends.decoders import last_position, traceable_decoder
 from sharding.frontends.protocol import FrontEnd
 from sharding.ir.outline import Outline, State, StateSplit, Weight
 from sharding.trace.ops import read_slots, write_slots
@@ -88,10 +88,10 @@ class RecurrentFrontEnd(FrontEnd):
         )
 
     @cached_property
-    def subject(self):
+    def traceable(self):
         with torch.device("meta"):
             model = Recurrent()
-        return decoder_subject(model, list(model.layers), self.outline.states, model, has_slots=True)
+        return traceable_decoder(model, list(model.layers), self.outline.states, model, has_slots=True)
 
 
 FRONT_END = RecurrentFrontEnd

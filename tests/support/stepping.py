@@ -5,7 +5,7 @@ import torch
 
 from sharding.bundle import open_bundle
 from sharding.frontends.fit import open_weights
-from sharding.ir.paging import Room
+from sharding.ir.paging import PoolSizes
 from sharding.runtime.engine.pipeline import load_pipeline
 from tests.support.running import prompts_of
 
@@ -19,7 +19,7 @@ def largest_error(folder, model):
     """As a share of a step's largest logit. The second round reuses the first one's pages and slots."""
     bundle, errors = open_bundle(folder), []
     rows = prompts_of(40, 40, 40, 40)
-    with load_pipeline(bundle, open_weights(bundle, None), {}, Room(PAGE_TABLE.size, 2)) as pipeline:
+    with load_pipeline(bundle, open_weights(bundle, None), {}, PoolSizes(PAGE_TABLE.size, 2)) as pipeline:
         for tokens in (np.array(rows[:2], np.int32), np.array(rows[2:], np.int32)):
             wanted, start = (
                 model(input_ids=torch.tensor(tokens).long(), use_cache=False).logits,

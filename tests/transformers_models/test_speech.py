@@ -13,7 +13,7 @@ import soxr
 import transformers
 
 from sharding.errors import InputError
-from sharding.runtime.engine.audio import read_sound
+from sharding.runtime.inputs.audio import read_sound
 from tests.server.clients import fetch, serving
 from tests.support.bundles import export, scratch_folder
 from tests.support.cli import shardc

@@ -16,7 +16,7 @@ from sharding.compiler.iree.driver import Compiler
 from sharding.compiler.lower.parameter_names import with_names
 from sharding.errors import ShardcError
 from sharding.files import key_of
-from sharding.ir.site import refusal
+from sharding.ir.source_location import refusal
 
 if TYPE_CHECKING:
     from sharding.compiler.lower.module import ModuleText
@@ -77,7 +77,7 @@ class ModuleBuilder:
         try:
             code = one_submission.in_one_submission(self._compiler.run(source.text.encode(), flags, label))
         except ShardcError as error:
-            raise self._culprit(error, source, flags) or _at_its_site(error, source) from None
+            raise self._culprit(error, source, flags) or _at_its_location(error, source) from None
         self._cache.put(key, code)
         return code
 
@@ -86,13 +86,13 @@ class ModuleBuilder:
         if not isinstance(error, CompilerError):
             return None
         line = error.at and error.at.line
-        for operator in sorted(source.operators, key=lambda it: not it.site or it.site.line != line):
+        for operator in sorted(source.operators, key=lambda it: not it.location or it.location.line != line):
             try:
                 self._compiler.run(operator.text.encode(), flags, f"`{operator.name}`")
             except CompilerError as cause:
                 hint = f"write it with other operators; {cause.hint}"
                 return refusal(
-                    f"IREE cannot compile `{operator.name}` with these arguments", operator.site, hint
+                    f"IREE cannot compile `{operator.name}` with these arguments", operator.location, hint
                 )
         return None
 
@@ -100,9 +100,11 @@ class ModuleBuilder:
         return key_of(self._version, one_submission.digest(), digest, listing, [*FLAGS, *flags])
 
 
-def _at_its_site(error: ShardcError, source: ModuleText) -> ShardcError:
+def _at_its_location(error: ShardcError, source: ModuleText) -> ShardcError:
     """The MLIR names a file without its folder; the trace knows the rest."""
-    for site in source.sites:
-        if error.at and (error.at.file, error.at.line) == (os.path.basename(site.file), site.line):
-            return ShardcError(f"in `{site.function}`, {error.message}", at=site.position, hint=error.hint)
+    for location in source.locations:
+        if error.at and (error.at.file, error.at.line) == (os.path.basename(location.file), location.line):
+            return ShardcError(
+                f"in `{location.function}`, {error.message}", at=location.position, hint=error.hint
+            )
     return error

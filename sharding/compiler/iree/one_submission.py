@@ -163,7 +163,7 @@ def _without_the_host(name: str, driver: str) -> str:
 
     if driver == "local":
         address = "\n".join(
-            f"%{it} = util.global.load @step_invitation_{it} : index" for it in ("high", "low")
+            f"%{it} = util.global.load @step_communicator_{it} : index" for it in ("high", "low")
         )
         call = "util.call @step_through_memory(%given, %taken, %length, %whole, %high, %low)"
         return f"{address}\n{call} : ({_BUFFER}, {_BUFFER}, index, index, index, index) -> ()"

@@ -6,8 +6,8 @@ util.global private mutable @step_is_hosts = false  // the host began the step, 
 util.global private mutable @step_is_whole = true  // no part of it has been submitted yet
 util.global private mutable @step_channel : !hal.channel
 util.global private mutable @step_ranks = 0 : index  // 0 until they are connected
-util.global private mutable @step_invitation_high = 0 : index
-util.global private mutable @step_invitation_low = 0 : index
+util.global private mutable @step_communicator_high = 0 : index
+util.global private mutable @step_communicator_low = 0 : index
 
 // The pool's blocks, their sizes, and how many values use each.
 util.global private mutable @step_blocks : !util.list<!hal.buffer>
@@ -256,8 +256,8 @@ util.func public @step_meet(%high: i32, %low: i32, %ranks: i32) {
   %high_part = arith.index_cast %high : i32 to index
   %low_part = arith.index_cast %low : i32 to index
   %count = arith.index_cast %ranks : i32 to index
-  util.global.store %high_part, @step_invitation_high : index
-  util.global.store %low_part, @step_invitation_low : index
+  util.global.store %high_part, @step_communicator_high : index
+  util.global.store %low_part, @step_communicator_low : index
   util.global.store %count, @step_ranks : index
   util.return
 }

@@ -36,7 +36,7 @@ def convolve(
 
     (gathered,) = kernels.for_each(Task("windows", windows.shape, gather, [windows]))
     rows = code.reshape(gathered, (code.product(gathered.shape[:-1]), width))
-    product = kernels.project(rows, WeightParts.of(code.reshape(weight, (outputs, width))))
+    product = kernels.linear(rows, WeightParts.of(code.reshape(weight, (outputs, width))))
     by_place = code.reshape(product, (batch, *extent, outputs))
 
     def turn(kernel: Kernel, row: Register, output: Register, *place: Register) -> None:

@@ -117,12 +117,12 @@ class Kernels(Protocol):
     def definitions(self, has_collectives: bool = False) -> str:
         """What the module must hold for the operations written so far."""
 
-    def project(self, x: Tensor, weight: WeightParts) -> Tensor:
+    def linear(self, x: Tensor, weight: WeightParts) -> Tensor:
         """x [rows, inputs] by a weight [outputs, inputs]."""
 
-    def multiply_batches(self, left: Tensor, right: Tensor) -> Tensor: ...
+    def batch_matmul(self, left: Tensor, right: Tensor) -> Tensor: ...
 
-    def project_by_expert(self, x: Tensor, chosen: Tensor, weight: WeightParts, shared_by: int) -> Tensor:
+    def linear_by_expert(self, x: Tensor, chosen: Tensor, weight: WeightParts, shared_by: int) -> Tensor:
         """Row p is x[p // shared_by] by expert chosen[p]. It is undefined where that is negative."""
 
     def write_cache(self, cache: Tensor, planes: Sequence[Tensor], rows: Rows) -> Tensor: ...

@@ -24,7 +24,7 @@ from sharding.compiler.lower.torch_dialect import lower_with_torch
 from sharding.compiler.mlir import Tensor, quoted
 from sharding.compiler.record import Slot
 from sharding.ir.graph import Collective, Constant, Graph, LayerCall, Node, Table, Value, needed_for
-from sharding.ir.site import Site, refusal
+from sharding.ir.source_location import SourceLocation, refusal
 from sharding.theta import Lazy
 
 _STORED_ELEMENTS = {"float32": "f32", "float16": "f16", "bfloat16": "bf16", "bool": "i1"}
@@ -35,7 +35,7 @@ class LeftToIree:
     """An operator that shardc does not lower itself."""
 
     name: str
-    site: Site | None
+    location: SourceLocation | None
     text: str  # of a module that holds it alone
 
 
@@ -45,7 +45,7 @@ class ModuleText:
 
     text: str
     parameters: tuple[Slot, ...]
-    sites: frozenset[Site]
+    locations: frozenset[SourceLocation]
     operators: tuple[LeftToIree, ...] = ()
 
     @property
@@ -76,7 +76,7 @@ class _Module:
         self._functions: list[str] = []
         self._layers: dict[object, str] = {}
         self._imports: set[str] = set()
-        self._sites: set[Site] = set()
+        self._locations: set[SourceLocation] = set()
         self._operators: list[LeftToIree] = []
 
     def write(self, programs: Sequence[Program]) -> ModuleText:
@@ -89,7 +89,7 @@ class _Module:
             *entries,
         ]
         return ModuleText(
-            "\n".join(parts) + "\n", tuple(self._slots), frozenset(self._sites), tuple(self._operators)
+            "\n".join(parts) + "\n", tuple(self._slots), frozenset(self._locations), tuple(self._operators)
         )
 
     def _entries(self, program: Program) -> list[str]:
@@ -139,14 +139,14 @@ class _Module:
                 )
         varying = _varying_inputs(nodes)
         for node in sorted(nodes, key=lambda node: not isinstance(node.op, Table)):
-            code.location = self._location(node.site)
+            code.location = self._location(node.location)
             try:
                 if isinstance(node.op, LayerCall):
                     self._call_layer(function, node, varying)
                 else:
                     function.values.update(zip(node.results, self._lower_node(function, node), strict=True))
             except UnsupportedError as error:
-                raise refusal(str(error), node.site) from None
+                raise refusal(str(error), node.location) from None
         code.location = ""
         written = (
             it
@@ -159,12 +159,12 @@ class _Module:
             code.value(f"util.optimization_barrier {state.name} : {state.type}", state.type)
         return list(map(function.handed_out, outputs))
 
-    def _location(self, site: Site | None) -> str:
+    def _location(self, location: SourceLocation | None) -> str:
         """No folder is named, so that a module is the same wherever its source is checked out."""
-        if site is None:
+        if location is None:
             return ""
-        self._sites.add(site)
-        return f" loc({quoted(os.path.basename(site.file))}:{site.line}:0)"
+        self._locations.add(location)
+        return f" loc({quoted(os.path.basename(location.file))}:{location.line}:0)"
 
     def _lower_node(self, function: Function, node: Node) -> Sequence[Lowered]:
         op, code = node.op, function.code
@@ -182,7 +182,7 @@ class _Module:
         results, definition = lower_with_torch(function, node, f"operator{len(self._functions)}")
         self._functions.append(definition)
         self._operators.append(
-            LeftToIree(op.overloadpacket.__name__, node.site, definition.replace(" private", "", 1))
+            LeftToIree(op.overloadpacket.__name__, node.location, definition.replace(" private", "", 1))
         )
         return results
 

@@ -16,13 +16,13 @@ from sharding.compiler.mlir import ON_THE_DEVICE, Code, Tensor
 from sharding.ir.graph import ALL_GATHER, ALL_REDUCE, Constant, Node, Op, Value
 from sharding.trace.ops import (
     accumulated,
+    batch_matmul,
     best_so_far,
     causal_convolution,
-    multiply_batches,
+    linear,
+    linear_by_expert,
     order_of,
     paged_attention,
-    project,
-    project_by_expert,
     read_slots,
     scan,
     scatter_into,
@@ -89,36 +89,36 @@ def _as_rows(function: Function, value: Value) -> Tensor:
     return code.reshape(tensor, (code.product(tensor.shape[:-1]), tensor.shape[-1]))
 
 
-def _project(function: Function, node: Node) -> Tensor:
+def _linear(function: Function, node: Node) -> Tensor:
     x, matrix = _as_rows(function, node.arguments["x"]), node.arguments["weight"]
     weight = function.weight(matrix)
     if not all(isinstance(size, int) for size in matrix.shape):
         right = WeightParts.of(function.tensor(matrix)).transpose().as_tensor()
         left, right = (function.code.reshape(it, (1, *it.shape)) for it in (x, right))
-        return _result_like(function, node, function.kernels.multiply_batches(left, right))
-    return _result_like(function, node, function.kernels.project(x, weight))
+        return _result_like(function, node, function.kernels.batch_matmul(left, right))
+    return _result_like(function, node, function.kernels.linear(x, weight))
 
 
-def _multiply_batches(function: Function, node: Node) -> Tensor:
+def _batch_matmul(function: Function, node: Node) -> Tensor:
     code, matrices = function.code, function.values[node.arguments["right"]]
     if isinstance(matrices, WeightParts) and matrices.quantization and len(matrices.shape) == 3:
         x, each = _as_rows(function, node.arguments["left"]), function.size(node.results[0].shape[1])
         chosen = code.generate(x.shape[:1], "i32", lambda row: (row // each).cast("index_cast", "i32"))
         return _result_like(
-            function, node, function.kernels.project_by_expert(x, chosen, matrices.transpose(), 1)
+            function, node, function.kernels.linear_by_expert(x, chosen, matrices.transpose(), 1)
         )
     left, right = (
         code.reshape(it, (code.product(it.shape[:-2]), *it.shape[-2:]))
         for it in map(function.tensor, node.operands)
     )
-    return _result_like(function, node, function.kernels.multiply_batches(left, right))
+    return _result_like(function, node, function.kernels.batch_matmul(left, right))
 
 
-def _project_by_expert(function: Function, node: Node) -> Tensor:
+def _linear_by_expert(function: Function, node: Node) -> Tensor:
     code, (x, chosen, experts) = function.code, node.operands
     weight, choices = function.weight(experts), function.tensor(chosen)
     flat = code.reshape(choices, (code.product(choices.shape),))
-    product = function.kernels.project_by_expert(
+    product = function.kernels.linear_by_expert(
         _as_rows(function, x), flat, weight, chosen.shape[-1] // x.shape[-2]
     )
     return _result_like(function, node, product)
@@ -222,9 +222,9 @@ LOWERINGS: dict[Op, Callable[[Function, Node], Tensor | list[Tensor] | None]] = 
     best_so_far: partial(_along_rows, serial.best_so_far),
     accumulated: partial(_along_rows, serial.accumulated),
     scatter_into: _scatter_into,
-    project: _project,
-    multiply_batches: _multiply_batches,
-    project_by_expert: _project_by_expert,
+    linear: _linear,
+    batch_matmul: _batch_matmul,
+    linear_by_expert: _linear_by_expert,
     causal_convolution: _convolve,
     scan: _scan,
     write_cache: _write_cache,

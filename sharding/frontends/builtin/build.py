@@ -6,9 +6,9 @@ from torch import Tensor, nn
 
 from sharding.config.types import InputSpec
 from sharding.frontends.builtin.settings import Settings
-from sharding.frontends.decoders import UNLIMITED, decoder_subject
+from sharding.frontends.decoders import UNLIMITED, traceable_decoder
 from sharding.ir.outline import State
-from sharding.trace.tracer import Subject
+from sharding.trace.tracer import Traceable
 
 
 def build_model(settings: Settings) -> nn.Module:
@@ -17,14 +17,14 @@ def build_model(settings: Settings) -> nn.Module:
     return model.eval()
 
 
-def family_subject(settings: Settings, states: tuple[State, ...]) -> Subject:
+def traceable_family(settings: Settings, states: tuple[State, ...]) -> Traceable:
     model = build_model(settings)
     layers = list(model.get_submodule(settings.layers_path).children())
     if settings.kind == "encoder":
         names = ("input_ids", "attention_mask", "token_type_ids")
         inputs = tuple(InputSpec(name, ("batch", "context"), "int32") for name in names)
         limits = {"batch": UNLIMITED, "context": settings.max_context}
-        return Subject(model, layers, inputs, limits, lambda given: model(**given))
+        return Traceable(model, layers, inputs, limits, lambda given: model(**given))
 
     keeps_windows = any(state.keeps_window for state in states)
 
@@ -36,6 +36,6 @@ def family_subject(settings: Settings, states: tuple[State, ...]) -> Subject:
         logits: Tensor = model(*step, [given[state.name] for state in states], **optional)[0]
         return logits
 
-    return decoder_subject(
+    return traceable_decoder(
         model, layers, states, logits_of, bool(settings.refill_at), keeps_windows=keeps_windows
     )

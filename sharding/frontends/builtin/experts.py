@@ -26,9 +26,9 @@ class StackedExperts(nn.Module):
 
     def forward(self, x: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
         gate, up = (
-            ops.project_by_expert(x[..., None, :], chosen, it.weight) for it in (self.gate_proj, self.up_proj)
+            ops.linear_by_expert(x[..., None, :], chosen, it.weight) for it in (self.gate_proj, self.up_proj)
         )
-        each = ops.project_by_expert(functional.silu(gate) * up, chosen, self.down_proj.weight)
+        each = ops.linear_by_expert(functional.silu(gate) * up, chosen, self.down_proj.weight)
         return (each.float() * shares[..., None]).sum(-2).to(x.dtype)
 
 

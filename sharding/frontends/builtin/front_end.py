@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 from sharding.bundle.manifest import Manifest, Weights
 from sharding.bundle.weights import describe_weights
@@ -15,12 +15,12 @@ from sharding.frontends.builtin.binding import outline_family
 from sharding.frontends.builtin.settings import READERS, Settings, read_settings
 from sharding.frontends.differences import setting_differences
 from sharding.frontends.pooling import Pooling, read_pooling
-from sharding.frontends.protocol import FrontEnd, Reference
+from sharding.frontends.protocol import FrontEnd
 from sharding.ir.outline import Outline
 from sharding.theta import Theta
 
 if TYPE_CHECKING:
-    from sharding.trace.tracer import Subject
+    from sharding.trace.tracer import Traceable
 
 
 _HEAD_OF_CLASS = re.compile(r"For[A-Z]\w*$")
@@ -71,16 +71,14 @@ class BuiltIn(FrontEnd):
         return read_pooling(self.theta.checkpoint) if self._settings.kind == "encoder" else None
 
     @cached_property
-    def subject(self) -> Subject:
-        from sharding.frontends.builtin.build import family_subject
+    def traceable(self) -> Traceable:
+        from sharding.frontends.builtin.build import traceable_family
 
-        subject = family_subject(self._settings, self.outline.states)
-        return replace(subject, call=self._pooling.after(subject.call)) if self._pooling else subject
+        traceable = traceable_family(self._settings, self.outline.states)
+        return replace(traceable, call=self._pooling.after(traceable.call)) if self._pooling else traceable
 
-    def transformers_reference(self) -> Reference:
-        from sharding.frontends.transformers.reference import pretrained_reference
-
-        return pretrained_reference(self.theta, self.config, self._settings.kind)
+    def plain_kind(self) -> Literal["decoder", "encoder"]:
+        return self._settings.kind
 
 
 def _tie(weights: Weights, name: str) -> str:

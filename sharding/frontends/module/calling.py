@@ -7,14 +7,14 @@ from torch import Tensor, nn
 
 from sharding.config.types import Factory
 from sharding.errors import InputError, did_you_mean
-from sharding.ir.site import refusal
+from sharding.ir.source_location import refusal
 from sharding.trace.torch_private import children_of
-from sharding.trace.tracer import Subject
+from sharding.trace.tracer import Traceable
 
 
-def own_subject(model: nn.Module, factory: Factory, limits: Mapping[str, int]) -> Subject:
+def traceable_module(model: nn.Module, factory: Factory, limits: Mapping[str, int]) -> Traceable:
     named = {size: limits[size] for spec in factory.inputs for size in spec.shape if isinstance(size, str)}
-    return Subject(
+    return Traceable(
         model,
         repeated_layers(model, factory),
         factory.inputs,

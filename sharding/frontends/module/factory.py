@@ -18,12 +18,12 @@ from sharding.errors import InputError, did_you_mean
 from sharding.frontends.stored_weights import FLOATS, bind_names
 from sharding.frontends.unused import check_biases
 from sharding.ir.graph import ModelGraph
-from sharding.ir.homes import layers_needing
 from sharding.ir.outline import Outline, Weight
+from sharding.ir.stage_assignment import layers_needing
 from sharding.theta import Lazy, Theta
 from sharding.trace.measures import largest_values
 from sharding.trace.model_code import blaming_the_model
-from sharding.trace.tracer import Subject
+from sharding.trace.tracer import Traceable
 from sharding.trace.weights import weights_of
 
 
@@ -111,17 +111,17 @@ def bind_own(model: nn.Module, tensors: Mapping[str, Lazy], wanted: set[str]) ->
     return bound
 
 
-def outline_own(subject: Subject, theta: Theta, keys: Mapping[str, str], traced: ModelGraph) -> Outline:
+def outline_own(traceable: Traceable, theta: Theta, keys: Mapping[str, str], traced: ModelGraph) -> Outline:
     """`keys` has the checkpoint's key for each name."""
-    needed_at, state = layers_needing(traced), weights_of(subject.module)
-    bound = bind_own(subject.module, {name: theta[key] for name, key in keys.items()}, set(traced.weights))
+    needed_at, state = layers_needing(traced), weights_of(traceable.module)
+    bound = bind_own(traceable.module, {name: theta[key] for name, key in keys.items()}, set(traced.weights))
     bound_as = {state[name]: name for name in bound}
-    in_layers = {tensor for layer in subject.layers for tensor in (*layer.parameters(), *layer.buffers())}
+    in_layers = {tensor for layer in traceable.layers for tensor in (*layer.parameters(), *layer.buffers())}
     weights = []
     for name in traced.weights:
-        stored, homes = bound_as[state[name]], needed_at[name]
-        layer = homes[0] if state[name] in in_layers and len(homes) == 1 else None
-        weights.append(Weight(name, bound[stored], (keys[stored],), homes, layer))
+        stored, readers = bound_as[state[name]], needed_at[name]
+        layer = readers[0] if state[name] in in_layers and len(readers) == 1 else None
+        weights.append(Weight(name, bound[stored], (keys[stored],), readers, layer))
     check_biases((key for name, key in keys.items() if name not in state), {keys[it] for it in bound}, theta)
     return Outline(
         "custom",

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NoReturn
 
 from sharding.bundle.manifest import Manifest
 from sharding.bundle.weights import without_bookkeeping
@@ -13,12 +13,12 @@ from sharding.config.types import DEFAULT_LIMITS, Renaming
 from sharding.errors import InputError
 from sharding.frontends.differences import setting_differences
 from sharding.frontends.module.renaming import keys_by_name
-from sharding.frontends.protocol import FrontEnd, Reference
+from sharding.frontends.protocol import FrontEnd
 from sharding.ir.outline import Outline
 from sharding.theta import Theta
 
 if TYPE_CHECKING:
-    from sharding.trace.tracer import Subject
+    from sharding.trace.tracer import Traceable
 
 
 class OwnModule(FrontEnd):
@@ -50,20 +50,20 @@ class OwnModule(FrontEnd):
     def outline(self) -> Outline:
         from sharding.frontends.module.factory import outline_own
 
-        return outline_own(self.subject, self.theta, self._keys, self.graph)
+        return outline_own(self.traceable, self.theta, self._keys, self.graph)
 
     @cached_property
-    def subject(self) -> Subject:
-        from sharding.frontends.module.calling import own_subject
+    def traceable(self) -> Traceable:
+        from sharding.frontends.module.calling import traceable_module
         from sharding.frontends.module.factory import build_own, untie_stored
 
         factory = self.config.model
         assert factory
         model = build_own(factory, self.theta.checkpoint.config_json, self.allow_code)
         untie_stored(model, self._keys)
-        return own_subject(model, factory, DEFAULT_LIMITS | self.config.limits)
+        return traceable_module(model, factory, DEFAULT_LIMITS | self.config.limits)
 
-    def transformers_reference(self) -> Reference:
+    def plain_kind(self) -> NoReturn:
         hint = "leave --reference out: your own module, unsharded, is the reference"
         raise InputError("--reference transformers is not for your own module", hint=hint)
 

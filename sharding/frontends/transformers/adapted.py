@@ -11,23 +11,34 @@ from torch import Tensor, nn
 
 from sharding.config import Config
 from sharding.errors import InputError
-from sharding.frontends.decoders import decoder_subject, last_position
-from sharding.frontends.transformers import library, quirks, recurrent, rotary
-from sharding.frontends.transformers.attention import KeepsAllTokens, KeepsLatent, attend, describe_mask
-from sharding.frontends.transformers.building import build_model, generates, repeated_layers, translates
-from sharding.frontends.transformers.conversion import Recipes, find_recipes
-from sharding.frontends.transformers.encoders import encoder_subject
-from sharding.frontends.transformers.experts import hold_as_stored, mix_experts
-from sharding.frontends.transformers.parts import CrossAttended, Part, PositionsByRow
-from sharding.frontends.transformers.step import Source, Step
-from sharding.frontends.transformers.survey import Recipe
-from sharding.frontends.transformers.towers import tower_of
+from sharding.frontends.decoders import last_position, traceable_decoder
+from sharding.frontends.transformers.analysis.findings import Recipe
+from sharding.frontends.transformers.encoders import traceable_encoder
+from sharding.frontends.transformers.layers import quirks, recurrent, rotary
+from sharding.frontends.transformers.layers.attention import (
+    KeepsAllTokens,
+    KeepsLatent,
+    attend,
+    describe_mask,
+)
+from sharding.frontends.transformers.layers.experts import hold_as_stored, mix_experts
+from sharding.frontends.transformers.layers.step import SourcePages, Step
+from sharding.frontends.transformers.loading import library
+from sharding.frontends.transformers.loading.building import (
+    build_model,
+    generates,
+    repeated_layers,
+    translates,
+)
+from sharding.frontends.transformers.loading.conversion import Recipes, find_recipes
+from sharding.frontends.transformers.multimodal.parts import CrossAttended, Part, PositionsByRow
+from sharding.frontends.transformers.multimodal.towers import tower_of
 from sharding.ir.encoder import Encoder
 from sharding.ir.outline import Caching
 from sharding.theta import Theta
 from sharding.trace.layer_number import LayerNumber
 from sharding.trace.model_code import blaming_the_model
-from sharding.trace.tracer import Subject
+from sharding.trace.tracer import Traceable
 
 _NAME = "shardc"
 _LAYER_NUMBERS = ("layer_idx", "layer_id", "layer_number")
@@ -40,7 +51,7 @@ library.ALL_EXPERTS_FUNCTIONS.register(_NAME, mix_experts)
 @dataclass(frozen=True)
 class Adapted:
     model: Any
-    subject: Subject
+    traceable: Traceable
     recipes: Recipes
     refill_at: int | None = None
     encoder: Encoder | None = None
@@ -68,9 +79,9 @@ def adapt(theta: Theta, config: Config, caching: Caching) -> Adapted:
         if isinstance(recipe, Recipe) and recipe.transposed:
             path, _, leaf = name.rpartition(".")
             _hold_transposed(model.get_submodule(path), leaf)
-    subject = _decoder(model, part, refill_at, caching) if decodes else encoder_subject(model, theta)
+    traceable = _decoder(model, part, refill_at, caching) if decodes else traceable_encoder(model, theta)
     return Adapted(
-        model, replace(subject, drops_unread=True), recipes, refill_at, part.encoder if part else None
+        model, replace(traceable, drops_unread=True), recipes, refill_at, part.encoder if part else None
     )
 
 
@@ -123,7 +134,7 @@ def _adapt_decoder(model: Any) -> int | None:
     return min(switches, default=None)
 
 
-def _decoder(model: Any, part: Part | None, refill_at: int | None, caching: Caching) -> Subject:
+def _decoder(model: Any, part: Part | None, refill_at: int | None, caching: Caching) -> Traceable:
     functions = {**recurrent.STAND_INS, **quirks.FUNCTIONS.get(model.config.get_text_config().model_type, {})}
     head, embedding = model.get_output_embeddings(), model.get_input_embeddings()
 
@@ -139,7 +150,9 @@ def _decoder(model: Any, part: Part | None, refill_at: int | None, caching: Cach
             given.get("total"),
             given.get("window_table"),
             image_ends=given["image_ends"] if part and part.encoder.is_seen_whole else None,
-            source=Source(given["source_count"], given["source_table"]) if "source_table" in given else None,
+            source=SourcePages(given["source_count"], given["source_table"])
+            if "source_table" in given
+            else None,
         )
 
         def only_the_last(_: nn.Module, arguments: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
@@ -160,7 +173,7 @@ def _decoder(model: Any, part: Part | None, refill_at: int | None, caching: Cach
 
     before = part.layers if part else ()
     layers = [*before, *repeated_layers(model)]
-    subject = decoder_subject(
+    traceable = traceable_decoder(
         model,
         layers,
         (),
@@ -171,5 +184,5 @@ def _decoder(model: Any, part: Part | None, refill_at: int | None, caching: Cach
         further=part.decoder_inputs if part else (),
     )
     return replace(
-        subject, span=range(len(before), len(layers)), encoder=part.subject(layers) if part else None
+        traceable, span=range(len(before), len(layers)), encoder=part.traceable(layers) if part else None
     )

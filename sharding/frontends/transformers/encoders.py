@@ -9,10 +9,10 @@ from sharding.config.types import InputSpec
 from sharding.errors import InputError
 from sharding.frontends.decoders import UNLIMITED
 from sharding.frontends.pooling import read_pooling
-from sharding.frontends.transformers.building import repeated_layers
 from sharding.frontends.transformers.front_end import PREPROCESSOR
+from sharding.frontends.transformers.loading.building import repeated_layers
 from sharding.theta import Theta
-from sharding.trace.tracer import Subject
+from sharding.trace.tracer import Traceable
 
 TEXT_DEFAULTS = {"attention_mask": 1, "token_type_ids": 0}
 USUAL_SAMPLES = 30 * 16_000  # of sound
@@ -21,7 +21,7 @@ _USUAL_IMAGE = (224, 224)
 _RESULTS = ("logits", "pooler_output", "embeds", "embeddings", "pred_boxes")  # how their names end
 
 
-def encoder_subject(model: Any, theta: Theta) -> Subject:
+def traceable_encoder(model: Any, theta: Theta) -> Traceable:
     if (
         hasattr(model, "pooler")
         and not any("pooler." in key for key in theta)
@@ -45,7 +45,7 @@ def encoder_subject(model: Any, theta: Theta) -> Subject:
     inputs = _inputs(model, theta)
     pooling = read_pooling(theta.checkpoint) if model.main_input_name == "input_ids" else None
     limits = {"batch": UNLIMITED, "context": max_context(model) or UNLIMITED}
-    return Subject(model, repeated_layers(model), inputs, limits, pooling.after(call) if pooling else call)
+    return Traceable(model, repeated_layers(model), inputs, limits, pooling.after(call) if pooling else call)
 
 
 def max_context(model: Any) -> int | None:

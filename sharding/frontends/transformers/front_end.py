@@ -18,14 +18,14 @@ from sharding.files import key_of
 from sharding.frontends.differences import setting_differences
 from sharding.frontends.pooling import read_pooling
 from sharding.frontends.protocol import FrontEnd, Reference
-from sharding.frontends.transformers.survey import Survey
+from sharding.frontends.transformers.analysis.findings import Analysis
 from sharding.frontends.unused import check_layers, dropped_biases
 from sharding.ir.outline import Outline
 from sharding.theta import Theta
 
 if TYPE_CHECKING:
     from sharding.frontends.transformers.adapted import Adapted
-    from sharding.trace.tracer import Subject
+    from sharding.trace.tracer import Traceable
 
 PREPROCESSOR = "preprocessor_config.json"
 
@@ -42,7 +42,7 @@ class Transformers(FrontEnd):
         recorded, weights = json.loads(manifest.weights.config or "{}"), manifest.weights
         if any(setting_differences(recorded, without_bookkeeping(theta.config))):
             # Another release of transformers spells the same settings otherwise.
-            from sharding.frontends.transformers.settings import spelled_out
+            from sharding.frontends.transformers.loading.settings import spelled_out
 
             yield from setting_differences(spelled_out(recorded), spelled_out(theta.config))
         for key in dropped_biases(theta.keys() - weights.tensors.keys(), weights.tensors, theta):
@@ -72,14 +72,14 @@ class Transformers(FrontEnd):
         )
         key = key_of(identity, [(key, it.shape, it.dtype.char) for key, it in theta.stored.items()])
         if stored := cache.get(key):
-            survey = msgspec.json.decode(stored, type=Survey)
+            analysis = msgspec.json.decode(stored, type=Analysis)
         else:
-            from sharding.frontends.transformers.surveying import take_survey
+            from sharding.frontends.transformers.analysis.analyze import analyze
 
-            survey = take_survey(self._adapted, self.graph, theta)
-            cache.put(key, msgspec.json.encode(survey))
-        outline = replace(survey.outline(theta), identity=identity, side_files=self._side_files)
-        check_layers(outline, theta, set(survey.optional))
+            analysis = analyze(self._adapted, self.graph, theta)
+            cache.put(key, msgspec.json.encode(analysis))
+        outline = replace(analysis.outline(theta), identity=identity, side_files=self._side_files)
+        check_layers(outline, theta, set(analysis.optional))
         pooling = read_pooling(theta.checkpoint) if "attention_mask" in outline.input_defaults else None
         return pooling.added_to(outline) if pooling else outline
 
@@ -90,8 +90,8 @@ class Transformers(FrontEnd):
         return adapt(self.theta, self.config, self.caching)
 
     @cached_property
-    def subject(self) -> Subject:
-        return self._adapted.subject
+    def traceable(self) -> Traceable:
+        return self._adapted.traceable
 
     def own_reference(self) -> Reference:
         """transformers' code as it is, so that `verify` also checks what shardc put in its place."""

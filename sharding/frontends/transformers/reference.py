@@ -11,13 +11,13 @@ from sharding.config import Config
 from sharding.errors import ShardcError
 from sharding.frontends.protocol import Readable, Reference
 from sharding.frontends.transformers.adapted import part_of
-from sharding.frontends.transformers.building import build_model, generates, repeated_layers
-from sharding.frontends.transformers.conversion import find_recipes
-from sharding.frontends.transformers.encoders import encoder_subject
-from sharding.frontends.transformers.survey import Converted, Recipe
+from sharding.frontends.transformers.analysis.findings import Converted, Recipe
+from sharding.frontends.transformers.encoders import traceable_encoder
+from sharding.frontends.transformers.loading.building import build_model, generates, repeated_layers
+from sharding.frontends.transformers.loading.conversion import find_recipes
 from sharding.theta import Theta
 from sharding.theta.source import HUB_PREFIX
-from sharding.trace.tracer import Subject
+from sharding.trace.tracer import Traceable
 
 _PLAIN = {"decoder": transformers.AutoModelForCausalLM, "encoder": transformers.AutoModel}
 
@@ -63,7 +63,7 @@ def pretrained_reference(
 
 def _reference(model: Any, theta: Theta, config: Config, weights: Mapping[str, Readable]) -> Reference:
     if not generates(model):
-        return Reference(encoder_subject(model, theta), weights)
+        return Reference(traceable_encoder(model, theta), weights)
     part = part_of(model, config)
 
     def call(given: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -72,5 +72,5 @@ def _reference(model: Any, theta: Theta, config: Config, weights: Mapping[str, R
         return {"logits": logits[torch.arange(len(logits)), given["count"] - 1]}
 
     layers = [*(part.layers if part else ()), *repeated_layers(model)]
-    encoder = Subject(model, layers, (), {}, part.unchanged_results) if part else None
-    return Reference(Subject(model, layers, (), {}, call, encoder=encoder), weights)
+    encoder = Traceable(model, layers, (), {}, part.unchanged_results) if part else None
+    return Reference(Traceable(model, layers, (), {}, call, encoder=encoder), weights)

@@ -11,7 +11,7 @@ import transformers
 
 from sharding.errors import InputError
 from sharding.frontends.tokenizing import GIVE_IDS, SavedTokenizer
-from sharding.frontends.transformers.settings import quieten
+from sharding.frontends.transformers.loading.settings import quieten
 
 _ENCODING = ("__call__", "encode", "_encode_plus", "apply_chat_template")
 _DECODING = ("decode", "_decode")

@@ -9,8 +9,8 @@ from sharding.runtime.device.compatibility import check_cpu, check_iree
 from sharding.runtime.device.cores import usable_cores
 from sharding.runtime.device.hal import (
     CPU_DRIVERS,
+    DeviceBinding,
     NoDriverError,
-    Seat,
     count_devices,
     explained,
     list_devices,
@@ -51,9 +51,9 @@ def parse_device_map(choices: Iterable[str], manifest: Manifest) -> dict[int, st
     return others | named
 
 
-def find_seat(
+def bind_device(
     manifest: Manifest, id: int, device_map: DeviceMap, here: Collection[int] | None = None
-) -> Seat:
+) -> DeviceBinding:
     """Where a device runs, or the reason that this host cannot run it. `here` are the host's devices.
 
     The ranks of a stage divide the cores, and every stage uses them all. GPUs are dealt out in order.
@@ -70,20 +70,20 @@ def find_seat(
     driver, _, path = device_map.get(id, "").partition("://")
     if stage.target.driver not in CPU_DRIVERS:
         alike = [other for other in stages if stages[other].target.driver == stage.target.driver]
-        return _gpu_seat(id, stage, path, alike.index(id))
+        return _gpu_binding(id, stage, path, alike.index(id))
     ranks = [other for other in stages if stages[other] is stage]
     threads = usable_cores() // len(ranks)
     if driver == "local-sync":
-        return Seat(driver, unit=f"the thread of device {id}", has_own_core=threads > 0)
+        return DeviceBinding(driver, unit=f"the thread of device {id}", has_own_core=threads > 0)
     if threads > 1 or driver:
-        return Seat(
+        return DeviceBinding(
             "local-task", "all cores", threads=max(1, threads), pool=ranks.index(id), has_own_core=threads > 0
         )
     # With one core, a worker thread would only add a hand-over to every submission.
-    return Seat("local-sync", "all cores", has_own_core=threads > 0)
+    return DeviceBinding("local-sync", "all cores", has_own_core=threads > 0)
 
 
-def _gpu_seat(id: int, stage: Stage, path: str, turn: int) -> Seat:
+def _gpu_binding(id: int, stage: Stage, path: str, turn: int) -> DeviceBinding:
     driver = stage.target.driver
     lacking = f"device {id} is compiled for `{stage.target.name}`, but this machine has no {driver} device"
     hint = f"run it on a machine that has one, or export for another target; {_SEE_TARGETS}"
@@ -109,7 +109,7 @@ def _gpu_seat(id: int, stage: Stage, path: str, turn: int) -> Seat:
             )
         path = str(paths.index(path.lower()))
     path = str(int(path) if path else turn % count)
-    return Seat(driver, f"{driver}://{path}", path)
+    return DeviceBinding(driver, f"{driver}://{path}", path)
 
 
 def _drivers(stage: Stage) -> tuple[str, ...]:

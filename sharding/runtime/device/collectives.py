@@ -70,7 +70,7 @@ def _pass(gate: threading.Lock) -> None:
     gate.acquire()
 
 
-class Meeting:
+class ThreadGroup:
     """The last rank to arrive merges the arrays, while their owners wait and so leave them alone."""
 
     def __init__(self, ranks: int) -> None:

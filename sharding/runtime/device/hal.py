@@ -44,7 +44,7 @@ class NoDriverError(ShardcError):
 
 
 @dataclass(frozen=True)
-class Seat:
+class DeviceBinding:
     """The real device that one of a bundle's devices runs on."""
 
     driver: str
@@ -102,8 +102,8 @@ def _without_mpi() -> Iterator[None]:
             os.environ.update(hidden)
 
 
-def _open_cpu(seat: Seat) -> Any:
-    driver = _driver(seat.driver, seat.threads, seat.pool)
+def _open_cpu(binding: DeviceBinding) -> Any:
+    driver = _driver(binding.driver, binding.threads, binding.pool)
     with _without_mpi():
         return driver.create_default_device()
 
@@ -141,14 +141,14 @@ class Hardware:
     A card's buffers are made, used and freed only within `current()`.
     """
 
-    def __init__(self, seat: Seat) -> None:
-        self.driver, self.is_cpu = seat.driver, seat.driver in CPU_DRIVERS
+    def __init__(self, binding: DeviceBinding) -> None:
+        self.driver, self.is_cpu = binding.driver, binding.driver in CPU_DRIVERS
         self.current: Callable[[], AbstractContextManager[None]] = nullcontext
         if self.is_cpu:
-            self.device, self.card = _open_cpu(seat), ""
+            self.device, self.card = _open_cpu(binding), ""
         else:
-            self.device, self.current = _open_for_good(seat.driver, int(seat.path or 0))
-            self.card = list_devices(seat.driver)[int(seat.path or 0)]["path"]
+            self.device, self.current = _open_for_good(binding.driver, int(binding.path or 0))
+            self.card = list_devices(binding.driver)[int(binding.path or 0)]["path"]
         self._allocator = self.device.allocator
         self.on_device = partial(self._allocator.allocate_buffer, _ON_DEVICE, _FOR_DISPATCH)
         self.on_host = partial(self._allocator.allocate_buffer, _ON_HOST, _FOR_STAGING)

@@ -12,11 +12,11 @@ from sharding.bundle import Bundle
 from sharding.bundle.manifest import FUNCTIONS, Device, Stage
 from sharding.errors import ShardcError
 from sharding.ir.encoder import ENCODE
-from sharding.ir.paging import Room
+from sharding.ir.paging import PoolSizes
 from sharding.runtime.device import nccl
 from sharding.runtime.device.collectives import Abandoned, Collectives, Exchange
 from sharding.runtime.device.compatibility import check_sizes
-from sharding.runtime.device.hal import Hardware, Seat, explained
+from sharding.runtime.device.hal import DeviceBinding, Hardware, explained
 from sharding.runtime.device.parameters import archive_index, checkpoint_index
 from sharding.runtime.device.shared_memory import SharedMemory, share_memory
 from sharding.runtime.device.steps import Steps
@@ -34,8 +34,8 @@ class LoadedDevice:
         stage: Stage,
         device: Device,
         theta: Theta | None,
-        seat: Seat,
-        room: Room,
+        binding: DeviceBinding,
+        pools: PoolSizes,
         exchange: Exchange,
     ) -> None:
         self._stage, self._id, self._exchange = stage, device.id, exchange
@@ -44,12 +44,12 @@ class LoadedDevice:
         self._encoded = [
             it.name for last in encoding[-1:] for it in last.results
         ]  # later stages hand them on
-        self._has_own_core = seat.has_own_core
-        failing = f"cannot load device {device.id} (target `{stage.target.name}`) on {seat.driver}"
+        self._has_own_core = binding.has_own_core
+        failing = f"cannot load device {device.id} (target `{stage.target.name}`) on {binding.driver}"
         with explained(failing):
-            self._hardware = hardware = Hardware(seat)
+            self._hardware = hardware = Hardware(binding)
         with explained(failing), hardware.current():
-            shapes = [(getattr(room, str(it.shape[0])), *map(int, it.shape[1:])) for it in device.caches]
+            shapes = [(getattr(pools, str(it.shape[0])), *map(int, it.shape[1:])) for it in device.caches]
             check_sizes(device, stage.target, shapes)
             self._collectives = Collectives(hardware, exchange)
             if theta is None:

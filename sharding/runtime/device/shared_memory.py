@@ -8,7 +8,7 @@ from contextlib import suppress
 
 import numpy as np
 
-from sharding.ir.meeting import LINE, Invitation
+from sharding.ir.communicator import LINE, Communicator
 from sharding.runtime.device.collectives import Exchange
 
 SLOT_BYTES = 256 << 10  # a longer tensor takes several rounds, each of which stays in the cache
@@ -21,13 +21,13 @@ class SharedMemory:
         self._words = np.frombuffer(memory, np.int64)
         start = self._words.ctypes.data
         waiting = (SPINS, YIELDS) if has_own_core else (0, YIELDS // 100)
-        invitation = Invitation(start, start + _flag_bytes(ranks), SLOT_BYTES, rank, ranks, *waiting)
-        self._invitation = np.array(invitation, np.int64)
+        communicator = Communicator(start, start + _flag_bytes(ranks), SLOT_BYTES, rank, ranks, *waiting)
+        self._communicator = np.array(communicator, np.int64)
 
     @property
     def address(self) -> tuple[int, int]:
-        """Of the invitation, in parts that a kernel's 32-bit arguments can hold."""
-        return divmod(self._invitation.ctypes.data, 2**24)
+        """Of the communicator, in parts that a kernel's 32-bit arguments can hold."""
+        return divmod(self._communicator.ctypes.data, 2**24)
 
     @property
     def is_aborted(self) -> bool:

@@ -8,10 +8,10 @@ from typing import TypeVar
 
 from sharding.bundle import Bundle
 from sharding.bundle.weights import fetch_for
-from sharding.ir.paging import Room
+from sharding.ir.paging import PoolSizes
 from sharding.runtime.device import nccl
-from sharding.runtime.device.assignment import DeviceMap, find_seat
-from sharding.runtime.device.collectives import Abandoned, Meeting
+from sharding.runtime.device.assignment import DeviceMap, bind_device
+from sharding.runtime.device.collectives import Abandoned, ThreadGroup
 from sharding.runtime.device.loaded import LoadedDevice, Values
 from sharding.runtime.device.worker import Worker
 from sharding.theta import Theta
@@ -21,8 +21,8 @@ T = TypeVar("T")
 
 
 class LoadedStage:
-    def __init__(self, ranks: Sequence[LoadedDevice], meeting: Meeting, workers: Sequence[Worker]) -> None:
-        self._ranks, self._meeting, self._workers = ranks, meeting, workers
+    def __init__(self, ranks: Sequence[LoadedDevice], group: ThreadGroup, workers: Sequence[Worker]) -> None:
+        self._ranks, self._group, self._workers = ranks, group, workers
         self._cards: Sequence[str] = ()
 
     def call(self, function: str, values: Values) -> dict[str, Array]:
@@ -60,30 +60,30 @@ class LoadedStage:
         try:
             return job(self._ranks[rank])
         except BaseException:
-            self._meeting.abandon()
+            self._group.abandon()
             self._ranks[rank].abandon()
             raise
 
 
 @contextmanager
 def load_stage(
-    bundle: Bundle, index: int, theta: Theta | None, device_map: DeviceMap, room: Room
+    bundle: Bundle, index: int, theta: Theta | None, device_map: DeviceMap, pools: PoolSizes
 ) -> Iterator[LoadedStage]:
     """Load a stage from `theta`, or without one from its archives, with this much room for state."""
     stage = bundle.manifest.stages[index]
-    seats = [find_seat(bundle.manifest, device.id, device_map) for device in stage.devices]
+    bindings = [bind_device(bundle.manifest, device.id, device_map) for device in stage.devices]
     if theta is not None:
         fetch_for(theta, stage.devices)
-    meeting = Meeting(len(stage.devices))
+    group = ThreadGroup(len(stage.devices))
     ranks: list[LoadedDevice] = []
     with ExitStack() as stack:
         stack.callback(ranks.clear)  # frees the weights, also while the caller's variable names the stage
-        for rank, (device, seat) in enumerate(zip(stage.devices, seats, strict=True)):
+        for rank, (device, binding) in enumerate(zip(stage.devices, bindings, strict=True)):
             ranks.append(
-                LoadedDevice(bundle, stage, device, theta, seat, room, partial(meeting.exchange, rank))
+                LoadedDevice(bundle, stage, device, theta, binding, pools, partial(group.exchange, rank))
             )
         workers = [stack.enter_context(closing(Worker(f"device {it.id}"))) for it in stage.devices[1:]]
-        stack.callback(meeting.abandon)
-        loaded = LoadedStage(ranks, meeting, workers)
-        stack.enter_context(loaded.connected([seat.unit for seat in seats]))
+        stack.callback(group.abandon)
+        loaded = LoadedStage(ranks, group, workers)
+        stack.enter_context(loaded.connected([binding.unit for binding in bindings]))
         yield loaded

@@ -14,8 +14,8 @@ from sharding.bundle.manifest import Manifest
 from sharding.bundle.weights import fetch_for, fingerprint
 from sharding.errors import InputError
 from sharding.frontends.fit import weights_unless_packed
-from sharding.ir.paging import Room
-from sharding.runtime.device.assignment import DeviceMap, find_seat
+from sharding.ir.paging import PoolSizes
+from sharding.runtime.device.assignment import DeviceMap, bind_device
 from sharding.runtime.device.cores import cores_named
 from sharding.runtime.device.hal import CPU_DRIVERS
 from sharding.runtime.device.loaded import LoadedDevice, Values
@@ -119,7 +119,7 @@ class _Member:
         rivals = [
             it for it in world.neighbours if not is_cpu[self._index] or places[it] == places[world.process]
         ]
-        self._seat = find_seat(manifest, ids[world.process], device_map, [ids[it] for it in rivals])
+        self._binding = bind_device(manifest, ids[world.process], device_map, [ids[it] for it in rivals])
         # Stages on the same cores keep them busy in turn. Parts of a batch would each read all the weights.
         units = (
             frozenset(places[it] for it in members) if is_cpu[at] else at
@@ -131,8 +131,8 @@ class _Member:
         self._own_stage = [Group(world, members) for members in self._stages][self._index]
 
     @contextmanager
-    def lead(self, room: Room) -> Iterator[Pipeline]:
-        rank = self._load(room)
+    def lead(self, pools: PoolSizes) -> Iterator[Pipeline]:
+        rank = self._load(pools)
         served = self._watch.alongside(lambda: self._serve(rank))
         lanes = [Lane([self._send], Worker("send")), Lane([self._receive], Worker("receive"))]
         yield Pipeline(lanes, depth=self._depth)
@@ -141,17 +141,17 @@ class _Member:
         served.result()
 
     def follow(self) -> None:
-        self._serve(self._load(Room()))
+        self._serve(self._load(PoolSizes()))
 
-    def _load(self, room: Room) -> LoadedDevice:
+    def _load(self, pools: PoolSizes) -> LoadedDevice:
         """The leader's `room` counts; until it has checked the request, the others wait here."""
-        room = Room(*self._calls.exchange(np.array(room), lambda rooms: rooms[LEADER]).tolist())
+        pools = PoolSizes(*self._calls.exchange(np.array(pools), lambda each: each[LEADER]).tolist())
         stage = self._bundle.manifest.stages[self._index]
         device = stage.devices[self._rank]
         if self._theta is not None:
             fetch_for(self._theta, [device])
         rank = LoadedDevice(
-            self._bundle, stage, device, self._theta, self._seat, room, self._own_stage.exchange
+            self._bundle, stage, device, self._theta, self._binding, pools, self._own_stage.exchange
         )
         rank.connect()
         self._calls.barrier()

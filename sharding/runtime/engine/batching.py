@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from sharding.runtime.engine.capacity import Capacity
-from sharding.runtime.engine.rows import Row
-from sharding.runtime.engine.sources import Picture
+from sharding.runtime.engine.encoder_inputs import PromptImage
+from sharding.runtime.engine.request import Row
 from sharding.theta.layout import Array
 
 PADDING_TOKENS = 16  # so many cost less than another call
@@ -19,8 +19,8 @@ class Span(NamedTuple):
     stop: int
 
     @property
-    def pictures(self) -> list[Picture]:
-        return [it for it in self.row.request.pictures if it.at[0] < self.stop and self.start < it.end]
+    def images(self) -> list[PromptImage]:
+        return [it for it in self.row.request.images if it.at[0] < self.stop and self.start < it.end]
 
 
 def prompt_spans(rows: Sequence[Row], budget: int, capacity: Capacity) -> list[Span]:
@@ -87,11 +87,11 @@ def _of_pictures(spans: Sequence[Span], capacity: Capacity) -> dict[str, Array]:
     features = np.zeros((*shape, capacity.feature_width), np.float32)
     ends, places = np.zeros(shape, np.int32), np.zeros((*shape, 3), np.int32)
     for place, span in enumerate(spans):
-        for picture in span.pictures:
-            assert picture.features is not None
-            within = (picture.at >= span.start) & (picture.at < span.stop)
-            features[place, picture.at[within] - span.start] = picture.features[within]
-            ends[place, picture.at[within] - span.start] = picture.end
+        for image in span.images:
+            assert image.features is not None
+            within = (image.at >= span.start) & (image.at < span.stop)
+            features[place, image.at[within] - span.start] = image.features[within]
+            ends[place, image.at[within] - span.start] = image.end
         if capacity.has_places:
             places[place, : span.stop - span.start] = span.row.places[span.start : span.stop]
     return {"image_features": features, "image_ends": ends, "places": places}

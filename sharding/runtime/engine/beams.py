@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from sharding.errors import InputError
-from sharding.runtime.engine.rows import Event, Request, Search
+from sharding.runtime.engine.request import Event, Request, Search
 from sharding.runtime.engine.scheduler import Engine
 from sharding.theta.layout import Array
 

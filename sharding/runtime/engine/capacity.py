@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from sharding.bundle.manifest import Manifest
 from sharding.errors import InputError
 from sharding.ir.encoder import Encoder
-from sharding.ir.paging import SLOTS, Room, pages_for, ring_pages
+from sharding.ir.paging import SLOTS, PoolSizes, pages_for, ring_pages
 
 
 class TooLong(InputError):
@@ -67,10 +67,10 @@ class Capacity:
         return replace(sizes, pages=pages)
 
     @property
-    def room(self) -> Room:
+    def pools(self) -> PoolSizes:
         window_pages = min(self.pages, self.batch * self.ring) if self.ring else self.pages
         sources = self.encoder.pages(self.batch, self.context) if self.encoder else 0
-        return Room(self.pages, self.batch, window_pages if self.window else 0, sources)
+        return PoolSizes(self.pages, self.batch, window_pages if self.window else 0, sources)
 
     @property
     def source_pages(self) -> int:

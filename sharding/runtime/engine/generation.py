@@ -3,13 +3,12 @@
 import time
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from sharding.runtime.engine.rows import Event, Finish, Request
+from sharding.runtime.engine.request import Event, Finish, Request
 from sharding.runtime.engine.sampling import Constraint, Rule, Sampling
-from sharding.runtime.engine.text import TextStream
 from sharding.theta.layout import Array
 
 
@@ -30,13 +29,21 @@ class Options:
     beams: int = 1
 
 
+class Detokenizer(Protocol):
+    def add(self, token: int) -> str:
+        """The text that this token settles."""
+
+    def rest(self) -> str:
+        """The text of the tokens that are not settled yet."""
+
+
 class Score(NamedTuple):
     token: int
     logprob: float
     likeliest: list[tuple[int, float]]
 
 
-class Piece(NamedTuple):
+class Delta(NamedTuple):
     """What a generation has gained since its last piece."""
 
     generation: "Generation"
@@ -47,7 +54,7 @@ class Piece(NamedTuple):
 
 class Generation:
     def __init__(
-        self, request: Request, options: Options, stream: TextStream | None, constraint: Constraint | None
+        self, request: Request, options: Options, stream: Detokenizer | None, constraint: Constraint | None
     ) -> None:
         self.request = request
         self.tokens: list[int] = []  # the new ones
@@ -83,12 +90,12 @@ class Generation:
     def has_news(self) -> bool:
         return bool(self.finish) or len(self.text) > self._taken
 
-    def take(self) -> Piece:
-        piece = Piece(self, self.text[self._taken :], self._scores, self.finish)
+    def take(self) -> Delta:
+        piece = Delta(self, self.text[self._taken :], self._scores, self.finish)
         self._taken, self._scores = len(self.text), []
         return piece
 
-    def _write(self, stream: TextStream, token: int) -> None:
+    def _write(self, stream: Detokenizer, token: int) -> None:
         stops, settled = self._options.stop, self._held + stream.add(token)
         whole = settled + stream.rest() if stops or self.finish else settled
         if found := [at for stop in stops if (at := whole.find(stop)) >= 0]:

@@ -9,8 +9,8 @@ from functools import partial
 from itertools import accumulate
 
 from sharding.bundle import Bundle
-from sharding.ir.paging import Room
-from sharding.runtime.device.assignment import DeviceMap, find_seat
+from sharding.ir.paging import PoolSizes
+from sharding.runtime.device.assignment import DeviceMap, bind_device
 from sharding.runtime.device.loaded import Values
 from sharding.runtime.device.threaded_stage import load_stage
 from sharding.runtime.device.worker import Worker
@@ -51,12 +51,14 @@ class Pipeline:
         return future
 
 
-Launch = Callable[[Room], AbstractContextManager[Pipeline]]  # loads the model with this much room for state
+Launch = Callable[
+    [PoolSizes], AbstractContextManager[Pipeline]
+]  # loads the model with this much room for state
 
 
 @contextmanager
 def load_pipeline(
-    bundle: Bundle, theta: Theta | None, device_map: DeviceMap, room: Room
+    bundle: Bundle, theta: Theta | None, device_map: DeviceMap, pools: PoolSizes
 ) -> Iterator[Pipeline]:
     """Load every device in this process.
 
@@ -65,7 +67,7 @@ def load_pipeline(
     """
     manifest = bundle.manifest
     units = [
-        {find_seat(manifest, it.id, device_map).unit for it in stage.devices} for stage in manifest.stages
+        {bind_device(manifest, it.id, device_map).unit for it in stage.devices} for stage in manifest.stages
     ]
     for device in manifest.devices:  # before the slow work of loading any
         if theta is None:
@@ -76,7 +78,7 @@ def load_pipeline(
         for index in range(len(manifest.stages)):
             if index == 0 or units[index].isdisjoint(units[index - 1]):
                 groups.append([])
-            groups[-1].append(stack.enter_context(load_stage(bundle, index, theta, device_map, room)).call)
+            groups[-1].append(stack.enter_context(load_stage(bundle, index, theta, device_map, pools)).call)
         lanes = [Lane(steps, stack.enter_context(closing(Worker("lane")))) for steps in groups]
         idle = next(at for at, stage in enumerate(manifest.stages) if stage.signature("decode"))
         stops = accumulate(map(len, groups))  # an encoder's own stages take no part in a step

@@ -74,7 +74,7 @@ class Constraint(Protocol):
     def is_complete(self) -> bool: ...
 
 
-class Chooser:
+class Sampler:
     """Chooses one row's tokens in turn."""
 
     def __init__(

@@ -23,10 +23,10 @@ from sharding.runtime.engine.batching import (
     step_spans,
 )
 from sharding.runtime.engine.capacity import Capacity
-from sharding.runtime.engine.not_numbers import not_numbers
+from sharding.runtime.engine.encoder_inputs import EncoderInput
+from sharding.runtime.engine.non_finite import non_finite_error
 from sharding.runtime.engine.pages import PagePool
-from sharding.runtime.engine.rows import Event, Finish, Request, Row
-from sharding.runtime.engine.sources import Source
+from sharding.runtime.engine.request import Event, Finish, Request, Row
 from sharding.theta.layout import Array
 
 
@@ -57,7 +57,7 @@ class Engine:
         self.waiting: deque[Row] = deque()
         self._pipeline, self._model, self._capacity = pipeline, model, capacity
         self._prompts_first = prompts_first
-        self._window_pages = list(range(capacity.room.window_pages))  # enough for whatever `pool` allows
+        self._window_pages = list(range(capacity.pools.window_pages))  # enough for whatever `pool` allows
         self._sources = PagePool(capacity.batch)  # each "page" is the place of one source's state
         self._rows: dict[Request, Row] = {}
         self._slots = list(reversed(range(capacity.batch)))
@@ -102,7 +102,7 @@ class Engine:
                 continue
             if not is_finite[place]:
                 what = f"the logits of {row.request.name} at position {stop - 1} are not finite"
-                events.append(self._fail(row, stop - 1, logits[place], not_numbers(what, self._model)))
+                events.append(self._fail(row, stop - 1, logits[place], non_finite_error(what, self._model)))
             elif place in wanted:
                 events.append(self._land(row, stop - 1, logits[place]))
         if not all(is_finite):
@@ -133,7 +133,7 @@ class Engine:
             if row.request.source:
                 row.source_slot = self._encoded(row.request.source)
 
-    def _encoded(self, source: Source) -> int:
+    def _encoded(self, source: EncoderInput) -> int:
         if (slot := self._sources.share(source.key)) is None:
             self._sources.publish(slot := self._sources.take(), source.key)
             future = self._pipeline.submit(ENCODE, source.call(slot * self._capacity.source_pages))
@@ -213,8 +213,8 @@ class Engine:
         for row in (span.row for span in spans):
             while len(row.ring) < min(self._capacity.ring, len(row.pages)):
                 row.ring.append(self._window_pages.pop())
-        for picture in (it for span in spans for it in span.pictures if it.features is None):
-            picture.features = self._pipeline.submit(ENCODE, picture.source.call(0)).result()["features"]
+        for image in (it for span in spans for it in span.images if it.features is None):
+            image.features = self._pipeline.submit(ENCODE, image.source.call(0)).result()["features"]
         future = self._pipeline.submit(*call_of(spans, self._capacity))
         size, turn, wanted = self._capacity.page_size, next(self._turns), set()
         for place, span in enumerate(spans):

@@ -6,11 +6,11 @@ from functools import partial
 from queue import SimpleQueue
 
 from sharding.errors import InputError
-from sharding.runtime.engine.generation import Generation, Piece
-from sharding.runtime.engine.rows import Request
+from sharding.runtime.engine.generation import Delta, Generation
+from sharding.runtime.engine.request import Request
 from sharding.runtime.engine.scheduler import Engine
 
-Sink = Callable[[Piece | Exception], None]  # called on the engine's thread; an error ends one generation
+Sink = Callable[[Delta | Exception], None]  # called on the engine's thread; an error ends one generation
 
 
 class Service:
@@ -33,9 +33,9 @@ class Service:
     def cancel(self, generations: Sequence[Generation]) -> None:
         self._orders.put(partial(self._drop, generations))
 
-    def pieces(self, generations: Sequence[Generation], streams: bool = True) -> Generator[Piece, None, None]:
+    def pieces(self, generations: Sequence[Generation], streams: bool = True) -> Generator[Delta, None, None]:
         """Submit, and yield until all are finished. Whatever ends this early cancels them."""
-        news: SimpleQueue[Piece | Exception] = SimpleQueue()
+        news: SimpleQueue[Delta | Exception] = SimpleQueue()
         unfinished = len(generations)
         try:
             self.submit(generations, news.put, streams)
@@ -87,7 +87,7 @@ class Service:
             self.engine.cancel(generation.request)
 
     def _step(self) -> None:
-        news: list[tuple[Sink, Piece | Exception]] = []
+        news: list[tuple[Sink, Delta | Exception]] = []
         for event in self.engine.step():
             if event.request not in self._open:
                 continue

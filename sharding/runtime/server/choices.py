@@ -2,21 +2,21 @@
 
 from typing import Any
 
-from sharding.runtime.engine.generation import Piece, Score
-from sharding.runtime.engine.text import REPLACEMENT, Codec, TextStream
+from sharding.runtime.engine.generation import Delta, Score
+from sharding.runtime.inputs.tokenizer import REPLACEMENT, TextStream, Tokenizer
 from sharding.runtime.server.bodies import ChatBody, TextBody
 from sharding.runtime.server.tool_calls import CallFinder
 from sharding.runtime.server.vocabulary import Vocabulary
 
 
 class TextChoice:
-    def __init__(self, body: TextBody, prompt: str, codec: Codec, vocabulary: Vocabulary) -> None:
-        self._body, self._prompt, self._codec, self._vocabulary = body, prompt, codec, vocabulary
+    def __init__(self, body: TextBody, prompt: str, tokenizer: Tokenizer, vocabulary: Vocabulary) -> None:
+        self._body, self._prompt, self._tokenizer, self._vocabulary = body, prompt, tokenizer, vocabulary
         self._offsets: TextStream | None = None
         self._offset = 0 if body.echo else len(prompt)
         self._has_begun = False
 
-    def of(self, piece: Piece) -> dict[str, Any]:
+    def of(self, piece: Delta) -> dict[str, Any]:
         echoes = self._body.echo and not self._has_begun
         self._has_begun = True
         return {
@@ -25,9 +25,9 @@ class TextChoice:
             "finish_reason": piece.finish,
         }
 
-    def _logprobs(self, piece: Piece, echoes: bool) -> dict[str, Any]:
+    def _logprobs(self, piece: Delta, echoes: bool) -> dict[str, Any]:
         prompt, spelled = piece.generation.request.prompt, self._vocabulary.spelled
-        stream = self._offsets = self._offsets or TextStream(self._codec, () if echoes else prompt)
+        stream = self._offsets = self._offsets or TextStream(self._tokenizer, () if echoes else prompt)
         first = list(prompt[:echoes])  # nothing comes before it, so it has no probability
         tokens, offsets = first + [score.token for score in piece.scores], []
         for token in tokens:
@@ -51,7 +51,7 @@ class ChatChoice:
         self._body, self._finder, self._vocabulary = body, finder, vocabulary
         self._has_begun = False
 
-    def of(self, piece: Piece) -> dict[str, Any]:
+    def of(self, piece: Delta) -> dict[str, Any]:
         message: dict[str, Any] = {} if self._has_begun else {"role": "assistant"}
         self._has_begun = True
         text, finish = self._finder.add(piece.text) if self._finder else piece.text, piece.finish

@@ -6,10 +6,10 @@ from functools import cached_property
 
 import msgspec
 
-from sharding.runtime.engine.chat import Chat, chat_of
 from sharding.runtime.engine.generation import Generation, Options
-from sharding.runtime.engine.prompting import Prompter
-from sharding.runtime.engine.text import TextStream
+from sharding.runtime.inputs.chat import Chat, chat_of
+from sharding.runtime.inputs.processor import InputProcessor
+from sharding.runtime.inputs.tokenizer import TextStream
 from sharding.runtime.server.bodies import ChatBody, Function, Generating, TextBody, Tool, listed
 from sharding.runtime.server.choices import ChatChoice, TextChoice
 from sharding.runtime.server.failures import Refusal
@@ -42,11 +42,11 @@ class Order:
 
 
 class Completions:
-    def __init__(self, prompter: Prompter) -> None:
-        self._prompter, self._codec = prompter, prompter.codec
-        self._sampling = prompter.defaults.sampled()
-        ends = prompter.defaults.ends | self._codec.end_of_turn()
-        self._vocabulary = Vocabulary(self._codec, prompter.capacity.vocabulary, ends)
+    def __init__(self, processor: InputProcessor) -> None:
+        self._processor, self._tokenizer = processor, processor.tokenizer
+        self._sampling = processor.defaults.sampled()
+        ends = processor.defaults.ends | self._tokenizer.end_of_turn()
+        self._vocabulary = Vocabulary(self._tokenizer, processor.capacity.vocabulary, ends)
 
     def of_text(self, body: TextBody) -> Order:
         options = replace(
@@ -57,9 +57,9 @@ class Completions:
         )
         choices: dict[Generation, TextChoice | ChatChoice] = {}
         for number, prompt in enumerate(listed(body.prompt, "prompt"), start=1):
-            for generation in self._prompter.prepare(prompt, options, f"prompt {number}", range(body.n)):
+            for generation in self._processor.prepare(prompt, options, f"prompt {number}", range(body.n)):
                 text = prompt if isinstance(prompt, str) else self._written_out(prompt, body)
-                choices[generation] = TextChoice(body, text, self._codec, self._vocabulary)
+                choices[generation] = TextChoice(body, text, self._tokenizer, self._vocabulary)
         return Order(body, choices)
 
     def of_chat(self, body: ChatBody) -> Order:
@@ -78,7 +78,7 @@ class Completions:
         )
         if functions := _callable(body):
             options = self._for_calling(functions, body, chat, options)
-        generations = self._prompter.prepare(chat, options, "the conversation", range(body.n))
+        generations = self._processor.prepare(chat, options, "the conversation", range(body.n))
         return Order(
             body,
             {
@@ -116,18 +116,18 @@ class Completions:
         plain = (
             replace(chat, messages=[{**it, "content": ""} for it in chat.messages]) if chat.images else chat
         )
-        if self._codec.render(plain) == self._codec.render(replace(plain, tools=None)):
+        if self._tokenizer.render(plain) == self._tokenizer.render(replace(plain, tools=None)):
             raise Refusal(f"this model's chat template ignores `tools`; leave them out, or {force}", "tools")
         return replace(options, shown=self._marks)
 
     @cached_property
     def _marks(self) -> set[int]:
-        return {token for token in self._codec.saved.special_ids if self._codec.word(token) in MARKS}
+        return {token for token in self._tokenizer.saved.special_ids if self._tokenizer.word(token) in MARKS}
 
     def _written_out(self, tokens: list[int], body: TextBody) -> str:
         if not body.echo and body.logprobs is None:
             return ""
-        stream = TextStream(self._codec)
+        stream = TextStream(self._tokenizer)
         return "".join(map(stream.add, tokens)) + stream.rest()
 
 

@@ -13,9 +13,9 @@ from sharding.bundle.manifest import Manifest
 from sharding.errors import InputError
 from sharding.runtime.device.loaded import Values
 from sharding.runtime.engine.capacity import TooLong
-from sharding.runtime.engine.forward import checked_outputs, takes_text, text_inputs
 from sharding.runtime.engine.pipeline import Pipeline
-from sharding.runtime.engine.text import LONGEST_TOKEN, Codec
+from sharding.runtime.inputs.forward import checked_outputs, takes_text, text_inputs
+from sharding.runtime.inputs.tokenizer import LONGEST_TOKEN, Tokenizer
 from sharding.runtime.server.bodies import EmbeddingBody, listed
 from sharding.runtime.server.failures import Refusal
 from sharding.theta.layout import Array
@@ -33,10 +33,10 @@ def check_embeds(manifest: Manifest) -> None:
 
 class Embeddings:
     def __init__(
-        self, manifest: Manifest, codec: Codec, pipeline: Pipeline, warn: Callable[[str], None]
+        self, manifest: Manifest, tokenizer: Tokenizer, pipeline: Pipeline, warn: Callable[[str], None]
     ) -> None:
         self.failure: Exception | None = None  # of the devices
-        self._manifest, self._codec, self._pipeline, self._warn = manifest, codec, pipeline, warn
+        self._manifest, self._tokenizer, self._pipeline, self._warn = manifest, tokenizer, pipeline, warn
         self._width = next(spec.shape[-1] for spec in manifest.model.outputs if spec.name == OUTPUT)
 
     def calls_of(self, body: EmbeddingBody) -> tuple[list[int], list[Values], int]:
@@ -46,7 +46,7 @@ class Embeddings:
         rows = [self._tokens(it, f"input {n}") for n, it in enumerate(listed(body.input, "input"), start=1)]
         order, size = sorted(range(len(rows)), key=lambda at: len(rows[at])), self._manifest.limits["batch"]
         batches = [[rows[at] for at in order[first : first + size]] for first in range(0, len(rows), size)]
-        calls = [text_inputs(self._manifest, self._codec.padded(it, len(it[-1]))) for it in batches]
+        calls = [text_inputs(self._manifest, self._tokenizer.padded(it, len(it[-1]))) for it in batches]
         return order, list(calls), sum(map(len, rows))
 
     async def data_of(
@@ -77,7 +77,7 @@ class Embeddings:
     def _tokens(self, given: str | Sequence[int], name: str) -> Sequence[int]:
         context = self._manifest.limits["context"]
         if isinstance(given, str) and len(given) <= LONGEST_TOKEN * context:
-            given = self._codec.encode(given, name)
+            given = self._tokenizer.encode(given, name)
         if len(given) > context:
             size = f"{len(given)} {'characters' if isinstance(given, str) else 'tokens'}"
             message = f"{name} has {size}, which is past the bundle's `limits.context` of {context}"

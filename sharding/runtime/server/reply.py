@@ -12,7 +12,7 @@ from starlette.requests import ClientDisconnect
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from sharding.runtime.engine.generation import Piece
+from sharding.runtime.engine.generation import Delta
 from sharding.runtime.engine.service import Service
 from sharding.runtime.server.bodies import ChatBody
 from sharding.runtime.server.completions import Order
@@ -41,9 +41,9 @@ class Reply:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         loop, generations, began = asyncio.get_running_loop(), list(self._indices), time.perf_counter()
-        news: asyncio.Queue[Piece | Exception] = asyncio.Queue()
+        news: asyncio.Queue[Delta | Exception] = asyncio.Queue()
 
-        def deliver(piece: Piece | Exception) -> None:
+        def deliver(piece: Delta | Exception) -> None:
             with suppress(RuntimeError):  # the loop has ended
                 loop.call_soon_threadsafe(news.put_nowait, piece)
 
@@ -64,7 +64,7 @@ class Reply:
             watch.cancel()
             self._metrics.count_generations(generations, began)
 
-    async def _choices(self, news: asyncio.Queue[Piece | Exception]) -> AsyncIterator[dict[str, Any]]:
+    async def _choices(self, news: asyncio.Queue[Delta | Exception]) -> AsyncIterator[dict[str, Any]]:
         unfinished = len(self._indices)
         while unfinished:
             if isinstance(piece := await news.get(), Exception):

@@ -9,10 +9,10 @@ from dataclasses import dataclass
 import uvicorn
 
 from sharding.errors import InputError
-from sharding.ir.paging import Room
+from sharding.ir.paging import PoolSizes
 from sharding.runtime.distributed.stopping import Stopping
-from sharding.runtime.engine.text import Codec
 from sharding.runtime.hosting import Host, Setup, host_job
+from sharding.runtime.inputs.tokenizer import Tokenizer
 from sharding.runtime.server.app import Api, Decoder, Policy
 from sharding.runtime.server.completions import Completions
 from sharding.runtime.server.embeddings import Embeddings, check_embeds
@@ -72,16 +72,18 @@ def _bound(address: Address) -> Iterator[socket.socket]:
 @contextmanager
 def _loaded(host: Host, policy: Policy, cache_tokens: int | None) -> Iterator[Api]:
     if host.manifest.model.kind == "decoder":
-        prompter = host.prompter(cache_tokens)
-        completions = None if prompter.takes == "audio" else Completions(prompter)
-        with host.service(prompter.capacity) as service:
-            model = Decoder(completions, service) if completions else Transcriptions(prompter, service)
-            yield Api(model, policy, prompter.capacity.longest)
+        processor = host.processor(cache_tokens)
+        completions = None if processor.takes == "audio" else Completions(processor)
+        with host.service(processor.capacity) as service:
+            model = Decoder(completions, service) if completions else Transcriptions(processor, service)
+            yield Api(model, policy, processor.capacity.longest)
     else:
-        codec = Codec(host.files)
-        with host.launch(Room()) as pipeline:
+        tokenizer = Tokenizer(host.files)
+        with host.launch(PoolSizes()) as pipeline:
             yield Api(
-                Embeddings(host.manifest, codec, pipeline, host.warn), policy, host.manifest.limits["context"]
+                Embeddings(host.manifest, tokenizer, pipeline, host.warn),
+                policy,
+                host.manifest.limits["context"],
             )
 
 

@@ -9,17 +9,17 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import PlainTextResponse, Response
 
 from sharding.runtime.engine.generation import Options
-from sharding.runtime.engine.prompting import Prompter
 from sharding.runtime.engine.service import Service
-from sharding.runtime.engine.transcription import Segment, Transcriber
+from sharding.runtime.inputs.processor import InputProcessor
+from sharding.runtime.inputs.transcription import Segment, Transcriber
 from sharding.runtime.server.bodies import TranscriptionBody
 from sharding.runtime.server.failures import json_response
 
 
 class Transcriptions:
-    def __init__(self, prompter: Prompter, service: Service) -> None:
-        self.service, self._transcriber = service, Transcriber(prompter)
-        self._sampling = prompter.defaults.greedy()
+    def __init__(self, processor: InputProcessor, service: Service) -> None:
+        self.service, self._transcriber = service, Transcriber(processor)
+        self._sampling = processor.defaults.greedy()
 
     async def answer(self, body: TranscriptionBody, file: BinaryIO, request: Request) -> Response:
         transcriber, form = self._transcriber, body.response_format

@@ -8,7 +8,7 @@ import numpy as np
 from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 
 from sharding.errors import InputError
-from sharding.runtime.engine.text import REPLACEMENT, Codec
+from sharding.runtime.inputs.tokenizer import REPLACEMENT, Tokenizer
 from sharding.runtime.server.failures import Refusal
 from sharding.theta.layout import Array
 
@@ -17,8 +17,8 @@ JSON_STYLE: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_se
 
 
 class Vocabulary:
-    def __init__(self, codec: Codec, size: int, ends: Collection[int]) -> None:
-        self._codec, self._size, self._ends = codec, size, sorted(it for it in ends if 0 <= it < size)
+    def __init__(self, tokenizer: Tokenizer, size: int, ends: Collection[int]) -> None:
+        self._tokenizer, self._size, self._ends = tokenizer, size, sorted(it for it in ends if 0 <= it < size)
         self.bytes_of = cache(self._bytes_of)
 
     def spelled(self, token: int) -> str:
@@ -40,19 +40,21 @@ class Vocabulary:
 
     def _within_a_text(self, token: int) -> str:
         """At the start of one, it might lose its space."""
-        return self._codec.decode([*self._opening, token])[len(self._codec.decode(self._opening)) :]
+        return self._tokenizer.decode([*self._opening, token])[len(self._tokenizer.decode(self._opening)) :]
 
     @cached_property
     def _opening(self) -> list[int]:
-        return [token for token in self._codec.encode("a") if token not in self._codec.saved.special_ids]
+        return [
+            token for token in self._tokenizer.encode("a") if token not in self._tokenizer.saved.special_ids
+        ]
 
     @cached_property
     def _guide(self) -> LLTokenizer:
         try:
-            return LLTokenizer(self._codec.saved.backend or "{}", self._size, self._ends or None)
+            return LLTokenizer(self._tokenizer.saved.backend or "{}", self._size, self._ends or None)
         except ValueError:  # it reads only tokenizers that work on bytes, and have no more tokens than logits
             texts = [self._within_a_text(token) for token in range(self._size)]
-            words = _Words(texts, self._codec.saved.special_ids, self._ends)
+            words = _Words(texts, self._tokenizer.saved.special_ids, self._ends)
             return LLTokenizer(TokenizerWrapper(words), eos_token=self._ends or None)
 
 

@@ -5,21 +5,21 @@ each means, and are what runs in eager torch.
 """
 
 from sharding.trace.ops.attention import paged_attention, write_cache
-from sharding.trace.ops.products import look_up, multiply_batches, project, project_by_expert
+from sharding.trace.ops.matmul import batch_matmul, linear, linear_by_expert, look_up
 from sharding.trace.ops.recurrent import causal_convolution, read_slots, scan, write_slots
 from sharding.trace.ops.serial import accumulated, best_so_far, order_of, scatter_into
 
 __all__ = [
     "STATE_WRITERS",
     "accumulated",
+    "batch_matmul",
     "best_so_far",
     "causal_convolution",
+    "linear",
+    "linear_by_expert",
     "look_up",
-    "multiply_batches",
     "order_of",
     "paged_attention",
-    "project",
-    "project_by_expert",
     "read_slots",
     "scan",
     "scatter_into",

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from sharding.compiler.kernels.buffer import Buffer
-from sharding.compiler.kernels.cpu.codings import Coding
+from sharding.compiler.kernels.cpu.packing import Packing
 from sharding.compiler.kernels.cpu.vectors import transposed
 from sharding.compiler.kernels.executable import Kernel
 from sharding.compiler.kernels.interface import Kernels, Task
@@ -20,26 +20,26 @@ _TINY = 1e-30
 _ROUNDING = 1.5 * 2**23  # adding it leaves the nearest whole number in a float's low bits
 
 
-def _words_per_block(coding: Coding) -> int:
-    return coding.lanes * coding.steps * coding.dot.planes * (1 + coding.by_matrices)
+def _words_per_block(packing: Packing) -> int:
+    return packing.lanes * packing.steps * packing.dot.planes * (1 + packing.by_matrices)
 
 
 @dataclass(frozen=True)
 class Activations:
-    coding: Coding
+    packing: Packing
     buffers: Sequence[Buffer]  # the words; for an integer dot also the blocks' scales and the lanes' sums
 
     def _place(self, row: Register, block: Register, plane: int, step: int, lane: Size) -> tuple[Size, ...]:
-        coding = self.coding
-        first = block % coding.blocks_per_chunk * _words_per_block(coding)
+        packing = self.packing
+        first = block % packing.blocks_per_chunk * _words_per_block(packing)
         return (
-            block // coding.blocks_per_chunk,
+            block // packing.blocks_per_chunk,
             row,
-            first + lane + (plane * coding.steps + step) * coding.lanes,
+            first + lane + (plane * packing.steps + step) * packing.lanes,
         )
 
     def vector(self, row: Register, block: Register, plane: int, step: int) -> Register:
-        return self.buffers[0].vector(self._place(row, block, plane, step, 0), self.coding.lanes)
+        return self.buffers[0].vector(self._place(row, block, plane, step, 0), self.packing.lanes)
 
     def word(self, row: Register, block: Register, plane: int, step: int, lane: Register) -> Register:
         return self.buffers[0][self._place(row, block, plane, step, lane)]
@@ -53,22 +53,22 @@ class Activations:
 
     def negated_sums(self, row: Register, block: Register) -> Register:
         """Of each word's inputs. Times a zero point, they take it out of a dot product."""
-        return self.buffers[2].vector((row, block, 0), self.coding.lanes)
+        return self.buffers[2].vector((row, block, 0), self.packing.lanes)
 
     def write(self, row: Register, block: Register, values: Register) -> None:
-        coding, dot = self.coding, self.coding.dot
-        if coding.group:
+        packing, dot = self.packing, self.packing.dot
+        if packing.group:
             values = self._rounded(row, block, values)
         high = (values + 128).apply("arith.shrsi", 8) if dot.planes == 2 else values
         words = []
         for number, plane in enumerate([high, values][: dot.planes]):
             if dot.inputs > 1:
-                bits = plane if coding.group else plane.cast("bitcast", "i32") >> 16
+                bits = plane if packing.group else plane.cast("bitcast", "i32") >> 16
                 plane = bits.cast("trunci", f"i{32 // dot.inputs}")
-            for step in range(coding.steps):
-                words.append(plane.shuffle(plane, range(step, coding.block, coding.steps)).viewed("i32"))
+            for step in range(packing.steps):
+                words.append(plane.shuffle(plane, range(step, packing.block, packing.steps)).viewed("i32"))
                 self.buffers[0][self._place(row, block, number, step, 0)] = words[-1]
-        for lane, column in enumerate(transposed(words) if coding.by_matrices else ()):
+        for lane, column in enumerate(transposed(words) if packing.by_matrices else ()):
             self.buffers[0][self._place(row, block, 2, 0, lane * 4)] = column
 
     def _rounded(self, row: Register, block: Register, values: Register) -> Register:
@@ -79,29 +79,29 @@ class Activations:
         self.buffers[1][row, block] = size * (1 / _LARGEST)
         shifted = values * (size.like(_LARGEST) / size) + _ROUNDING
         sums = whole = shifted.cast("bitcast", "i32") - values.like(_ROUNDING).cast("bitcast", "i32")
-        while sums.lanes > self.coding.lanes:
+        while sums.lanes > self.packing.lanes:
             sums = sums.shuffle(sums, range(0, sums.lanes, 2)) + sums.shuffle(sums, range(1, sums.lanes, 2))
         self.buffers[2][row, block, 0] = sums * -1
         return whole
 
 
-def lay_out(kernels: Kernels, coding: Coding, x: Tensor) -> list[Tensor]:
+def lay_out(kernels: Kernels, packing: Packing, x: Tensor) -> list[Tensor]:
     """The tensors behind `Activations.buffers`."""
-    caller, rows, per_chunk = x.code, x.shape[0], coding.blocks_per_chunk
-    shape = (math.ceil(coding.blocks / per_chunk), rows, per_chunk * _words_per_block(coding))
+    caller, rows, per_chunk = x.code, x.shape[0], packing.blocks_per_chunk
+    shape = (math.ceil(packing.blocks / per_chunk), rows, per_chunk * _words_per_block(packing))
     results = [caller.fresh_tensor(shape, "i32")]
-    if coding.group:
-        results.append(caller.fresh_tensor((rows, coding.blocks), "f32"))
-        results.append(caller.fresh_tensor((rows, coding.blocks, coding.lanes), "i32"))
+    if packing.group:
+        results.append(caller.fresh_tensor((rows, packing.blocks), "f32"))
+        results.append(caller.fresh_tensor((rows, packing.blocks, packing.lanes), "i32"))
 
     def run(kernel: Kernel, row: Register) -> None:
-        with kernel.code.each(0, coding.blocks) as block:
-            values = kernel.buffer(x).vector((row, coding.start_of(block)), coding.block)
-            if coding.inputs % coding.block:
-                words = [lane // coding.per_word for lane in range(coding.block)]
-                repeated = coding.repeated_words(block).cast("index_cast", "i32")
+        with kernel.code.each(0, packing.blocks) as block:
+            values = kernel.buffer(x).vector((row, packing.start_of(block)), packing.block)
+            if packing.inputs % packing.block:
+                words = [lane // packing.per_word for lane in range(packing.block)]
+                repeated = packing.repeated_words(block).cast("index_cast", "i32")
                 is_new = kernel.code.constant(words, values.typed("i32")).compare("sge", repeated)
                 values = values.where(is_new, 0)
-            Activations(coding, list(map(kernel.buffer, results))).write(row, block, values)
+            Activations(packing, list(map(kernel.buffer, results))).write(row, block, values)
 
-    return kernels.for_each(Task("lay_out", (rows,), run, results, cost=coding.inputs))
+    return kernels.for_each(Task("lay_out", (rows,), run, results, cost=packing.inputs))

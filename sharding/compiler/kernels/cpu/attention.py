@@ -73,7 +73,7 @@ class Attention:
         lanes = math.gcd(self.unit.lanes, self.head_dim, width)
         vectors = width // lanes
         span = max(count for count in range(1, 9) if vectors % count == 0) * lanes
-        mixed, shares_at = (
+        mixed, probabilities_at = (
             self.kernel.scratch([width], "f32"),
             self.kernel.scratch([PAGE_SIZE], "f32"),
         )
@@ -100,16 +100,16 @@ class Attention:
                         [self.queries.vector((self.row, token, self.head, dim), lanes)], keys, sums
                     )
 
-                shares_at[slot,] = sum_each(code.loop(0, self.head_dim, lanes, add_dims, [zero] * 8))
+                probabilities_at[slot,] = sum_each(code.loop(0, self.head_dim, lanes, add_dims, [zero] * 8))
             slots = self._counting_from(turn * PAGE_SIZE, PAGE_SIZE)
             position, last = (it.cast("index_cast", "i32") for it in (self.start + token, self._last(token)))
             biases = self.how.biases(
                 self.kernel, self.head, self.start + token, turn * PAGE_SIZE, keys=PAGE_SIZE
             )
-            scores = self.how.score(shares_at.vector([0], PAGE_SIZE), position, slots, last, biases)
-            highest = running[0].max(scores.reduce("maxnumf"))
-            shares, fading = (scores - highest).exp(), (running[0] - highest).exp()
-            shares_at[0,] = shares
+            scores = self.how.score(probabilities_at.vector([0], PAGE_SIZE), position, slots, last, biases)
+            maximum = running[0].max(scores.reduce("maxnumf"))
+            probabilities, rescale = (scores - maximum).exp(), (running[0] - maximum).exp()
+            probabilities_at[0,] = probabilities
             with code.each(0, width, span) as begin:
                 dims = [begin + step for step in range(0, span, lanes)]
 
@@ -117,12 +117,12 @@ class Attention:
                     for at in range(0, span, per_line):
                         self.cache.prefetch(self._value_at(following, slot, begin + at))
                     values = [self.cache.vector(self._value_at(page, slot, dim), lanes) for dim in dims]
-                    return add_products([shares_at[slot,]], values, sums)
+                    return add_products([probabilities_at[slot,]], values, sums)
 
-                faded = [mixed.vector([dim], lanes) * fading for dim in dims]
-                for dim, total in zip(dims, code.loop(0, PAGE_SIZE, 1, add_slot, faded), strict=True):
+                rescaled = [mixed.vector([dim], lanes) * rescale for dim in dims]
+                for dim, total in zip(dims, code.loop(0, PAGE_SIZE, 1, add_slot, rescaled), strict=True):
                     mixed[dim,] = total
-            return [highest, running[1] * fading + shares.reduce("add")]
+            return [maximum, running[1] * rescale + probabilities.reduce("add")]
 
         nothing = self.how.before_any_key(self.kernel, self.head)
         _, total = code.loop(oldest, end, 1, add_page, nothing)
@@ -133,7 +133,7 @@ class Attention:
         """The lanes run along the queries, so nothing is summed across them."""
         code, tile, width = self.kernel.code, self.tile, self.how.value_width
         asked, mixed = (self.kernel.scratch([size, tile], "f32") for size in (self.head_dim, width))
-        shares_at = self.kernel.scratch([PAGE_SIZE, tile], "f32")
+        probabilities_at = self.kernel.scratch([PAGE_SIZE, tile], "f32")
         zero, depth = code.constant(0, f"vector<{tile}xf32>"), math.gcd(4, width)
         with code.each(0, tile) as lane, code.each(0, self.head_dim) as dim:
             asked[dim, lane] = self.queries[self.row, (first + lane).min(last - 1), self.head, dim]
@@ -156,35 +156,37 @@ class Attention:
                 for slot, total in zip(
                     slots, code.loop(0, self.head_dim, 1, add_dim, [zero] * 4), strict=True
                 ):
-                    shares_at[slot, 0] = total
+                    probabilities_at[slot, 0] = total
 
-            def score(slot: Register, highest: list[Register]) -> Sequence[Register]:
-                key, products = turn * PAGE_SIZE + slot, shares_at.vector((slot, 0), tile)
+            def score(slot: Register, maximum: list[Register]) -> Sequence[Register]:
+                key, products = turn * PAGE_SIZE + slot, probabilities_at.vector((slot, 0), tile)
                 biases = self.how.biases(self.kernel, self.head, self.start + first, key, queries=tile)
-                shares_at[slot, 0] = scores = self.how.score(
+                probabilities_at[slot, 0] = scores = self.how.score(
                     products, positions, key.cast("index_cast", "i32"), lasts, biases
                 )
-                return [highest[0].max(scores)]
+                return [maximum[0].max(scores)]
 
-            (highest,) = code.loop(0, PAGE_SIZE, 1, score, running[:1])
-            fading = (running[0] - highest).exp()
+            (maximum,) = code.loop(0, PAGE_SIZE, 1, score, running[:1])
+            rescale = (running[0] - maximum).exp()
 
             def share(slot: Register, total: list[Register]) -> Sequence[Register]:
-                shares_at[slot, 0] = shares = (shares_at.vector((slot, 0), tile) - highest).exp()
-                return [total[0] + shares]
+                probabilities_at[slot, 0] = probabilities = (
+                    probabilities_at.vector((slot, 0), tile) - maximum
+                ).exp()
+                return [total[0] + probabilities]
 
-            (total,) = code.loop(0, PAGE_SIZE, 1, share, [running[1] * fading])
+            (total,) = code.loop(0, PAGE_SIZE, 1, share, [running[1] * rescale])
             with code.each(0, width, depth) as begin:
                 dims = [begin + step for step in range(depth)]
 
                 def add_slot(slot: Register, sums: list[Register]) -> list[Register]:
                     values = (self.cache[self._value_at(page, slot, dim)] for dim in dims)
-                    return add_products(values, [shares_at.vector((slot, 0), tile)], sums)
+                    return add_products(values, [probabilities_at.vector((slot, 0), tile)], sums)
 
-                faded = [mixed.vector((dim, 0), tile) * fading for dim in dims]
-                for dim, mix in zip(dims, code.loop(0, PAGE_SIZE, 1, add_slot, faded), strict=True):
+                rescaled = [mixed.vector((dim, 0), tile) * rescale for dim in dims]
+                for dim, mix in zip(dims, code.loop(0, PAGE_SIZE, 1, add_slot, rescaled), strict=True):
                     mixed[dim, 0] = mix
-            return [highest, total]
+            return [maximum, total]
 
         nothing = [zero + it for it in self.how.before_any_key(self.kernel, self.head)]
         _, total = code.loop(*self._pages(first, last), 1, add_page, nothing)

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 
 from sharding.compiler.kernels.cpu.activations import Activations, lay_out
 from sharding.compiler.kernels.cpu.attention import Attention, queries_per_tile
-from sharding.compiler.kernels.cpu.codings import Words, choose_coding
-from sharding.compiler.kernels.cpu.meeting import define_meeting
+from sharding.compiler.kernels.cpu.collectives import define_collectives
+from sharding.compiler.kernels.cpu.matmul import Matmul
+from sharding.compiler.kernels.cpu.packing import PackedWeight, choose_packing
 from sharding.compiler.kernels.cpu.panels import panel_width
-from sharding.compiler.kernels.cpu.products import Product
 from sharding.compiler.kernels.cpu.vectors import VectorUnit
 from sharding.compiler.kernels.executable import Executables, Kernel, blocks
 from sharding.compiler.kernels.formula import Formula, Place, Reader
@@ -31,8 +31,8 @@ class CpuKernels:
         self._executables = Executables(together="kernels")
 
     def definitions(self, has_collectives: bool = False) -> str:
-        meeting = define_meeting(self._executables, self._unit.architecture) if has_collectives else ""
-        return f"{self._executables.text()}\n{meeting}"
+        collective = define_collectives(self._executables, self._unit.architecture) if has_collectives else ""
+        return f"{self._executables.text()}\n{collective}"
 
     def evaluate(self, formula: Formula, result: Tensor) -> Tensor:
         """A workgroup takes some rows, and goes along each in vectors."""
@@ -59,23 +59,23 @@ class CpuKernels:
         grid = [blocks(task.results[0].code.product(task.shape), share)]
         return self._executables.launch_many(task.label, kernel, grid, task.results, task.updated)
 
-    def project(self, x: Tensor, weight: WeightParts) -> Tensor:
+    def linear(self, x: Tensor, weight: WeightParts) -> Tensor:
         kernel = Kernel()
-        product, results, workgroups = self._product(kernel, weight, (), x, x.shape[0])
+        product, results, workgroups = self._matmul(kernel, weight, (), x, x.shape[0])
         first = kernel.workgroup(1) * ROWS_PER_WORKGROUP
         count = (kernel.code.index(kernel.size(x.shape[0])) - first).min(ROWS_PER_WORKGROUP)
         product.multiply(count, lambda at: (first + at,) * 2)
         grid = (workgroups, blocks(x.shape[0], ROWS_PER_WORKGROUP))
-        return self._executables.launch_many("project", kernel, grid, results, results[1])[0]
+        return self._executables.launch_many("linear", kernel, grid, results, results[1])[0]
 
-    def multiply_batches(self, left: Tensor, right: Tensor) -> Tensor:
+    def batch_matmul(self, left: Tensor, right: Tensor) -> Tensor:
         return multiply_with_linalg(left, right)
 
-    def project_by_expert(self, x: Tensor, chosen: Tensor, weight: WeightParts, shared_by: int) -> Tensor:
+    def linear_by_expert(self, x: Tensor, chosen: Tensor, weight: WeightParts, shared_by: int) -> Tensor:
         """A workgroup gathers the rows that chose its expert, so an expert that none chose is never read."""
         kernel = Kernel()
         code, expert, choices = kernel.code, kernel.workgroup(1), kernel.buffer(chosen)
-        product, results, workgroups = self._product(kernel, weight, (expert,), x, chosen.shape[0])
+        product, results, workgroups = self._matmul(kernel, weight, (expert,), x, chosen.shape[0])
         own = kernel.scratch([CHOICES_PER_SCAN], "i32")
 
         def note(choice: Register, found: list[Register]) -> list[Register]:
@@ -89,13 +89,13 @@ class CpuKernels:
         grid = (workgroups, weight.shape[0])
         return self._executables.launch_many("experts", kernel, grid, results, results[1])[0]
 
-    def _product(
+    def _matmul(
         self, kernel: Kernel, weight: WeightParts, expert: tuple[Register, ...], x: Tensor, rows: Size
-    ) -> tuple[Product, list[Tensor], int]:
+    ) -> tuple[Matmul, list[Tensor], int]:
         """With its results, and how many workgroups share the outputs."""
         caller, outputs, width = x.code, static(weight.outputs), panel_width(self._unit)
-        coding = choose_coding(self._unit, weight, x.element)
-        laid_out = Activations(coding, list(map(kernel.buffer, lay_out(self, coding, x))))
+        packing = choose_packing(self._unit, weight, x.element)
+        laid_out = Activations(packing, list(map(kernel.buffer, lay_out(self, packing, x))))
         # With the number of outputs as an argument, all weights of one format and row length share a kernel.
         sized = caller.index if outputs >= width else int
         parts = {}
@@ -115,8 +115,8 @@ class CpuKernels:
         first, end = kernel.workgroup(0) * block, kernel.code.index(target.shape[1])
         # The last workgroup takes the rest too, so that no two ever write the same output.
         last = end.where((first + block * 2).compare("ugt", end), first + block)
-        words = Words(coding, weight, parts, expert, math.gcd(outputs, self.lanes))
-        product = Product(kernel, words, laid_out, target, partial, min(outputs, width), first, last)
+        words = PackedWeight(packing, weight, parts, expert, math.gcd(outputs, self.lanes))
+        product = Matmul(kernel, words, laid_out, target, partial, min(outputs, width), first, last)
         return product, results, max(1, outputs // share)
 
     def write_cache(self, cache: Tensor, planes: Sequence[Tensor], rows: Rows) -> Tensor:

@@ -6,9 +6,9 @@ from functools import reduce
 from operator import add
 
 from sharding.compiler.kernels.executable import blocks
+from sharding.compiler.kernels.gpu.matmul import Store, store_sums
 from sharding.compiler.kernels.gpu.matrices import Matrix, read_for
 from sharding.compiler.kernels.gpu.matrix_units import BLOCK, LANES_OF_A_ROW, MatrixUnit, Plain, Sums
-from sharding.compiler.kernels.gpu.products import Store, store_sums
 from sharding.compiler.kernels.gpu.tiles import Share, Tile
 from sharding.compiler.kernels.gpu.workgroup import Workgroup, power_of_two_from
 from sharding.compiler.kernels.interface import LOWEST, Attending, Rows
@@ -101,7 +101,7 @@ class Blocked:
             32 if isinstance(unit, Plain) else 128, static(blocks(head.width, unit.depth)) * unit.depth
         )
         asked, keys = Tile(kernel, unit, self.queries, depth), Tile(kernel, unit, KEYS, depth)
-        shares, values = Tile(kernel, unit, self.queries, KEYS), Tile(kernel, unit, self.piece, KEYS)
+        probabilities, values = Tile(kernel, unit, self.queries, KEYS), Tile(kernel, unit, self.piece, KEYS)
         scoring, mixing = (Share.of(kernel, unit, self.queries, it, 1) for it in (KEYS, self.piece))
         score_rows, mixed_rows = list(scoring.rows()), list(mixing.rows())
         height, end = len(score_rows), head.last(first + (self.queries - 1)) + 1
@@ -112,7 +112,7 @@ class Blocked:
             asked.put(asked.fetch(head.queries(), first, 0))
 
         def visit(key: Register, running: Sums) -> Sums:
-            highest, totals, mixed = running[:height], running[height : 2 * height], running[2 * height :]
+            maximum, totals, mixed = running[:height], running[height : 2 * height], running[2 * height :]
 
             def multiply(at: Register, products: Sums) -> Sums:
                 fetched = keys.fetch(head.keys(end), key, at)
@@ -137,22 +137,22 @@ class Blocked:
             ]
             peaks = [
                 reduce(Register.max, (it for run in row for it in run), old)
-                for row, old in zip(scores, highest, strict=True)
+                for row, old in zip(scores, maximum, strict=True)
             ]
             peaks = kernel.across(peaks, Register.max, LANES_OF_A_ROW, unit.row_stride)
             for number, (row, runs) in enumerate(score_rows):
-                fading = (highest[number] - peaks[number]).exp()
+                rescale = (maximum[number] - peaks[number]).exp()
                 parts = [[(score - peaks[number]).exp() for score in run] for run in scores[number]]
-                shares.put([(row, column, run) for (_, column), run in zip(runs, parts, strict=True)])
-                totals[number] = reduce(add, (it for run in parts for it in run), totals[number] * fading)
+                probabilities.put([(row, column, run) for (_, column), run in zip(runs, parts, strict=True)])
+                totals[number] = reduce(add, (it for run in parts for it in run), totals[number] * rescale)
                 for at, _ in mixed_rows[number][1]:
-                    mixed[at] *= fading
+                    mixed[at] *= rescale
             values.put(coming)
             kernel.barrier()
-            return [*peaks, *totals, *mixing.accumulate(shares, values, mixed)]
+            return [*peaks, *totals, *mixing.accumulate(probabilities, values, mixed)]
 
-        highest, total = how.before_any_key(kernel, head.number)
-        before = [*[highest] * height, *[total / LANES_OF_A_ROW] * height, *mixing.zeros()]
+        maximum, total = how.before_any_key(kernel, head.number)
+        before = [*[maximum] * height, *[total / LANES_OF_A_ROW] * height, *mixing.zeros()]
         oldest = how.oldest(head.start + first) // KEYS * KEYS
         after = code.loop(oldest, end.where(first.compare("ult", head.count), 0), KEYS, visit, before)
         totals = kernel.across(after[height : 2 * height], add, LANES_OF_A_ROW, unit.row_stride)
@@ -187,7 +187,7 @@ def attend_to_part(
     zero = code.constant(0, "f32")
 
     def visit(start: Register, running: Sums) -> Sums:
-        highest, total, *mixed = running
+        maximum, total, *mixed = running
         keys = [start + group + groups * it for it in range(at_once)]
         # A key past the end reads the last one's value, and gets no share.
         held, products = (
@@ -196,16 +196,19 @@ def attend_to_part(
         )
         products = kernel.across(products, add, lanes)
         scores = [head.score(it, token, key, end) for it, key in zip(products, keys, strict=True)]
-        peak = reduce(Register.max, scores, highest)
-        fading, shares = (highest - peak).exp(), [(score - peak).exp() for score in scores]
-        mixed = [_dot(shares, column, so_far * fading) for so_far, *column in zip(mixed, *held, strict=True)]
-        return [peak, reduce(add, shares, total * fading), *mixed]
+        peak = reduce(Register.max, scores, maximum)
+        rescale, probabilities = (maximum - peak).exp(), [(score - peak).exp() for score in scores]
+        mixed = [
+            _dot(probabilities, column, so_far * rescale)
+            for so_far, *column in zip(mixed, *held, strict=True)
+        ]
+        return [peak, reduce(add, probabilities, total * rescale), *mixed]
 
     nothing = [code.constant(LOWEST, "f32"), *[zero] * (1 + static(blocks(how.value_width, stride)) * run)]
-    highest, *sums = code.loop(first, end, groups * at_once, visit, nothing)
-    (peak,) = kernel.across([highest], Register.max, groups, lanes)
-    fading = (highest - peak).exp()
-    total, *mixed = kernel.across([it * fading for it in sums], add, groups, lanes)
+    maximum, *sums = code.loop(first, end, groups * at_once, visit, nothing)
+    (peak,) = kernel.across([maximum], Register.max, groups, lanes)
+    rescale = (maximum - peak).exp()
+    total, *mixed = kernel.across([it * rescale for it in sums], add, groups, lanes)
     for number in range(0, len(mixed), run):
         at = lane * run + number * lanes
         with code.when(group.compare("eq", 0) & at.compare("ult", how.value_width)):
@@ -225,11 +228,11 @@ def join_parts(
     noted: Callable[[Register, Size], Register],
 ) -> Register:
     def join(part: Register, running: Sums) -> Sums:
-        highest, total, mixed = running
-        its_highest, its_total = noted(part, how.value_width), noted(part, how.value_width + 1)
-        peak = highest.max(its_highest)
-        fading, share = (highest - peak).exp(), (its_highest - peak).exp()
-        return [peak, total * fading + its_total * share, mixed * fading + noted(part, at) * share]
+        maximum, total, mixed = running
+        its_maximum, its_total = noted(part, how.value_width), noted(part, how.value_width + 1)
+        peak = maximum.max(its_maximum)
+        rescale, share = (maximum - peak).exp(), (its_maximum - peak).exp()
+        return [peak, total * rescale + its_total * share, mixed * rescale + noted(part, at) * share]
 
     before = [*how.before_any_key(kernel, head), kernel.code.constant(0, "f32")]
     _, total, mixed = kernel.code.loop(0, parts, 1, join, before)

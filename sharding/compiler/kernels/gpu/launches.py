@@ -10,7 +10,7 @@ from sharding.compiler.kernels.executable import Executables, blocks
 from sharding.compiler.kernels.formula import Formula, Place, Reader
 from sharding.compiler.kernels.gpu import attention, rows
 from sharding.compiler.kernels.gpu.cards import Card
-from sharding.compiler.kernels.gpu.product_launches import BUSY, Products, into
+from sharding.compiler.kernels.gpu.matmul_launches import BUSY, Matmuls, into
 from sharding.compiler.kernels.gpu.workgroup import THREADS, Workgroup, grid
 from sharding.compiler.kernels.interface import Attending, Rows, Task, multiply_with_linalg
 from sharding.compiler.kernels.weight_parts import WeightParts
@@ -25,7 +25,7 @@ class GpuKernels:
     def __init__(self, card: Card) -> None:
         self._card, self.lanes = card, 1 if card.is_spirv else 4
         self._executables = Executables()
-        self._products = Products(card, self._launch)
+        self._matmuls = Matmuls(card, self._launch)
 
     def definitions(self, has_collectives: bool = False) -> str:
         return self._executables.text()
@@ -85,16 +85,16 @@ class GpuKernels:
             task.label, kernel, grid(caller, workgroups), task.results, task.updated
         )
 
-    def project(self, x: Tensor, weight: WeightParts) -> Tensor:
-        return self._products.project(x, weight)
+    def linear(self, x: Tensor, weight: WeightParts) -> Tensor:
+        return self._matmuls.linear(x, weight)
 
-    def multiply_batches(self, left: Tensor, right: Tensor) -> Tensor:
+    def batch_matmul(self, left: Tensor, right: Tensor) -> Tensor:
         if left.element.startswith("i"):
             return multiply_with_linalg(left, right)
-        return self._products.multiply_batches(left, right)
+        return self._matmuls.batch_matmul(left, right)
 
-    def project_by_expert(self, x: Tensor, chosen: Tensor, weight: WeightParts, shared_by: int) -> Tensor:
-        return self._products.project_by_expert(x, chosen, weight, shared_by)
+    def linear_by_expert(self, x: Tensor, chosen: Tensor, weight: WeightParts, shared_by: int) -> Tensor:
+        return self._matmuls.linear_by_expert(x, chosen, weight, shared_by)
 
     def write_cache(self, cache: Tensor, planes: Sequence[Tensor], rows: Rows) -> Tensor:
         with self._each_element(cache.code, planes[0].shape) as (kernel, (row, token, head, dim), workgroups):

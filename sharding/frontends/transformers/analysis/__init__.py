@@ -1,0 +1,1 @@
+"""What a traced model says of itself: its weights, its state and how to split them."""

@@ -1,0 +1,134 @@
+"""What tracing a model finds out, as plain data. With it in the cache, a plan needs no torch."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from sharding.config.types import Rule
+from sharding.ir.encoder import Encoder
+from sharding.ir.outline import Outline, State, Weight
+from sharding.theta import Lazy, Theta, stack
+from sharding.theta.layout import Array
+from sharding.theta.quantized import concatenate
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How one of the model's weights is made of stored tensors."""
+
+    sections: tuple[tuple[str, ...], ...]  # joined along `dim`; each is one key, or one for each expert
+    stacked: bool = False
+    dim: int = 0
+    cut: tuple[int, int] | None = None  # it is only this range of `dim`
+    transposed: bool = False  # in its last two dimensions
+
+    @property
+    def keys(self) -> tuple[str, ...]:
+        return tuple(key for section in self.sections for key in section)
+
+    def views(self, theta: Theta, name: str) -> list[Lazy]:
+        """Its sections, before any transposing."""
+        views = [
+            stack([theta[key] for key in keys], name) if self.stacked else theta[keys[0]]
+            for keys in self.sections
+        ]
+        return [view.cut(self.dim, [self.cut]) for view in views] if self.cut else views
+
+    def view(self, theta: Theta, name: str) -> Lazy:
+        views = self.views(theta, name)
+        return concatenate(views, self.dim, name) if views[1:] else views[0]
+
+
+@dataclass(frozen=True)
+class Converted:
+    """A weight as transformers holds it, read when it is needed."""
+
+    recipe: Recipe
+    theta: Theta
+
+    def read(self) -> Array:
+        array = np.concatenate(
+            [np.atleast_1d(it.read()) for it in self.recipe.views(self.theta, "")], self.recipe.dim
+        )
+        whole = self.theta[self.recipe.keys[0]]
+        return (
+            array.swapaxes(-1, -2) if self.recipe.transposed else array if whole.shape else array.reshape(())
+        )
+
+
+@dataclass(frozen=True)
+class FoundWeight:
+    name: str
+    recipe: Recipe
+    needed_at: tuple[int, ...]
+    layer: int | None
+    by_expert: bool
+
+
+@dataclass(frozen=True)
+class FoundRule:
+    """A `Rule`, in types that JSON can tell apart."""
+
+    pattern: str
+    split: int | Literal["experts"] | None
+    parts: tuple[int, ...] = ()
+    units: tuple[int, ...] = (1,)
+    follow: str | None = None
+
+    def as_rule(self) -> Rule:
+        unit = self.units if len(set(self.units)) > 1 else self.units[0]
+        parts = self.parts if len(set(self.parts)) > 1 else len(self.parts) or 1
+        return Rule(self.pattern, self.split, unit, parts, self.follow)
+
+
+@dataclass(frozen=True)
+class Analysis:
+    kind: Literal["decoder", "forward"]
+    layers: int
+    weights: tuple[FoundWeight, ...]
+    states: tuple[State, ...]
+    rules: tuple[FoundRule, ...]
+    expert_rules: tuple[FoundRule, ...]
+    sizes: dict[str, int]
+    encoder: Encoder | None
+    head: str | None
+    max_context: int | None
+    usual_context: int | None
+    minimums: dict[str, int]
+    refill_at: int | None
+    input_defaults: dict[str, int]
+    notes: tuple[str, ...]
+    chosen_experts: int
+    largest_values: tuple[tuple[float, tuple[str, ...]], ...]
+    optional: tuple[str, ...]  # the unused keys that transformers loads or expects to pass over
+
+    def outline(self, theta: Theta) -> Outline:
+        weights = tuple(
+            Weight(
+                it.name, it.recipe.view(theta, it.name), it.recipe.keys, it.needed_at, it.layer, it.by_expert
+            )
+            for it in self.weights
+        )
+        used = {key for weight in weights for key in weight.keys}
+        return Outline(
+            family=theta.config["model_type"],
+            layers=self.layers,
+            weights=weights,
+            unused=tuple(sorted(key for key in theta if key not in used)),
+            kind=self.kind,
+            states=self.states,
+            sizes=self.sizes,
+            rules=tuple(it.as_rule() for it in self.rules),
+            expert_rules=tuple(it.as_rule() for it in self.expert_rules),
+            encoder=self.encoder,
+            head=self.head,
+            chosen_experts=self.chosen_experts,
+            largest_values=self.largest_values,
+            max_context=self.max_context,
+            usual_context=self.usual_context,
+            minimums=self.minimums,
+            refill_at=self.refill_at,
+            input_defaults=self.input_defaults,
+            notes=self.notes,
+        )

@@ -1,0 +1,1 @@
+"""shardc's attention, experts and recurrences, in the places of transformers' own."""

@@ -1,0 +1,1 @@
+"""Building transformers' model without weights, and finding them in the checkpoint."""

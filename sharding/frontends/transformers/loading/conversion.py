@@ -1,0 +1,80 @@
+"""Where in a checkpoint each weight of a model is, by transformers' own mapping of keys."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from itertools import accumulate, pairwise
+from typing import Any
+
+from torch import Tensor, nn
+
+from sharding.errors import InputError
+from sharding.frontends.transformers.analysis.findings import Recipe
+from sharding.frontends.transformers.loading import library
+from sharding.theta import Theta
+
+Recipes = dict[str, Recipe | InputError]  # an error counts only if the weight turns out to be read
+
+
+def find_recipes(model: Any, theta: Theta) -> Recipes:
+    """Tied weights are untied. One that is not stored reads its partner's tensor."""
+    found: dict[str, dict[int, list[str]]] = defaultdict(lambda: defaultdict(list))
+    converters, state = {}, model.state_dict()
+    for key, name, converter, place in library.renamed_keys(model, theta):
+        found[name][place].append(key)
+        converters[name] = converter
+    recipes: Recipes = {}
+    for name, by_place in found.items():
+        sections = tuple(tuple(by_place[place]) for place in sorted(by_place))
+        recipes.update(_converted(name, sections, converters[name], state, theta))
+    ties = model.all_tied_weights_keys
+    for name, partner in [*((second, first) for first, second in ties.items()), *ties.items()]:
+        if name not in recipes and partner in recipes:
+            recipes[name] = recipes[partner]
+    for first in ties:
+        path, _, leaf = first.rpartition(".")
+        setattr(model.get_submodule(path), leaf, nn.Parameter(state[first].clone(), requires_grad=False))
+    return recipes
+
+
+def _converted(
+    name: str, sections: tuple[tuple[str, ...], ...], converter: Any, state: dict[str, Tensor], theta: Theta
+) -> Iterator[tuple[str, Recipe | InputError]]:
+    operations = converter.operations if converter else []
+    kinds, keys = [type(it).__name__ for it in operations], sections[0]
+    stacked = kinds[:1] == ["MergeModulelist"] and operations[0].dim == 0
+    last, dimensions = operations[-1] if operations else None, state[name].dim()
+    match kinds[stacked:]:
+        case _ if keys[1:] and not stacked:
+            message = f"the checkpoint has both `{keys[0]}` and `{keys[1]}`, two names for one weight"
+            yield (
+                name,
+                InputError(message, hint="it mixes the files of two models or two saves; keep one of them"),
+            )
+        case []:
+            yield name, Recipe(sections, stacked)
+        case ["Concatenate"] if last:
+            yield name, Recipe(sections, stacked, last.dim % dimensions)
+        case ["Chunk" | "Split"] if last and not stacked:
+            dim, targets = last.dim % dimensions, converter.target_patterns
+            names = [name.replace(targets[0], target) for target in targets]
+            edges = list(accumulate((state[it].shape[dim] for it in names if it in state), initial=0))
+            if len(edges) == len(names) + 1 and theta[keys[0]].shape[dim : dim + 1] == (edges[-1],):
+                yield from (
+                    (it, Recipe(sections, False, dim, cut))
+                    for it, cut in zip(names, pairwise(edges), strict=True)
+                )
+        case ["Transpose"] if last and {last.dim0 % dimensions, last.dim1 % dimensions} == {
+            dimensions - 2,
+            dimensions - 1,
+        }:
+            is_ready = last.check_dims and theta[keys[0]].shape == tuple(state[name].shape)
+            yield name, Recipe(sections, stacked, transposed=not is_ready)
+        case _:
+            steps = " and ".join(kinds)
+            message = f"transformers makes `{name}` of `{keys[0]}` by {steps}, which is not implemented"
+            yield (
+                name,
+                InputError(
+                    message, hint="save the model with `save_pretrained(..., save_original_format=False)`"
+                ),
+            )

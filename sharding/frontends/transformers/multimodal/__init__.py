@@ -1,0 +1,1 @@
+"""The encoders and vision towers that come before a decoder."""

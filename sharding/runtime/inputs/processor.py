@@ -1,0 +1,124 @@
+"""From a prompt in words, messages or ids to a checked request."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from sharding.bundle.side_files import SideFiles
+from sharding.errors import InputError
+from sharding.runtime.engine.capacity import Capacity
+from sharding.runtime.engine.encoder_inputs import EncoderInput, PromptImage, text_input
+from sharding.runtime.engine.generation import Generation, Options
+from sharding.runtime.engine.request import Request, Search
+from sharding.runtime.engine.sampling import Sampler
+from sharding.runtime.inputs.chat import Chat
+from sharding.runtime.inputs.defaults import Defaults
+from sharding.runtime.inputs.images import ImageProcessor, WithImages
+from sharding.runtime.inputs.tokenizer import TextStream, Tokenizer, check_size
+
+MAX_BEAMS = 64
+
+
+@dataclass(frozen=True)
+class Opening:
+    """What the decoder starts from."""
+
+    tokens: Sequence[int]
+    source: EncoderInput | None = None
+    images: Sequence[PromptImage] = ()
+
+
+Prompt = str | Chat | Sequence[int] | WithImages | Opening
+
+
+class InputProcessor:
+    def __init__(self, files: SideFiles, capacity: Capacity) -> None:
+        self.files, self.capacity, self.defaults = files, capacity, Defaults(files)
+        self.takes = capacity.encoder.takes if capacity.encoder else None
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        return Tokenizer(self.files)
+
+    @cached_property
+    def image_processor(self) -> ImageProcessor:
+        if self.takes != "image":
+            hint = "export a model that has a vision tower with `inputs: [text, image]`"
+            raise InputError("this bundle takes no images", hint=hint)
+        return ImageProcessor(self.files, self.capacity)
+
+    def prepare_all(self, prompts: Sequence[Prompt], options: Options) -> list[Generation]:
+        """Each prompt draws other random numbers."""
+        return [self.prepare(it, options, f"prompt {n + 1}", [n])[0] for n, it in enumerate(prompts)]
+
+    def prepare(
+        self, prompt: Prompt, options: Options, name: str = "the prompt", streams: Sequence[int] = (0,)
+    ) -> list[Generation]:
+        """One generation for each stream of random numbers."""
+        self._check(options)
+        opening = self._opening(prompt, name)
+        tokens, usual = list(opening.tokens), options.usual_new_tokens
+        self.capacity.check(tokens, 1 if options.max_new_tokens is None else options.max_new_tokens, name)
+        budget, room = options.max_new_tokens, self.capacity.longest - len(tokens)
+        if budget is None:
+            own = self.defaults.new_tokens(len(tokens)) if self.takes == "text" else None
+            budget = min(room, own or usual or room)
+        is_chat = isinstance(prompt, Chat)
+        ends = self.defaults.ends.union(self.tokenizer.end_of_turn() if is_chat else ())
+        ends, sampling = frozenset() if options.ignore_eos else ends, options.sampling
+
+        def generation(stream: int) -> Generation:
+            constraint = options.constraint() if options.constraint else None
+            choose = Sampler(sampling, tokens, stream, ends, constraint, budget, options.rule)
+            search = Search(options.beams, choose.after, sampling.length_penalty, sampling.early_stopping)
+            request = Request(
+                tokens,
+                budget,
+                choose,
+                ends,
+                options.scores_prompt,
+                name,
+                opening.source,
+                opening.images,
+                search if options.beams > 1 else None,
+            )
+            # A message stands by itself, where a continuation may begin with a space.
+            before = () if is_chat or opening.source else tokens
+            text = TextStream(self.tokenizer, before, options.shown) if options.as_text else None
+            return Generation(request, options, text, constraint)
+
+        return list(map(generation, streams))
+
+    def _check(self, options: Options) -> None:
+        if "" in options.stop:
+            raise InputError("a stop string cannot be empty")
+        self.capacity.check_tokens(options.sampling.logit_bias, "`logit_bias`")
+        if not 1 <= options.beams <= MAX_BEAMS:
+            raise InputError(f"the beams must be from 1 to {MAX_BEAMS}, not {options.beams}")
+        if options.beams > 1 and (options.sampling.temperature or options.stop):
+            raise InputError("beam search does not go with sampling or with stop strings")
+        if options.scores_prompt and self.takes == "text":
+            raise InputError("an encoder's input has no log-probabilities", hint="leave `echo` out")
+
+    def _opening(self, prompt: Prompt, name: str) -> Opening:
+        if isinstance(prompt, Opening):
+            return prompt
+        if self.takes == "audio":
+            hint = "use `run --audio FILE`, or /v1/audio/transcriptions"
+            raise InputError("this model transcribes sound, and takes no prompt", hint=hint)
+        if isinstance(prompt, WithImages) or (
+            isinstance(prompt, Chat) and (prompt.images or self.takes == "image")
+        ):
+            tokens, images = self.image_processor.read(prompt, name)
+            return Opening(tokens, images=images)
+        tokens = self._tokens(prompt, name)
+        if self.takes != "text":
+            return Opening(tokens)
+        self.capacity.check_source(tokens, name)
+        return Opening([self.defaults.decoder_start()], text_input(tokens))
+
+    def _tokens(self, prompt: str | Chat | Sequence[int], name: str) -> list[int]:
+        if not isinstance(prompt, str | Chat):
+            return list(prompt)
+        check_size(prompt if isinstance(prompt, str) else self.tokenizer.render(prompt), self.capacity, name)
+        return self.tokenizer.encode(prompt, name)

@@ -1,0 +1,175 @@
+"""Whisper's way through a sound, a window at a time, with the tokens that transformers gives."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass, replace
+from itertools import pairwise
+from typing import BinaryIO
+
+import numpy as np
+
+from sharding.errors import InputError, did_you_mean
+from sharding.frontends.tokenizing import live_processor
+from sharding.runtime.engine.encoder_inputs import EncoderInput
+from sharding.runtime.engine.generation import Generation, Options
+from sharding.runtime.engine.service import Service
+from sharding.runtime.inputs.audio import read_sound
+from sharding.runtime.inputs.processor import InputProcessor, Opening
+from sharding.theta.layout import Array
+
+FRAMES_PER_STAMP = 2
+
+
+@dataclass(frozen=True)
+class Sound:
+    features: Array  # [mel bins, frames]
+    seconds: float
+
+
+@dataclass(frozen=True)
+class Segment:
+    start: float  # seconds
+    end: float
+    tokens: list[int]
+
+
+@dataclass(frozen=True)
+class Window:
+    language: str | None
+    segments: list[Segment]
+    generation: Generation
+
+
+class Transcriber:
+    def __init__(self, processor: InputProcessor) -> None:
+        if processor.takes != "audio":
+            raise InputError("this model takes no sound", hint="export a Whisper model to transcribe")
+        assert processor.capacity.encoder
+        self._processor, files, setting = (
+            processor,
+            processor.files,
+            processor.defaults.setting,
+        )
+        self._positions = processor.capacity.encoder.positions
+        self._bins, self._frames = map(int, files.bundle.manifest.model.encoder_inputs[0].shape[1:])
+        self._extractor = live_processor(files.paths(), files.location, files.bundle.manifest.model.family)
+        languages = setting("lang_to_id", dict[str, int]) or {}
+        self._languages = {word.strip("<|>"): token for word, token in languages.items()}
+        self._no_stamps = setting("no_timestamps_token_id", int)
+        self._first_stamp = (self._no_stamps or processor.capacity.vocabulary) + 1
+        self._latest_start = setting("max_initial_timestamp_index", int)
+        self._end = min(processor.defaults.ends, default=self._first_stamp)  # words come before it
+
+    def listen(self, file: BinaryIO, name: str) -> Sound:
+        rate = self._extractor.sampling_rate
+        samples = read_sound(file, rate, name)
+        padding = "longest" if len(samples) > self._extractor.n_samples else "max_length"
+        made = self._extractor(samples, sampling_rate=rate, truncation=False, padding=padding)
+        if len(features := np.asarray(made["input_features"][0], np.float32)) != self._bins:
+            raise InputError(
+                f"the processor makes {len(features)} mel bins, and the model takes {self._bins}"
+            )
+        return Sound(features, len(samples) / rate)
+
+    def text_of(self, tokens: Sequence[int]) -> str:
+        return self._processor.tokenizer.decode([token for token in tokens if token < self._end])
+
+    def windows(
+        self, service: Service, sound: Sound, options: Options, language: str | None, timed: bool = False
+    ) -> Iterator[Window]:
+        """A sound of over one window is always `timed`: the model's timestamps say where the next begins."""
+        total, seek = sound.features.shape[1], 0
+        timed = (
+            timed or total > self._frames or bool(self._processor.defaults.setting("return_timestamps", bool))
+        )
+        if timed and self._no_stamps is None:
+            raise InputError("generation_config.json has no `no_timestamps_token_id`, which timestamps need")
+        opening = self._opening(service, self._source(sound, 0), language, timed)
+        spoken = next((name for name, token in self._languages.items() if token in opening), None)
+        usual = self._processor.defaults.new_tokens(0)
+        options = replace(
+            options, usual_new_tokens=usual, as_text=False, rule=self._stamp_rule if timed else None
+        )
+        while seek < total:
+            generation = self._generate(service, Opening(opening, self._source(sound, seek)), options)
+            tokens = generation.tokens[: -1 if generation.finish == "stop" else None]
+            segments, covered = self._segments(tokens, seek, min(self._frames, total - seek))
+            yield Window(spoken, [replace(it, end=min(it.end, sound.seconds)) for it in segments], generation)
+            seek += covered
+
+    def _source(self, sound: Sound, seek: int) -> EncoderInput:
+        taken = sound.features[:, seek : seek + self._frames]
+        padded = np.pad(taken, ((0, 0), (0, self._frames - taken.shape[1])))
+        return EncoderInput({"input_features": padded[None]}, self._positions)
+
+    def _generate(self, service: Service, opening: Opening, options: Options) -> Generation:
+        rows = self._processor.prepare(opening, options, "the transcription")
+        with closing(service.pieces(rows, streams=False)) as pieces:
+            list(pieces)
+        return rows[0]
+
+    def _opening(
+        self, service: Service, source: EncoderInput, language: str | None, timed: bool
+    ) -> list[int]:
+        """The start, the language, the task, and whether to give timestamps."""
+        setting, start = (
+            self._processor.defaults.setting,
+            self._processor.defaults.decoder_start(),
+        )
+        language, task = language or setting("language", str), setting("task", str)
+        if language or task:
+            tasks = setting("task_to_id", dict[str, int]) or {}
+            forced = [self._language_token(language) if language else None, tasks.get(task or "transcribe")]
+        else:
+            forced = [token for _, token in setting("forced_decoder_ids", list[tuple[int, int | None]]) or ()]
+        if self._languages and forced[:1] in ([], [None]):
+            forced[:1] = [self._detected(service, Opening([start], source))]
+        tokens = [start, *(token for token in forced if token not in (None, self._no_stamps))]
+        return [*tokens, self._no_stamps] if self._no_stamps and not timed else tokens
+
+    def _language_token(self, language: str) -> int | None:
+        code = language.lower().strip("<|>")
+        if code not in self._languages and (self._languages or code != "en"):
+            hint = did_you_mean(code, self._languages) or "give a code such as `en`, or let the model find it"
+            raise InputError(f"this model has no language `{language}`", hint=hint)
+        return self._languages.get(code)
+
+    def _detected(self, service: Service, opening: Opening) -> int:
+        (logits,) = self._generate(
+            service, opening, Options(max_new_tokens=1, as_text=False, keep_logits=True)
+        ).logits
+        return int(max(self._languages.values(), key=lambda token: logits[token]))
+
+    def _stamp_rule(self, new: Sequence[int], scores: Array) -> None:
+        """Timestamps open and close each segment, never go back, and win if together they are likeliest."""
+        first = self._first_stamp
+        scores[first - 1] = -np.inf
+        if stamps := [token for token in new if token >= first]:
+            closes = new[-1] >= first and len(new) > 1 and new[-2] < first
+            scores[first : stamps[-1] + (not closes)] = -np.inf
+            if new[-1] >= first:
+                scores[slice(self._end) if closes else slice(first, None)] = -np.inf
+        if not new and self._latest_start is not None:
+            scores[first + self._latest_start + 1 :] = -np.inf
+        if not new or np.logaddexp.reduce(scores[first:]) > scores[:first].max():
+            scores[:first] = -np.inf
+
+    def _segments(self, tokens: list[int], seek: int, frames: int) -> tuple[list[Segment], int]:
+        """With the frames that they cover. What follows the last closed segment is heard again."""
+        is_stamp = [token >= self._first_stamp for token in tokens]
+        cuts = [at + 1 for at, pair in enumerate(pairwise(is_stamp)) if all(pair)]
+
+        def frame_of(token: int) -> int:
+            return (token - self._first_stamp) * FRAMES_PER_STAMP
+
+        def segment(own: list[int]) -> Segment:
+            stamps = [frame_of(token) for token in own if token >= self._first_stamp]
+            start, end = stamps[:2] if stamps[1:] else (0, frames)
+            per_frame = self._extractor.hop_length / self._extractor.sampling_rate
+            return Segment((seek + start) * per_frame, (seek + end) * per_frame, own)
+
+        if not cuts or is_stamp[-2:] == [False, True]:
+            edges, covered = [0, *cuts, len(tokens)], frames
+        else:
+            edges, covered = [0, *cuts[:-1], cuts[-1] + 1], frame_of(tokens[cuts[-1] - 1]) or frames
+        return [segment(tokens[start:stop]) for start, stop in pairwise(edges)], covered

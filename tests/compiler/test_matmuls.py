@@ -1,0 +1,91 @@
+"""Each dot instruction's kernels against float64. One that this CPU lacks is replaced by its definition."""
+
+from dataclasses import replace
+
+import iree.runtime as iree
+import ml_dtypes
+import numpy as np
+import pytest
+
+from sharding.compiler.iree.flags import resolve_target
+from sharding.compiler.kernels.cpu import dots
+from sharding.compiler.kernels.cpu.vectors import VectorUnit
+from sharding.compiler.stage_mlir import vector_unit_of
+from sharding.runtime.device.hal import DeviceBinding, Hardware
+from sharding.targets import parse_target
+from tests.support.matmuls import Weight, activations, error_of, module_of, stored_arrays
+from tests.support.plain_instructions import plain_instruction
+
+ROWS = (1, 3, 6, 13, 40)  # a stream, small tiles with and without a repeated row, and panels with a remainder
+BFLOAT16 = [Weight("bfloat16"), Weight("bfloat16", (70, 354), True), Weight("fp8-block")]
+INTEGERS = [
+    Weight("int4-asymmetric"),
+    Weight("int8-channel"),
+    Weight("ct-nvfp4"),
+    Weight("gptq"),
+    Weight("awq"),
+]
+OTHERS = [Weight(it) for it in ("int4-group", "int8-packed-asymmetric", "ct-mxfp4", "gptq-2", "gptq-8")]
+OTHERS += [Weight(it, (160, 96), True) for it in ("int4-group", "int8-group", "awq", "gptq", "ct-mxfp4")]
+ODD = [
+    Weight("float32", (5, 7)),
+    Weight("float16", (33, 41)),
+    Weight("bfloat16", (3, 45), True),
+    Weight("gptq-ordered"),
+]
+AVX512 = VectorUnit(16, 32, ("avx512bw", "avx512vnni", "avx512bf16"))
+ZEN = replace(AVX512, is_amd=True)
+AVX2, ARM = VectorUnit(8, 16, ("avx2",)), VectorUnit(4, 32, ("dotprod", "bf16"))
+I8MM = VectorUnit(4, 32, ("dotprod", "i8mm"))
+
+
+def allowed_error(weight, tensor):
+    """With 16-bit x, FP8 is rounded to bfloat16 with its scale, and x to 16 bits for integer weights."""
+    return 5e-3 if "fp8" in weight.scheme else 5e-4 if tensor.quantization else 2e-6
+
+
+def slow(*arguments, id):
+    return pytest.param(*arguments, id=id, marks=pytest.mark.formats)
+
+
+@pytest.mark.parametrize(
+    ("unit", "weights", "dtype"),
+    [
+        pytest.param(None, BFLOAT16 + INTEGERS, ml_dtypes.bfloat16, id="this CPU"),
+        pytest.param(None, ODD + INTEGERS[:1], np.float32, id="float32"),
+        pytest.param(AVX512, BFLOAT16, ml_dtypes.bfloat16, id="AVX-512 bf16"),
+        pytest.param(ZEN, BFLOAT16[:1] + INTEGERS[:1], ml_dtypes.bfloat16, id="four streams"),
+        pytest.param(AVX2, INTEGERS[:1], np.float16, id="AVX2"),
+        pytest.param(I8MM, INTEGERS[:2], ml_dtypes.bfloat16, id="i8mm"),
+        slow(None, OTHERS, ml_dtypes.bfloat16, id="this CPU, other layouts"),
+        slow(AVX512, INTEGERS, ml_dtypes.bfloat16, id="VNNI"),
+        slow(AVX2, BFLOAT16 + INTEGERS + OTHERS, ml_dtypes.bfloat16, id="AVX2, all"),
+        slow(ARM, BFLOAT16 + INTEGERS + OTHERS, ml_dtypes.bfloat16, id="dotprod and bf16"),
+    ],
+)
+def test_products(tmp_path, monkeypatch, unit, weights, dtype):
+    host = resolve_target(parse_target("cpu"))
+    if unit:
+        monkeypatch.setattr(dots, "instruction", plain_instruction)
+    unit = unit or vector_unit_of(host)
+    loaded, element = [it.load(tmp_path) for it in weights], {4: "f32"}.get(np.dtype(dtype).itemsize)
+    tensors = [(tensor, it.transposed) for (tensor, _), it in zip(loaded, weights, strict=True)]
+    binary = module_of(unit, host.flags, tensors, element or ("f16" if dtype is np.float16 else "bf16"))
+    hardware, instance = Hardware(DeviceBinding("local-sync", "")), iree.VmInstance()
+    module = iree.VmModule.copy_buffer(instance, binary)
+    context = iree.VmContext(instance, [iree.create_hal_module(instance, hardware.device), module])
+    for number, (weight, (tensor, matrix)) in enumerate(zip(weights, loaded, strict=True)):
+        for rows in ROWS:
+            x, arguments, results = (
+                activations(rows, matrix.shape[1], dtype),
+                iree.VmVariantList(1),
+                iree.VmVariantList(1),
+            )
+            for array in (x, *stored_arrays(tensor).values()):
+                arguments.push_ref(hardware.upload(array))
+            context.invoke(module.lookup_function(f"linear{number}"), arguments, results)
+            got = hardware.peek(results.get_as_object(0, iree.HalBufferView), np.dtype(np.float32))
+            assert error_of(got, x, matrix) < (2e-6 if element else allowed_error(weight, tensor)), (
+                weight,
+                rows,
+            )

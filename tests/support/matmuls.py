@@ -1,0 +1,86 @@
+"""The CPU's products as a module of their own, for weights of every layout."""
+
+import json
+from dataclasses import dataclass
+
+import ml_dtypes
+import numpy as np
+import torch
+from safetensors.torch import save_file
+
+from sharding import load_theta
+from sharding.compiler.iree.driver import Compiler
+from sharding.compiler.iree.module_builder import FLAGS
+from sharding.compiler.kernels.cpu.launches import CpuKernels
+from sharding.compiler.kernels.weight_parts import WeightParts
+from sharding.compiler.lower.calls import define_entry
+from sharding.compiler.mlir import Code, Tensor
+from tests.support.quantized import write_quantized
+
+_ELEMENTS = {"float32": "f32", "float16": "f16", "bfloat16": "bf16"}
+KEY = "model.layers.0.up_proj.weight"
+
+
+@dataclass(frozen=True)
+class Weight:
+    scheme: str  # of `write_quantized`, or a dtype
+    shape: tuple[int, int] = (104, 352)  # neither is a whole number of tiles
+    transposed: bool = False
+
+    def load(self, folder):
+        """Its lazy tensor, and the float32 matrix as [outputs, inputs]."""
+        folder = folder / f"{self.scheme}-{self.shape}-{self.transposed}"
+        (folder / "source").mkdir(parents=True)
+        matrix = torch.randn(self.shape, generator=torch.Generator().manual_seed(0)) + 0.3
+        save_file(
+            {KEY: matrix.to(getattr(torch, self.scheme, torch.bfloat16))}, folder / "source/model.safetensors"
+        )
+        (folder / "source/config.json").write_text(json.dumps({"model_type": "llama"}))
+        both = [folder / "source"] * 2
+        if self.scheme not in _ELEMENTS:
+            both = write_quantized(folder / "source", folder, self.scheme, group=32, block=(32, 32))
+        stored, twin = (load_theta(it)[KEY] for it in both)
+        numbers = twin.read().astype(np.float32)
+        return stored, numbers.T if self.transposed else numbers
+
+
+def stored_arrays(tensor):
+    """Its parts as a module takes them."""
+    arrays = {}
+    for role, part in tensor.parts().items():
+        shape = tensor.quantization.stored_shape(role, tensor.shape) if tensor.quantization else part.shape
+        array = part.read().reshape(shape)
+        arrays[role] = array if array.dtype.name in _ELEMENTS else array.view(f"i{array.itemsize}")
+    return arrays
+
+
+def module_of(unit, flags, tensors, element):
+    """Function `project<i>` takes x and the parts of tensor i. Each comes with whether it is transposed."""
+    kernels, functions = CpuKernels(unit), []
+    for number, (tensor, transposed) in enumerate(tensors):
+        code = Code()
+        rows = code.fresh("index")
+        x = Tensor(code, code.fresh("").name, (rows, tensor.shape[not transposed]), element, "outside")
+        code.line(f"{rows.name} = tensor.dim {x.name}, {code.index(0).name} : {x.type}")
+        parts = {
+            role: code.fresh_tensor(it.shape, _ELEMENTS.get(it.dtype.name, f"i{8 * it.itemsize}"))
+            for role, it in stored_arrays(tensor).items()
+        }
+        result = kernels.linear(x, WeightParts(parts, tensor.shape, tensor.quantization, transposed))
+        functions.append(define_entry(f"linear{number}", [x, *parts.values()], [result], code))
+    with Compiler(1) as compiler:
+        return compiler.run(
+            "\n".join([kernels.definitions(), *functions]).encode(), [*FLAGS, *flags], "products"
+        )
+
+
+def activations(rows, inputs, dtype=ml_dtypes.bfloat16):
+    """With one feature far larger than the others, as in real models."""
+    x = np.random.default_rng(rows).standard_normal((rows, inputs))
+    x[:, 5 % inputs] *= 100
+    return x.astype(dtype)
+
+
+def error_of(got, x, matrix):
+    wanted = x.astype(np.float64) @ matrix.astype(np.float64).T
+    return float(np.nan_to_num(np.abs(got - wanted).max() / np.abs(wanted).max(), nan=np.inf))
