@@ -12,7 +12,12 @@ from tests.support.cli import shardc
 from tests.support.running import assert_close
 
 RELEASES = sorted(path.parent for path in (Path(__file__).parent / "released").glob("*/*.lock"))
-BUNDLES = ("decoder", "packed", "own")
+BUNDLES = [
+    pytest.param(path.parent.parent, path.parent.name, id=f"{path.parent.parent.name}-{path.parent.name}")
+    for release in RELEASES
+    for path in sorted(release.glob("*/manifest.json"))
+]
+UPGRADED = ("1-decoder", "1-packed", "1-own", "2-hybrid", "2-translator")
 PROMPTS = ("--tokens", ",".join(map(str, range(5, 24))), "--tokens", "9,8,7")
 
 
@@ -25,6 +30,8 @@ def run(release, name, bundle):
     request = (*PROMPTS, "--max-new-tokens", 4, "--ignore-eos")
     if name == "own":
         request = ("--inputs", release / "own-inputs.safetensors")
+    if name == "image":
+        request = ("--prompt", "What is it?", "--image", release / "image.png", *request[len(PROMPTS) :])
     return shardc("run", release / bundle, *request, "--outputs", release / "now.safetensors")
 
 
@@ -37,12 +44,14 @@ def assert_same_numbers(release, name, bundle):
         assert_close(now[key], then[key], 1e-5)
 
 
-@pytest.mark.parametrize("name", BUNDLES)
+@pytest.mark.parametrize(("release", "name"), BUNDLES, indirect=["release"])
 def test_a_released_bundle_gives_the_same_numbers(release, name):
     assert_same_numbers(release, name, name)
 
 
-@pytest.mark.parametrize("name", ["decoder", "own"])
+@pytest.mark.parametrize(
+    ("release", "name"), [it for it in BUNDLES if it.values[1] != "packed"], indirect=["release"]
+)
 def test_a_released_bundle_verifies_and_packs(release, name):
     result = shardc("verify", release / name, "--allow-code")
     assert result.exit_code == 0, result.output
@@ -78,7 +87,9 @@ def from_another_iree(bundle):
         module.unlink()
 
 
-@pytest.mark.parametrize("name", BUNDLES)
+@pytest.mark.parametrize(
+    ("release", "name"), [it for it in BUNDLES if it.id in UPGRADED], indirect=["release"]
+)
 def test_a_bundle_from_another_iree_runs_again_after_an_upgrade(release, name):
     for config in release.glob("*.yaml"):
         config.unlink()
