@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 import click
 
+from .collection import no_garbage_collection
 from .failures import WANTS_JSON
 from .terminal import err, inert, json_option, print_json, progress, warn
 
@@ -32,6 +33,16 @@ _FILE = click.Path(path_type=Path)
 _SAMPLING = ("temperature", "top_p", "top_k", "seed", "repetition_penalty")
 _GENERATION_ONLY = ("max_new_tokens", "ignore_eos", "stop", "beams", "images", *_SAMPLING)
 _SOURCES = ("texts", "tokens", "inputs", "prompts", "messages", "interactive", "sounds")
+
+
+def prepare_for_text() -> None:
+    """Import transformers before torchrun's setup imports torch. Only the leader reads text."""
+    from sharding.frontends.tokenizing import import_transformers_without_torch
+    from sharding.runtime.distributed.world import LEADER, current_world
+
+    if (world := current_world()) is None or world.process == LEADER:
+        with no_garbage_collection():
+            import_transformers_without_torch()
 
 
 def _token_rows(_context: click.Context, _: click.Parameter, rows: tuple[str, ...]) -> list[list[int]]:
@@ -80,6 +91,9 @@ def _device_ids(_context: click.Context, _: click.Parameter, text: str | None) -
 )
 @click.option("--chat", is_flag=True, help="Put each prompt into the checkpoint's chat template.")
 @click.option("--system", metavar="TEXT", help="The system message. Implies --chat.")
+@click.option(
+    "--prompt-name", metavar="NAME", help="Which of an embedding model's prompts precedes each text."
+)
 @click.option("--max-new-tokens", type=int, metavar="N", help="Stop after N tokens.  [default: 64]")
 @click.option("--stop", metavar="TEXT", multiple=True, help="Stop before this text. Repeats.")
 @click.option("--ignore-eos", is_flag=True, help="Go on past the end-of-text token.")
@@ -112,6 +126,7 @@ def run(
     outputs: Path | None,
     chat: bool,
     system: str | None,
+    prompt_name: str | None,
     max_new_tokens: int | None,
     stop: tuple[str, ...],
     ignore_eos: bool,
@@ -139,6 +154,8 @@ def run(
     if (world := current_world()) and world.process != LEADER:
         context.meta[WANTS_JSON] = False  # stdout is the leader's, also on a failure
     _check_usage(context)
+    if stop or not (tokens or inputs):
+        prepare_for_text()
 
     from sharding.bundle import open_bundle
     from sharding.runtime.hosting import Setup
@@ -152,7 +169,7 @@ def run(
         )
 
     setup = Setup(open_bundle(folder), weights, devices, progress, warn)
-    asked = Asked(chat, system, max_new_tokens, ignore_eos, stop, sampling, beams, images)
+    asked = Asked(chat, system, max_new_tokens, ignore_eos, stop, sampling, beams, images, prompt_name)
     show = None if as_json else _print_text
     if sounds:
         if completion := transcribe(setup, sounds, asked, language, show):
@@ -175,6 +192,8 @@ def _check_usage(context: click.Context) -> None:
         )
     if given["images"] and not given["texts"]:
         context.fail("--image needs --prompt")
+    if given["prompt_name"] is not None and not (given["texts"] or given["prompts"]):
+        context.fail("--prompt-name needs --prompt or --prompts")
     if given["language"] and not given["sounds"]:
         context.fail("--language needs --audio")
     if given["sounds"] and any(given[name] for name in ("chat", "system", "stop", "outputs")):

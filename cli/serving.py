@@ -5,7 +5,7 @@ from pathlib import Path
 import click
 
 from .failures import SIGNALLED
-from .running import bundle_argument, device_option, weights_option
+from .running import bundle_argument, device_option, prepare_for_text, weights_option
 from .terminal import err, progress, warn
 
 
@@ -66,6 +66,7 @@ def serve(
     """
     if api_key is not None and not (api_key.isascii() and api_key.split() == [api_key]):
         context.fail("--api-key must be one word of ASCII characters")
+    prepare_for_text()
 
     from sharding.bundle import open_bundle
     from sharding.runtime.hosting import Setup

@@ -7,6 +7,8 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file
+from sentence_transformers import SentenceTransformer
 
 from tests.support.bundles import export
 from tests.support.checkpoints import reference_hidden_state, reference_model
@@ -60,6 +62,11 @@ def test_encoders(tmp_path, name):
     inputs = dict(transformers.AutoTokenizer.from_pretrained(name)(texts, padding=True, return_tensors="pt"))
     del inputs["token_type_ids"]
     assert_close(run_forward(bundle, inputs)["last_hidden_state"], reference_hidden_state(name, **inputs))
+    if name.startswith("sentence-transformers/"):
+        long = " ".join(texts * 20)  # 400 tokens, where the folder's `max_seq_length` is 256
+        assert shardc("run", bundle, "--prompt", long, "--outputs", tmp_path / "long").exit_code == 0
+        wanted = SentenceTransformer(name, device="cpu").encode([long], convert_to_tensor=True)
+        assert_close(load_file(tmp_path / "long")["embeddings"], wanted)
 
 
 @torch.no_grad()

@@ -32,7 +32,15 @@ TOKENIZER_NAMES = (
     "tokenizer_config.json",
 )
 _PROCESSOR_NAMES = ("chat_template.json", "preprocessor_config.json", "processor_config.json")
-NAMES = tuple(sorted((*TOKENIZER_NAMES, *_PROCESSOR_NAMES, "generation_config.json")))
+PROMPTS_FILE = "config_sentence_transformers.json"
+# sentence-transformers takes the first that is there.
+TRANSFORMER_FILES = tuple(
+    f"sentence_{family}_config.json"
+    for family in ("bert", "roberta", "distilbert", "camembert", "albert", "xlm-roberta", "xlnet")
+)
+NAMES = tuple(
+    sorted((*TOKENIZER_NAMES, *_PROCESSOR_NAMES, PROMPTS_FILE, *TRANSFORMER_FILES, "generation_config.json"))
+)
 _MAX_JSON_BYTES = 50_000_000
 
 

@@ -8,6 +8,7 @@ from sharding.bundle.manifest import Stored
 from sharding.bundle.weights import describe_stored
 from sharding.errors import InputError
 from sharding.frontends import front_end_named
+from sharding.frontends.sentence_modules import module_differences
 from sharding.theta import Theta, load_theta
 from sharding.theta.source import HUB_PREFIX
 
@@ -21,6 +22,7 @@ def open_weights(bundle: Bundle, override: str | None) -> Theta:
     differences = chain(
         _tensor_differences(manifest.weights.tensors, describe_stored(theta)),
         front_end_named(manifest.model.front_end).differences(manifest, theta),
+        module_differences(manifest, theta),
     )
     if difference := next(differences, None):
         raise InputError(

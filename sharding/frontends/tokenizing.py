@@ -1,85 +1,118 @@
-"""A checkpoint's tokenizer as transformers assembles it, kept in the cache so that a run need not wait."""
+"""transformers' tokenizers and processors, loaded from a checkpoint's side files. They need no torch."""
 
-import hashlib
 import os
-import subprocess
+import shutil
 import sys
-from collections.abc import Mapping
+import tempfile
+from collections.abc import Callable, Mapping
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-import msgspec
-
-from sharding.cache import CompileCache, code_digest
-from sharding.errors import InputError, ShardcError
-from sharding.files import key_of
+from sharding.errors import InputError
+from sharding.theta.layout import Array
 
 GIVE_IDS = "give ids with --tokens"
-# With torch in sight, transformers would import it, which takes longer than all the rest.
-_WITHOUT_TORCH = f"import sys; sys.modules['torch'] = None; import {__name__} as it; it.assemble_piped()"
 
 
-class SavedTokenizer(msgspec.Struct, frozen=True):
-    backend: str | None  # the JSON of a `tokenizers.Tokenizer`; a few tokenizers are written in Python
-    encodes: bool  # whether the backend alone gives transformers' ids
-    decodes: bool  # and its text
-    special_tokens: dict[str, str]  # by role, such as `eos_token`
-    role_ids: dict[str, int]
-    special_ids: frozenset[int]  # those that a text leaves out
-    templates: dict[str, str]  # by name: `default`, `tool_use`
+def import_transformers_without_torch() -> None:
+    """For a process that only runs bundles. transformers then never imports torch, which saves seconds.
 
-
-def saved_tokenizer(files: Mapping[str, Path], location: str) -> SavedTokenizer:
-    digests = {name: hashlib.sha256(path.read_bytes()).hexdigest() for name, path in files.items()}
-    cache, key = CompileCache(), key_of("tokenizer", digests, code_digest("transformers", "tokenizers"))
-    if (data := cache.get(key)) is None:
-        data = (_assemble if "transformers" in sys.modules else _assemble_elsewhere)(files, location)
-        cache.put(key, data)
-    return msgspec.msgpack.decode(data, type=SavedTokenizer)
-
-
-def live_tokenizer(files: Mapping[str, Path], location: str) -> Any:
-    """transformers' own object, for what a backend cannot do alone."""
-    from sharding.frontends.transformers.tokenizer import load_tokenizer
-
-    return load_tokenizer(files, location)
-
-
-def live_processor(files: Mapping[str, Path], location: str, model_type: str) -> Any:
-    from sharding.frontends.transformers.processor import load_processor
-
-    return load_processor(files, location, model_type)
-
-
-def _assemble(files: Mapping[str, Path], location: str) -> bytes:
-    from sharding.frontends.transformers.tokenizer import describe_tokenizer
-
-    return msgspec.msgpack.encode(describe_tokenizer(live_tokenizer(files, location)))
-
-
-def _assemble_elsewhere(files: Mapping[str, Path], location: str) -> bytes:
-    done = subprocess.run(
-        [sys.executable, "-P", "-c", _WITHOUT_TORCH, location, *(f"{n}={p}" for n, p in files.items())],
-        env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
-        stdin=subprocess.DEVNULL,
-        capture_output=True,
-    )
-    last_words = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
-    if done.returncode == InputError.status:
-        raise InputError(last_words, hint=GIVE_IDS)
-    if done.returncode:
-        raise ShardcError(f"cannot load the tokenizer of {location}: {last_words or done.returncode}")
-    return done.stdout
-
-
-def assemble_piped() -> None:
-    """The other end of `_assemble_elsewhere`."""
-    location, *named = sys.argv[1:]
-    files = {name: Path(path) for name, _, path in (it.partition("=") for it in named)}
-    pipe, sys.stdout = sys.stdout.buffer, sys.stderr
+    It looks for torch once, as it is imported. torch itself stays available.
+    """
+    if "torch" in sys.modules or "transformers" in sys.modules:
+        return
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # that it found no torch
+    sys.modules["torch"] = None  # type: ignore[assignment]
     try:
-        pipe.write(_assemble(files, location))
-        pipe.flush()
-    except InputError as error:
-        print(error.message)
-        sys.exit(error.status)
+        import_module("transformers")
+    finally:
+        del sys.modules["torch"]
+
+
+def load_tokenizer(files: Mapping[str, Path], location: str, **options: Any) -> Any:
+    import transformers
+
+    def load(folder: str) -> Any:
+        try:
+            return transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False, **options)
+        except Exception:
+            if "tokenizer.json" not in files:
+                raise
+        # The settings name no class, or the checkpoint's own code, which is never run.
+        return transformers.TokenizersBackend.from_pretrained(folder, **options)
+
+    return _load_from_copies(load, files, location, "tokenizer", GIVE_IDS)
+
+
+def load_processor(files: Mapping[str, Path], location: str, model_type: str) -> Any:
+    """The processor of images, or the feature extractor of sound."""
+    from sharding.frontends.transformers.processor import processor_class
+
+    def load(folder: str) -> Any:
+        return processor_class(model_type).from_pretrained(folder, trust_remote_code=False)
+
+    hint = "write its files beside the weights with the processor's `save_pretrained`"
+    return _load_from_copies(load, files, location, "processor", hint)
+
+
+def template_variables(template: str) -> frozenset[str]:
+    """The names that a chat template reads."""
+    from transformers.utils.chat_template_utils import _get_template_variables
+
+    return frozenset(_get_template_variables(template))
+
+
+def tidies_text(tokenizer: Any) -> bool:
+    """Whether decoding may change text that came before, as when it drops the space before a comma."""
+    from transformers import TokenizersBackend
+
+    kind = type(tokenizer)
+    if kind.decode is not TokenizersBackend.decode or kind._decode is not TokenizersBackend._decode:
+        return True
+    is_bpe = type(tokenizer.backend_tokenizer.model).__name__ == "BPE"
+    insists = tokenizer.clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output
+    return bool(tokenizer.clean_up_tokenization_spaces and (insists or not is_bpe))
+
+
+def log_mel_frames(extractor: Any, signal: Array) -> Array:
+    """[mel bins, frames] as Whisper's extractor makes them, before it pads, clips or scales."""
+    from transformers.audio_utils import spectrogram, window_function
+
+    frames: Array = spectrogram(
+        signal,
+        window_function(extractor.n_fft, "hann"),
+        extractor.n_fft,
+        extractor.hop_length,
+        power=2.0,
+        center=False,
+        dither=extractor.dither,
+        mel_filters=extractor.mel_filters,
+        log_mel="log10",
+    )
+    return frames
+
+
+def language_codes() -> Mapping[str, str]:
+    """Whisper's, by the languages' English names."""
+    from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
+
+    return dict(TO_LANGUAGE_CODE)
+
+
+def _load_from_copies(
+    load: Callable[[str], Any], files: Mapping[str, Path], location: str, what: str, hint: str
+) -> Any:
+    """The folder has these files alone, so that transformers finds no code."""
+    from sharding.frontends.transformers.loading.settings import quieten
+
+    quieten()
+    with tempfile.TemporaryDirectory(prefix="shardc-") as folder:
+        for name, path in files.items():
+            shutil.copyfile(path, Path(folder, name))
+        try:
+            return load(folder)
+        except Exception as error:  # each class fails in its own way
+            cause = " ".join(str(error).replace(folder, location).split())[:300]
+            message = f"transformers cannot load the {what} of {location}: {cause}"
+            raise InputError(message, hint=hint) from None

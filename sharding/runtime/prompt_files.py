@@ -1,5 +1,6 @@
 """The files that `run` takes its prompts from."""
 
+import json
 import sys
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -29,17 +30,72 @@ class _Conversation(msgspec.Struct, forbid_unknown_fields=True):
 
 
 def read_prompts(name: str) -> list[Prompt]:
-    prompts = []
-    for number, line in enumerate(_read(name).split("\n"), start=1):
-        try:
-            if line.strip():
-                prompts.append(_prompt(msgspec.json.decode(line, type=str | list[Any] | _Line)))
-        except (msgspec.DecodeError, RecursionError, InputError) as error:
-            at = Position("stdin" if name == STDIN else name, number, 1, len(line), line)
-            raise InputError(f"this line is not a prompt: {error}", at=at, hint=_LINE_FORMS) from None
+    """JSON lines, or one JSON document that is written over several lines."""
+    text = _read(name)
+    prompts = _of_document(text, name) if _spans_lines(text) else _of_lines(text, name)
     if not prompts:
         raise InputError(f"--prompts {name} holds no prompt", hint=_LINE_FORMS)
     return prompts
+
+
+def _spans_lines(text: str) -> bool:
+    """Whether the first line begins a value that later lines end."""
+    first, _, rest = text.strip().partition("\n")
+    if not rest or _is_json(first):
+        return False
+    return first.strip() in ("[", "{") or _is_json(text)
+
+
+def _is_json(text: str) -> bool:
+    try:
+        msgspec.json.decode(text, type=msgspec.Raw)
+    except (msgspec.DecodeError, RecursionError):
+        return False
+    return True
+
+
+def _of_lines(text: str, name: str) -> list[Prompt]:
+    prompts = []
+    for number, line in enumerate(text.split("\n"), start=1):
+        try:
+            if line.strip():
+                prompts += _prompts_in(msgspec.json.decode(line))
+        except (msgspec.DecodeError, RecursionError, InputError) as error:
+            at = Position("stdin" if name == STDIN else name, number, 1, len(line), line)
+            raise InputError(f"this line is not a prompt: {error}", at=at, hint=_LINE_FORMS) from None
+    return prompts
+
+
+def _of_document(text: str, name: str) -> list[Prompt]:
+    try:
+        return _prompts_in(json.loads(text))
+    except json.JSONDecodeError as error:
+        line = text.split("\n")[error.lineno - 1]
+        at = Position("stdin" if name == STDIN else name, error.lineno, error.colno, 1, line)
+        raise InputError(f"this is not valid JSON: {error.msg}", at=at, hint=_LINE_FORMS) from None
+    except (ValueError, RecursionError, InputError) as error:
+        raise InputError(f"cannot use --prompts {name}: {error}", hint=_LINE_FORMS) from None
+
+
+def _prompts_in(value: Any) -> list[Prompt]:
+    """An array of ids or of messages is one prompt. Any other is a list of prompts."""
+    if (
+        not isinstance(value, list)
+        or any(type(it) is int or _is_message(it) for it in value[:1])
+        or not value
+    ):
+        return [_prompt(value)]
+    prompts = []
+    for number, item in enumerate(value, start=1):
+        try:
+            prompts.append(_prompt(item))
+        except InputError as error:
+            raise InputError(f"in item {number}, {error.message}") from None
+    return prompts
+
+
+def _is_message(value: Any) -> bool:
+    return isinstance(value, dict) and ("role" in value or "content" in value)
 
 
 def read_messages(name: str) -> Chat:
@@ -65,7 +121,11 @@ def read_image(path: Path) -> bytes:
     return data
 
 
-def _prompt(line: str | list[Any] | _Line) -> Prompt:
+def _prompt(value: Any) -> Prompt:
+    try:
+        line: str | list[Any] | _Line = msgspec.convert(value, str | list[Any] | _Line)
+    except msgspec.ValidationError as error:
+        raise InputError(str(error)) from None
     if isinstance(line, str):
         return line
     if isinstance(line, list):

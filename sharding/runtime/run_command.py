@@ -4,12 +4,12 @@ import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import cast
 
 import numpy as np
 
-from sharding.bundle.manifest import Manifest
 from sharding.errors import InputError
 from sharding.ir.paging import PoolSizes
 from sharding.runtime.device.loaded import Values
@@ -18,10 +18,10 @@ from sharding.runtime.engine.generation import Generation, Options
 from sharding.runtime.engine.service import Service
 from sharding.runtime.hosting import Host, Setup, host_job
 from sharding.runtime.inputs.chat import Chat, Message
-from sharding.runtime.inputs.forward import check_inputs, checked_outputs, takes_text, text_inputs
+from sharding.runtime.inputs.forward import check_inputs, checked_outputs, takes_text
 from sharding.runtime.inputs.images import WithImages
 from sharding.runtime.inputs.processor import InputProcessor, Prompt
-from sharding.runtime.inputs.tokenizer import Tokenizer
+from sharding.runtime.inputs.text_encoder import TextEncoder
 from sharding.runtime.inputs.transcription import Transcriber
 from sharding.runtime.prompt_files import opened, read_image
 from sharding.runtime.tensor_files import check_outputs, read_inputs, write_outputs
@@ -44,10 +44,13 @@ class Asked:
     sampling: Mapping[str, float | None] = field(default_factory=dict)
     beams: int | None = None
     images: Sequence[Path] = ()
+    prompt_name: str | None = None  # of a sentence-transformers folder
 
     def options(self, processor: InputProcessor) -> Options:
         if self.max_new_tokens is not None and self.max_new_tokens < 1:
             raise InputError(f"--max-new-tokens must be at least 1, not {self.max_new_tokens}")
+        if self.prompt_name is not None:
+            raise InputError("--prompt-name is for a model that gives embeddings")
         sampling = processor.defaults.greedy().but(**self.sampling)
         beams = 1 if self.beams is None else self.beams
         return Options(sampling, self.max_new_tokens, stop=self.stop, ignore_eos=self.ignore_eos, beams=beams)
@@ -119,10 +122,11 @@ def transcribe(
 
     def job(host: Host) -> Completion:
         processor = host.processor()
-        transcriber, options, sounds = Transcriber(processor), asked.options(processor), []
-        for path in files:
-            with opened(path) as file:
-                sounds.append(transcriber.listen(file, str(path)))
+        transcriber, options = Transcriber(processor), asked.options(processor)
+        transcriber.check_language(language)
+        sounds = [transcriber.listen(partial(opened, path), str(path)) for path in files]
+        for sound in sounds:
+            list(sound.scan())
         tokens, generations = [list[int]() for _ in sounds], []
         with host.service(
             processor.capacity.just_for([processor.capacity.longest] * options.beams)
@@ -175,7 +179,7 @@ def converse(setup: Setup, lines: Iterable[str], asked: Asked, show: Show) -> No
     def job(host: Host) -> None:
         processor = host.processor()
         options, turns = asked.options(processor), list[Message]()
-        is_chat = asked.chat or asked.system is not None or bool(processor.tokenizer.templates)
+        is_chat = asked.chat or asked.system is not None or processor.tokenizer.has_template
         if is_chat:
             options = replace(options, usual_new_tokens=None)
             processor.tokenizer.encode(Chat.asking("", asked.system))  # a template's refusal need not wait
@@ -216,7 +220,7 @@ def run_forward(setup: Setup, source: Path | ReadPrompts, asked: Asked, outputs:
         if isinstance(source, Path):
             calls: list[Values] = [check_inputs(host.manifest, read_inputs(source))]
         else:
-            calls = _text_calls(host.manifest, Tokenizer(host.files), [asked.framed(it) for it in source()])
+            calls = _text_calls(host, [asked.framed(it) for it in source()], asked.prompt_name)
         with host.launch(PoolSizes()) as pipeline:
             futures = [pipeline.submit("forward", inputs) for inputs in calls]
             parts = [future.result() for future in futures]
@@ -232,18 +236,17 @@ def run_forward(setup: Setup, source: Path | ReadPrompts, asked: Asked, outputs:
     return host_job(setup, job)
 
 
-def _text_calls(manifest: Manifest, tokenizer: Tokenizer, prompts: Sequence[Prompt]) -> list[Values]:
+def _text_calls(host: Host, prompts: Sequence[Prompt], prompt_name: str | None) -> list[Values]:
     """All are padded alike, so that their results can be joined."""
+    manifest, encoder = host.manifest, TextEncoder(host.files)
     assert takes_text(manifest)
     rows = [
-        tokenizer.encode(it, f"prompt {number}") if isinstance(it, str | Chat) else cast(list[int], it)
-        for number, it in enumerate(prompts, start=1)
+        encoder.encode(cast(str | Chat | list[int], prompt), f"prompt {number}", prompt_name)
+        for number, prompt in enumerate(prompts, start=1)
     ]
-    if [] in rows:
-        raise InputError(f"prompt {rows.index([]) + 1} has no tokens")
+    if cut := [number for number, row in enumerate(rows, start=1) if row.was_cut]:
+        which = f"prompt {cut[0]} and {len(cut) - 1} more are" if cut[1:] else f"prompt {cut[0]} is"
+        host.warn(f"{which} cut to the model's `max_seq_length` of {encoder.max_length} tokens")
     by_row = all(spec.shape[:1] == ("batch",) for spec in manifest.model.outputs)
-    size, width = manifest.limits["batch"] if by_row else len(rows), max(map(len, rows))
-    return [
-        text_inputs(manifest, tokenizer.padded(rows[at : at + size], width))
-        for at in range(0, len(rows), size)
-    ]
+    size, width = manifest.limits["batch"] if by_row else len(rows), max(len(row.tokens) for row in rows)
+    return [encoder.inputs(rows[at : at + size], width) for at in range(0, len(rows), size)]

@@ -12,6 +12,7 @@ from sharding.theta.discovery import discover, read_entry
 from sharding.theta.formats import weights_named_by
 from sharding.theta.json_file import JsonFile, read_json_file, read_json_value
 from sharding.theta.layout import DType, Shape
+from sharding.theta.module_folders import folders_of_modules, headers_of_modules
 from sharding.theta.schemes import SIDE_FILES, Scheme, declared_quantization, read_schemes
 from sharding.theta.source import HUB_PREFIX, Folder, Source, stays_inside
 from sharding.theta.storage import FileStorage, WeightFile
@@ -24,7 +25,7 @@ MAX_CONFIG_BYTES = 10_000_000
 class Checkpoint:
     """Opening one reads config.json, the index and the headers, and nothing else."""
 
-    location: str  # an absolute path, or hf://org/name@commit
+    location: str  # an absolute path, or hf://org/name@commit[/path]
     config: dict[str, Any]  # with what other files add to config.json, or say in its place
     config_json: dict[str, Any]
     schemes: tuple[Scheme, ...]
@@ -34,15 +35,20 @@ class Checkpoint:
     unreadable: InputError | None = None  # why its settings describe no model that shardc knows
 
     def __init__(self, location: str | Path) -> None:
-        self._source, entry = _open_source(location)
-        self.location = os.path.join(self._source.location, entry) if entry else self._source.location
-        self._settings: dict[str, Any] = {}
+        self._root, entry = _open_source(location)
+        self.location = os.path.join(self._root.location, entry) if entry else self._root.location
+        self._source, self._settings = self._root, dict[str, Any]()
+        model_folder, *module_folders = folders_of_modules(self._root) or [""]
+        if model_folder and not entry and self._root.within(model_folder).has("config.json"):
+            self._source = self._root.within(model_folder)
         self._config = self._read_json("config.json")
         self.config = self.config_json = self._config.data
         self.schemes = self._read_schemes()  # first, so that a refusal names the scheme, not a dtype
         found = read_entry(self._source, entry) if entry else discover(self._source, self.config)
-        self.files = tuple(file for file, _ in found.headers)
-        self.storages = {storage.key: storage for _, storages in found.headers for storage in storages}
+        self._module_headers = headers_of_modules(self._root, module_folders)
+        headers = [*found.headers, *self._module_headers]
+        self.files = tuple(file for file, _ in headers)
+        self.storages = {storage.key: storage for _, storages in headers for storage in storages}
         if mistral_layout.EMBEDDING in self.storages and self._source.has(mistral_layout.PARAMS):
             self._read_params()
         self.warnings = self._source.warnings + found.warnings
@@ -59,7 +65,8 @@ class Checkpoint:
     ) -> Self:
         """One of which only the settings and headers are at hand. Its side files are in `location`."""
         checkpoint, nowhere = cls.__new__(cls), WeightFile("", location, 0, lambda: None)
-        checkpoint._source, checkpoint.location = Folder(Path(location)), location
+        checkpoint._root = checkpoint._source = Folder(Path(location))
+        checkpoint.location, checkpoint._module_headers = location, []
         checkpoint._config, checkpoint.config, checkpoint.config_json = config, config.data, config.data
         checkpoint.schemes = read_schemes(config.data, config.position)
         checkpoint.files, checkpoint.warnings, checkpoint._settings = (), (), dict(settings)
@@ -70,7 +77,7 @@ class Checkpoint:
         """A side file such as tokenizer.json, downloaded if need be; None if the checkpoint has none."""
         if not stays_inside(name):
             raise InputError(f"{name!r} is outside the checkpoint {self.location}")
-        return self._source.file(name)
+        return self._source.file(name) or self._root.file(name)
 
     def settings_in(self, name: str) -> Any:
         """What a JSON file beside config.json holds; None if there is no such file."""
@@ -97,7 +104,9 @@ class Checkpoint:
         ]
         if absent := wanted.difference(name for name, _ in held):
             raise InputError(f"{self.location} has no tensor `{min(absent)}`")
-        self._source.fetch(sorted({file for _, file in held}))
+        files, of_modules = {file for _, file in held}, {file.name for file, _ in self._module_headers}
+        self._source.fetch(sorted(files - of_modules))
+        self._root.fetch(sorted(files & of_modules))
 
     def _read_json(self, name: str) -> JsonFile:
         where, path = f"{self._source.location}/{name}", self._source.file(name)
@@ -136,9 +145,9 @@ def _open_source(location: str | Path) -> tuple[Source, str | None]:
             f"{text!r} is not a path", hint="give a folder, a .safetensors file or hf://org/name"
         )
     if text.startswith(HUB_PREFIX):
-        from sharding.theta.hub import Repository  # here, because huggingface_hub is slow to import
+        from sharding.theta.hub import open_address  # here, because huggingface_hub is slow to import
 
-        return Repository(text), None
+        return open_address(text)
     path = _absolute(text)
     if os.path.isdir(path):
         return Folder(path), None

@@ -1,7 +1,11 @@
 """A repository on the Hugging Face Hub as a source, pinned to one commit. Only `fetch` downloads weights."""
 
+import posixpath
+import re
 from collections.abc import Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from copy import copy
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
@@ -9,16 +13,17 @@ from urllib.parse import quote
 
 import msgspec
 from huggingface_hub import constants, hf_hub_download, hf_hub_url, try_to_load_from_cache
-from huggingface_hub.errors import FileMetadataError, HFValidationError
+from huggingface_hub.errors import FileMetadataError, HfUriError, HFValidationError
 from huggingface_hub.utils import (
     build_hf_headers,
     hf_raise_for_status,
     http_backoff,
     http_stream_backoff,
+    parse_hf_uri,
     validate_repo_id,
 )
 
-from sharding.errors import InputError
+from sharding.errors import InputError, ShardcError, did_you_mean
 from sharding.theta.header import PROBE_BYTES, header_end, parse_header
 from sharding.theta.hub_cache import HubCache
 from sharding.theta.hub_errors import UnreachableError, explained
@@ -30,15 +35,33 @@ _RETRIES = 5  # the library's own number
 
 
 class Repository:
-    def __init__(self, address: str) -> None:
-        self._id, revision = _parse(address)
+    def __init__(self, repository: str, revision: str, address: str) -> None:
+        self._id, self._folder = repository, ""
         self._cache = HubCache(self._id)
         self.warnings: tuple[str, ...] = ()
         self._commit, self._names = self._pin(address, revision)
 
     @property
     def location(self) -> str:
-        return f"{HUB_PREFIX}{self._id}@{self._commit}"
+        return f"{HUB_PREFIX}{self._id}@{self._commit}/{self._folder}".removesuffix("/")
+
+    def within(self, folder: str) -> "Repository":
+        inner, prefix = copy(self), f"{posixpath.normpath(folder)}/"
+        inner._folder = self._folder + prefix
+        inner._names = frozenset(it.removeprefix(prefix) for it in self._names if it.startswith(prefix))
+        return inner
+
+    def entry_at(self, path: str) -> tuple["Repository", str | None]:
+        """The folder at `path`; for a file, its folder and its name."""
+        if not path:
+            return self, None
+        if self.has(path):
+            folder, name = posixpath.split(path)
+            return self.within(folder) if folder else self, name
+        if not (inner := self.within(path))._names:
+            near = did_you_mean(path, {*self._names, *map(posixpath.dirname, self._names)})
+            raise InputError(f"{self.location} has no folder or file `{path}`", hint=near)
+        return inner, None
 
     def names(self) -> Collection[str]:
         return [name for name in self._names if "/" not in name]
@@ -50,7 +73,7 @@ class Repository:
         if not self.has(name):
             return None
         with explained(f"{self.location}/{name}"):
-            return Path(hf_hub_download(self._id, name, revision=self._commit))
+            return Path(hf_hub_download(self._id, self._folder + name, revision=self._commit))
 
     def headers(self, names: Sequence[str]) -> list[Header]:
         with ThreadPoolExecutor(_CONNECTIONS) as pool:
@@ -80,7 +103,7 @@ class Repository:
         return info.sha, names
 
     def _downloaded(self, name: str) -> Path | None:
-        path = try_to_load_from_cache(self._id, name, revision=self._commit)
+        path = try_to_load_from_cache(self._id, self._folder + name, revision=self._commit)
         return Path(path) if isinstance(path, str) else None
 
     def _header(self, name: str) -> Header:
@@ -88,19 +111,19 @@ class Repository:
         if path := self._downloaded(name):
             head, status = read_head(path)
             size = status.st_size
-        elif known := self._cache.head(self._commit, name):
+        elif known := self._cache.head(self._commit, self._folder + name):
             head, size = known
         else:
             with explained(where):
                 probe, size = self._first_bytes(name, PROBE_BYTES)
                 head, size = self._first_bytes(name, header_end(probe, size, where))
-            self._cache.save_head(self._commit, name, head, size)
+            self._cache.save_head(self._commit, self._folder + name, head, size)
         file = WeightFile(name, where, size, partial(self._downloaded, name))
         return file, parse_header(head, file, where)
 
     def _first_bytes(self, name: str, count: int) -> tuple[bytes, int]:
         """The start of a file, and its whole size."""
-        return _request_start(hf_hub_url(self._id, name, revision=self._commit), count)
+        return _request_start(hf_hub_url(self._id, self._folder + name, revision=self._commit), count)
 
 
 class _Sibling(msgspec.Struct):
@@ -143,15 +166,35 @@ def _request_start(url: str, count: int) -> tuple[bytes, int]:
     return bytes(data[:count]), int(size)
 
 
-def _parse(address: str) -> tuple[str, str]:
-    name, at, revision = address.removeprefix(HUB_PREFIX).rstrip("/").partition("@")
-    try:
-        validate_repo_id(name)
-        if not at or stays_inside(revision):
-            return name, revision or "main"
-    except HFValidationError:
-        pass
-    raise InputError(
-        f"{address} is not the address of a repository",
-        hint=f"write {HUB_PREFIX}org/name or {HUB_PREFIX}org/name@revision",
+def open_address(address: str) -> tuple[Repository, str | None]:
+    """The folder that an address names, and the file in it if it names one."""
+    failures = []
+    for repository, revision, path in _readings(address):
+        try:
+            return Repository(repository, revision, address).entry_at(path)
+        except ShardcError as error:
+            failures.append(error)
+    hint = f"write {HUB_PREFIX}org/name, {HUB_PREFIX}org/name@revision or {HUB_PREFIX}org/name/folder"
+    raise (
+        failures[0]
+        if failures
+        else InputError(f"{address} is not the address of a repository of a model", hint=hint)
     )
+
+
+def _readings(address: str) -> list[tuple[str, str, str]]:
+    """A repository, a revision and a path. huggingface_hub's reading comes first.
+
+    It knows no repository without an organization, and no branch with a plain `/` in its name.
+    """
+    address, readings = address.rstrip("/"), []
+    with suppress(HfUriError):
+        if (uri := parse_hf_uri(address)).type != "model":
+            return []
+        readings.append((uri.id, uri.revision or "main", uri.path_in_repo))
+    name, at, revision = address.removeprefix(HUB_PREFIX).partition("@")
+    with suppress(HFValidationError):
+        validate_repo_id(name)
+        if not re.match("[0-9a-f]{40}/", revision):
+            readings.append((name, revision if at else "main", ""))
+    return [it for it in dict.fromkeys(readings) if stays_inside(it[1]) and stays_inside(it[2] or "any")]

@@ -27,6 +27,8 @@ class Source(Protocol):
     def names(self) -> Collection[str]:
         """The files at its top."""
 
+    def within(self, folder: str) -> "Source": ...
+
     def has(self, name: str) -> bool: ...
 
     def file(self, name: str) -> Path | None:
@@ -60,6 +62,9 @@ class Folder:
             return [entry.name for entry in os.scandir(self._path) if not entry.is_dir()]
         except OSError as error:
             raise InputError(f"cannot read {self._path}: {error.strerror}") from None
+
+    def within(self, folder: str) -> "Folder":
+        return Folder(self._path / folder)
 
     def has(self, name: str) -> bool:
         return os.path.lexists(self._path / name)

@@ -1,7 +1,6 @@
 import json
 from types import SimpleNamespace
 
-import msgspec
 import numpy as np
 import pytest
 import tokenizers
@@ -9,11 +8,15 @@ import transformers
 
 from sharding.bundle.side_files import SideFiles
 from sharding.errors import InputError
-from sharding.frontends import tokenizing
+from sharding.runtime.engine.capacity import Capacity, TooLong
+from sharding.runtime.engine.generation import Options
+from sharding.runtime.engine.request import Event
 from sharding.runtime.engine.sampling import Sampling
 from sharding.runtime.inputs.chat import Chat
 from sharding.runtime.inputs.defaults import Defaults
-from sharding.runtime.inputs.tokenizer import TextStream, Tokenizer
+from sharding.runtime.inputs.detokenizer import TextStream
+from sharding.runtime.inputs.processor import InputProcessor
+from sharding.runtime.inputs.tokenizer import Tokenizer
 from tests.runtime import tokenizer_files
 from tests.support.checkpoints import write_tokenizer
 
@@ -126,11 +129,11 @@ def test_only_a_server_takes_the_checkpoints_way_of_sampling(tmp_path):
     assert defaults(top_p=7, repetition_penalty=1.1).greedy() == Sampling(repetition_penalty=1.1)
 
 
-def test_a_library_that_lacks_a_method_is_not_blamed_on_the_file(folder, monkeypatch):
-    library = SimpleNamespace(from_str=lambda _: SimpleNamespace())
-    monkeypatch.setattr("tokenizers.Tokenizer", library)
+def test_a_fault_of_the_library_is_not_blamed_on_the_file(folder):
+    tokenizer = Tokenizer(files_in(folder))
+    tokenizer.loaded = SimpleNamespace()
     with pytest.raises(AttributeError, match="encode"):
-        Tokenizer(files_in(folder)).encode("hello")
+        tokenizer.encode("hello")
 
 
 @pytest.fixture(scope="module", params=tokenizer_files.WRITERS)
@@ -166,16 +169,58 @@ def test_any_tokens_stream_as_transformers_decodes_them_after_the_prompt(both):
             assert opening + text == whole
 
 
-def test_a_changed_file_is_not_answered_from_the_cache(folder):
-    assert len(Tokenizer(files_in(folder)).encode("<extra>")) == 7
-    tokenizer_files.amend(folder, added_tokens_decoder={"101": {"content": "<extra>"}})
-    assert Tokenizer(files_in(folder)).encode("<extra>") == [101]
+@pytest.mark.parametrize("unit", ["\N{REPLACEMENT CHARACTER}", "語", "the mill , "])
+def test_a_stream_decodes_a_bounded_window_however_long_the_text(both, unit, monkeypatch):
+    tokenizer, reference = both
+    tokens, decode, lengths = tokenizer.encode(unit * 500), tokenizer.decode, []
+    monkeypatch.setattr(tokenizer, "decode", lambda window: lengths.append(len(window)) or decode(window))
+    stream = TextStream(tokenizer)
+    assert "".join(map(stream.add, tokens)) + stream.rest() == reference.decode(
+        tokens, skip_special_tokens=True
+    )
+    TextStream(tokenizer, before=tokens).add(tokenizer.ordinary_start[-1])
+    assert max(lengths) < 80
 
 
-def test_another_process_assembles_the_same_and_reports_its_refusal(folder):
-    paths = {path.name: path for path in folder.iterdir()}
-    made = (assemble(paths, "here") for assemble in (tokenizing._assemble, tokenizing._assemble_elsewhere))
-    assert len({repr(msgspec.msgpack.decode(it)) for it in made}) == 1
-    (folder / "tokenizer.json").write_text("{}")
-    with pytest.raises(InputError, match="transformers cannot load the tokenizer of here"):
-        tokenizing._assemble_elsewhere(paths, "here")
+def test_an_endless_run_of_stray_bytes_is_not_held_back(tmp_path):
+    tokenizer_files.sentencepiece_model(tmp_path)
+    tokenizer = Tokenizer(files_in(tmp_path))
+    stream, stray = TextStream(tokenizer), tokenizer.loaded.convert_tokens_to_ids("<0x80>")
+    text = "".join(stream.add(stray) for _ in range(1000))
+    assert len(text) > 900
+    assert text + stream.rest() == "\N{REPLACEMENT CHARACTER}" * 1000
+
+
+@pytest.mark.parametrize(
+    ("stop", "text", "finish"),
+    [("<s>", "ab", "stop"), ("b<s>c", "a", "stop"), ("<s>x", "abcd", "length"), ("bc", "a", "stop")],
+)
+def test_a_stop_string_may_be_or_hold_a_special_token(tmp_path, stop, text, finish):
+    tokenizer_files.vocabulary_and_merges(tmp_path)
+    processor = InputProcessor(files_in(tmp_path), Capacity(1, 64, 4, 16, 300))
+    (generation,) = processor.prepare("a", Options(stop=[stop]))
+    tokens = processor.tokenizer.encode("ab<s>cd")
+    for count, token in enumerate(tokens, start=1):
+        if not generation.finish:
+            ending = "length" if count == len(tokens) else None
+            generation.advance(Event(generation.request, count, None, token, ending))
+    assert (generation.text, generation.finish) == (text, finish)
+
+
+def test_a_text_far_past_the_context_is_refused_before_it_is_tokenized_whole(folder, monkeypatch):
+    tokenizer, lengths = Tokenizer(files_in(folder)), []
+    encode, capacity = tokenizer.loaded.encode, Capacity(1, 2**17, 2**13, 16, 101)
+    monkeypatch.setattr(
+        tokenizer.loaded, "encode", lambda it, **rest: lengths.append(len(it)) or encode(it, **rest)
+    )
+    with pytest.raises(TooLong):
+        tokenizer.encode("a" * 16_000_000, capacity=capacity)
+    assert sum(lengths) < 2**18
+    assert len(tokenizer.encode("a" * 2**17, capacity=capacity)) == 2**17
+
+
+@pytest.mark.parametrize("setting", [{"typical_p": 0.9}, {"eta_cutoff": 0.001}, {"epsilon_cutoff": 0.001}])
+def test_a_way_of_sampling_that_is_not_applied_is_named(tmp_path, setting):
+    (tmp_path / "generation_config.json").write_text(json.dumps(setting | {"top_h": None}))
+    (warning,) = Defaults(files_in(tmp_path)).warnings
+    assert warning.startswith(f"`{min(setting)}`")

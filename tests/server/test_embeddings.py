@@ -55,7 +55,9 @@ def test_the_server_gives_them_in_order(bundle, rows, wanted):
             np.testing.assert_allclose([it.embedding for it in found.data], wanted[:count], atol=1e-4)
             assert found.usage.prompt_tokens == sum(map(len, rows[:count]))
         for options, words in [
-            ({"input": "a" * 257}, "`limits.context` of 256"),
+            ({"input": [5] * 257}, "`limits.context` of 256"),
+            ({"input": "a" * 257, "extra_body": {"truncate": False}}, "`max_seq_length` of 256"),
+            ({"input": "a", "extra_body": {"prompt_name": "querry"}}, "no prompt `querry`"),
             ({"input": ["a", ""]}, "input 2 has no tokens"),
             ({"input": [101]}, "indexes a table"),
             ({"input": [2**70]}, "must be a text or token ids"),

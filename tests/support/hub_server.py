@@ -34,7 +34,11 @@ class Hub(ThreadingHTTPServer):
 
     def publish(self, repository, folder, revision="main"):
         """Serve a folder's files as they are now, and return their commit."""
-        files = {path.name: path.read_bytes() for path in sorted(Path(folder).iterdir())}
+        files = {
+            str(path.relative_to(folder)): path.read_bytes()
+            for path in sorted(Path(folder).rglob("*"))
+            if path.is_file()
+        }
         commit = hashlib.sha1(b"".join(name.encode() + data for name, data in files.items())).hexdigest()
         self.revisions[repository, revision] = self.revisions[repository, commit] = commit, files
         return commit

@@ -37,6 +37,22 @@ def test_loading_asks_only_for_config_index_and_headers(hub, indexed):
     assert theta.checkpoint.file("vocab.txt") is None
 
 
+def test_addresses_are_read_as_huggingface_hub_reads_them(hub, indexed, tmp_path, refusal):
+    shutil.copytree(indexed, tmp_path / "outer/deep/inner")
+    commit = hub.publish("org/outer", tmp_path / "outer")
+    hub.publish("org/model", indexed, "feature/slash")
+    for address in ("models/org/model", "org/model@feature%2Fslash", "org/model@feature/slash"):
+        assert shapes(f"hf://{address}") == shapes(indexed)
+    for address in ("org/outer/deep/inner/", "models/org/outer@main/deep/inner"):
+        theta = load_theta(f"hf://{address}")
+        assert theta.checkpoint.location == f"hf://org/outer@{commit}/deep/inner"
+        assert (shapes(theta.checkpoint.location), theta.config) == (shapes(indexed), {"model_type": "llama"})
+    theta.checkpoint.fetch(["w2"])
+    assert (theta["w2"].read() == 2).all()
+    assert shapes("hf://org/outer/deep/inner/part2.safetensors") == shapes(indexed / "part2.safetensors")
+    assert "deep/inner" in refusal("hf://org/outer/deep/iner").hint
+
+
 def test_headers_are_requested_at_the_same_time(hub):
     hub.on_range = threading.Barrier(3, timeout=10).wait
     assert len(load_theta(ADDRESS)) == 3
@@ -160,7 +176,14 @@ def test_a_refused_connection_is_explained(hub, refusal):
 def test_gated_missing_and_misspelt_repositories(hub, refusal):
     assert refusal("hf://org/other").message == "hf://org/other does not exist, or is private"
     assert "a revision that does not exist" in refusal(f"{ADDRESS}@v9").message
-    for address in ("hf://", "hf://a/b/c", f"{ADDRESS}@", f"{ADDRESS}@../x", "hf://a b/c"):
+    for address in (
+        "hf://",
+        "hf://datasets/a/b",
+        f"{ADDRESS}/../x",
+        f"{ADDRESS}@",
+        f"{ADDRESS}@../x",
+        "hf://a b/c",
+    ):
         assert "is not the address of a repository" in refusal(address).message
     hub.gated.add("org/model")
     error = refusal(ADDRESS)

@@ -4,6 +4,7 @@ import base64
 import functools
 import io
 import json
+import shutil
 import struct
 import zlib
 
@@ -116,6 +117,33 @@ def test_the_server_takes_data_urls_and_fetches_nothing():
             client.chat.completions.create(messages=[{"role": "user", "content": [linked]}], **settings)
 
 
+def test_a_tools_result_is_the_same_text_with_and_without_images(tmp_path):
+    bundle, model, processor = seer("llava")
+    shutil.copytree(bundle.parent / "model", tmp_path / "model")
+    (tmp_path / "model/chat_template.jinja").write_text(
+        "{% for m in messages %}<s>{% if m.role == 'tool' %}{{ m.content }}{% else %}"
+        "{% for part in m.content %}{{ part.text or '<image>' }}{% endfor %}{% endif %}{% endfor %}"
+    )
+    messages = [*as_message([FILES[0], "a"]), {"role": "tool", "content": "wet"}]
+    inputs = processor(text="<s><image>a<s>wet", images=Image.open(io.BytesIO(FILES[0])), return_tensors="pt")
+    with sharding.load(bundle, weights=tmp_path / "model") as loaded:
+        answer = loaded.chat(messages, max_new_tokens=6, ignore_eos=True)
+    assert answer.tokens == model.generate(**inputs, max_new_tokens=6, eos_token_id=None)[0, -6:].tolist()
+
+
+@pytest.mark.parametrize("model_type", ["llava", "mistral3"])
+def test_a_config_without_architectures_plans_as_with_them(tmp_path, model_type):
+    write_seer(tmp_path / "model", model_type)
+    (tmp_path / "plan.yaml").write_text("weights: model\ninputs: [text, image]\nparallel: {tensor: 2}\n")
+    wanted = json.loads(shardc("plan", tmp_path / "plan.yaml", "--json").stdout)
+    config = json.loads((tmp_path / "model/config.json").read_text())
+    del config["architectures"]
+    (tmp_path / "model/config.json").write_text(json.dumps(config))
+    result = shardc("plan", tmp_path / "plan.yaml", "--json")
+    assert result.exit_code == 0, result.output
+    assert json.loads(result.stdout)["devices"] == wanted["devices"]
+
+
 def claiming_size(width, height):
     file, header = noise_image(1, 1), b"IHDR" + struct.pack(">IIBBBBB", width, height, 8, 2, 0, 0, 0)
     return file[:12] + header + struct.pack(">I", zlib.crc32(header)) + file[33:]
@@ -135,6 +163,8 @@ def test_refusals():
             (as_message([FILES[0][:100]]), "truncated"),
             (as_message([claiming_size(11_000, 10_000)]), "100,000,000 pixels"),
             (as_message([claiming_size(2**20, 2**20)]), "100,000,000 pixels"),
+            (as_message([claiming_size(100_000, 2)]), "100000 x 2 past the limit of 25,000,000 pixels"),
+            (as_message([claiming_size(9, 9)] * 60), "have 2160 tokens"),
             (as_message(FILES * 33), "limit of 64"),
             (as_message(["<image>", FILES[0]]), "processor cannot take|do not fill"),
         ):

@@ -2,23 +2,25 @@
 
 import io
 import json
-import struct
 import subprocess
+import zlib
+from pathlib import Path
 
 import numpy as np
 import openai
 import pytest
 import soundfile
 import soxr
+import torch
 import transformers
+from huggingface_hub import hf_hub_download
 
-from sharding.errors import InputError
-from sharding.runtime.inputs.audio import read_sound
 from tests.server.clients import fetch, serving
 from tests.support.bundles import export, scratch_folder
 from tests.support.cli import shardc
+from tests.support.sounds import RATE, as_file, recorded
 
-NAME, RATE = "openai/whisper-tiny", 16_000
+NAME = "openai/whisper-tiny"
 SHORT = "The weather is very good today, and we are going to the park."
 LONG = (
     "The river ran past the old mill. Every morning, the children walked along the water to their school. "
@@ -34,11 +36,6 @@ def spoken(text):
     said = subprocess.run(["espeak-ng", "-s", "150", "--stdout", text], capture_output=True, check=True)
     samples, rate = soundfile.read(io.BytesIO(said.stdout), dtype="float32")
     return soxr.resample(samples, rate, RATE)
-
-
-def as_file(samples, rate=RATE, format="WAV", subtype=None):
-    soundfile.write(file := io.BytesIO(), samples, rate, subtype, format=format)
-    return file.getvalue()
 
 
 @pytest.fixture(scope="module")
@@ -89,12 +86,21 @@ def test_the_server_transcribes(bundle):
         timed = transcribed(as_file(samples, format="MP3"), response_format="verbose_json", language="en")
         assert "today" in timed.text
         assert 0 <= timed.segments[0].start < timed.segments[-1].end <= timed.duration
+        assert "today" in transcribed(recorded(samples, "webm", "libopus"), language="English").text
+        verbose = transcribed(file, response_format="verbose_json", language="en")
+        type(verbose).model_validate(verbose.to_dict())  # it has every field that clients require
+        tokens = [token for segment in verbose.segments for token in segment.tokens]
+        first, text = verbose.segments[0], verbose.text.encode()
+        wanted = quality_by_transformers(samples, tokens)
+        assert (first.avg_logprob, first.no_speech_prob) == pytest.approx(wanted, rel=1e-3)
+        assert first.compression_ratio == len(text) / len(zlib.compress(text))
+        assert (first.seek, first.temperature) == (0, 0)
         assert transcribed(file, response_format="srt", language="en").startswith(
             "1\n00:00:00,000 --> 00:00:0"
         )
         for given, settings, cause in (
             (b"text", {}, "cannot read the file"),
-            (file, {"language": "eng"}, "no language `eng`"),
+            (b"not even read", {"language": "eng"}, "no language `eng`"),
             (file, {"prompt": "Hello"}, "prompt"),
         ):
             with pytest.raises(openai.BadRequestError, match=cause):
@@ -103,28 +109,28 @@ def test_the_server_transcribes(bundle):
         assert fetch(client, "completions", {"model": "tiny", "prompt": "a"})[0] == 400
 
 
-@pytest.mark.parametrize(
-    ("format", "rate", "channels", "tolerance"),
-    [("WAV", 8000, 1, 1e-3), ("WAV", 96_000, 6, 1e-3), ("FLAC", 44_100, 2, 1e-3), ("MP3", 48_000, 2, 0.05)],
-)
-def test_any_rate_and_format_gives_the_same_sound(format, rate, channels, tolerance):
-    def tone(rate):
-        return np.sin(2 * np.pi * 440 * np.arange(3 * rate) / rate) / 2
+@pytest.mark.hub
+def test_generation_config_may_name_the_language(bundle, tmp_path):
+    folder, samples = tmp_path / "french", spoken(SHORT)
+    transformers.WhisperProcessor.from_pretrained(NAME).save_pretrained(folder)
+    for name in ("config.json", "model.safetensors"):
+        (folder / name).symlink_to(hf_hub_download(NAME, name))
+    settings = json.loads(Path(hf_hub_download(NAME, "generation_config.json")).read_text())
+    (folder / "generation_config.json").write_text(json.dumps(settings | {"language": "french"}))
+    (tmp_path / "a.wav").write_bytes(as_file(samples, subtype="FLOAT"))
+    flags = "--audio", tmp_path / "a.wav", "--max-new-tokens=8", "--json"
+    result = shardc("run", bundle, "--weights", folder, *flags)
+    assert result.exit_code == 0, result.output
+    wanted, _ = heard_by_transformers(samples, language="french", max_new_tokens=8)
+    assert json.loads(result.stdout)["tokens"] == [wanted]
 
-    file = as_file(np.tile(tone(rate)[:, None], channels), rate, format)
-    samples = read_sound(io.BytesIO(file), RATE, "it")
-    assert len(samples) == 3 * RATE
-    assert np.abs(samples - tone(RATE))[1000:-1000].max() < tolerance
 
-
-def test_sounds_that_are_refused():
-    slow = bytearray(as_file(np.zeros(8000)))
-    struct.pack_into("<II", slow, 24, 1, 2)  # one sample a second
-    for file, cause in (
-        (slow, "8,000 seconds"),
-        (as_file(np.zeros(0)), "no sound"),
-        (as_file(np.array([np.nan]), subtype="FLOAT"), "not numbers"),
-        (b"RIFF", "cannot read it"),
-    ):
-        with pytest.raises(InputError, match=cause):
-            read_sound(io.BytesIO(file), RATE, "it")
+def quality_by_transformers(samples, tokens):
+    """The mean log-probability of English `tokens` and their end, and the probability of no speech."""
+    processor = transformers.WhisperProcessor.from_pretrained(NAME)
+    id_of = processor.tokenizer.convert_tokens_to_ids
+    row = [*id_of(["<|startoftranscript|>", "<|en|>", "<|transcribe|>"]), *tokens, id_of("<|endoftext|>")]
+    model = transformers.WhisperForConditionalGeneration.from_pretrained(NAME).requires_grad_(False)
+    inputs = processor(samples, sampling_rate=RATE, return_tensors="pt")
+    logprobs = model(**inputs, decoder_input_ids=torch.tensor([row])).logits[0].log_softmax(-1).numpy()
+    return logprobs[range(2, len(row) - 1), row[3:]].mean(), np.exp(logprobs[0, id_of("<|nocaptions|>")])

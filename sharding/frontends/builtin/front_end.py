@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
-from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Literal
 
@@ -14,8 +13,8 @@ from sharding.config import Config
 from sharding.frontends.builtin.binding import outline_family
 from sharding.frontends.builtin.settings import READERS, Settings, read_settings
 from sharding.frontends.differences import setting_differences
-from sharding.frontends.pooling import Pooling, read_pooling
 from sharding.frontends.protocol import FrontEnd
+from sharding.frontends.sentence_modules import Embedder, read_embedder
 from sharding.ir.outline import Outline
 from sharding.theta import Theta
 
@@ -38,6 +37,9 @@ class BuiltIn(FrontEnd):
         if not isinstance(family, str):
             return True
         if config.takes_images:
+            return False
+        embedder = read_embedder(theta.checkpoint)
+        if embedder and embedder.modules and (family != "bert" or embedder.reads_all_layers):
             return False
         head = _HEAD_OF_CLASS.search(str(classes[0])) if classes and isinstance(classes, list) else None
         return family in READERS and (not head or (family != "bert" and head[0] in _DECODER_HEADS))
@@ -64,18 +66,25 @@ class BuiltIn(FrontEnd):
     @cached_property
     def outline(self) -> Outline:
         outline = outline_family(self.theta, self._settings, self.caching)
-        return self._pooling.added_to(outline) if self._pooling else outline
+        return self._embedder.added_to(outline, self.theta) if self._embedder else outline
 
     @cached_property
-    def _pooling(self) -> Pooling | None:
-        return read_pooling(self.theta.checkpoint) if self._settings.kind == "encoder" else None
+    def _embedder(self) -> Embedder | None:
+        embedder = read_embedder(self.theta.checkpoint)
+        if embedder and embedder.modules and (self._settings.kind == "decoder" or embedder.reads_all_layers):
+            return Embedder(why_not="this folder needs `implementation: transformers`")
+        return embedder
 
     @cached_property
     def traceable(self) -> Traceable:
         from sharding.frontends.builtin.build import traceable_family
+        from sharding.frontends.pooling import attach_modules, with_embeddings
 
         traceable = traceable_family(self._settings, self.outline.states)
-        return replace(traceable, call=self._pooling.after(traceable.call)) if self._pooling else traceable
+        if self._embedder is None:
+            return traceable
+        attach_modules(traceable.module, self._embedder)
+        return with_embeddings(traceable, self._embedder)
 
     def plain_kind(self) -> Literal["decoder", "encoder"]:
         return self._settings.kind

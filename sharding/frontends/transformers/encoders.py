@@ -1,17 +1,23 @@
 """How a model that has `forward` is called: its inputs, and the results that it names."""
 
 import inspect
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from sharding.config.types import InputSpec
 from sharding.errors import InputError
 from sharding.frontends.decoders import UNLIMITED
-from sharding.frontends.pooling import read_pooling
+from sharding.frontends.pooling import ALL_LAYERS, with_embeddings
+from sharding.frontends.sentence_modules import read_embedder
 from sharding.frontends.transformers.front_end import PREPROCESSOR
 from sharding.frontends.transformers.loading.building import repeated_layers
 from sharding.theta import Theta
+from sharding.trace.torch_private import CALL, replaced
 from sharding.trace.tracer import Traceable
 
 TEXT_DEFAULTS = {"attention_mask": 1, "token_type_ids": 0}
@@ -29,9 +35,15 @@ def traceable_encoder(model: Any, theta: Theta) -> Traceable:
     ):
         model.pooler = None
 
+    embedder = read_embedder(theta.checkpoint) if model.main_input_name == "input_ids" else None
+    layers = repeated_layers(model)
+
     def call(given: dict[str, Tensor]) -> dict[str, Tensor]:
         inner: list[Any] = []
-        with model.base_model.register_forward_hook(lambda _, __, result: inner.append(result)):
+        with (
+            model.base_model.register_forward_hook(lambda _, __, result: inner.append(result)),
+            _inputs_recorded(layers if embedder and embedder.reads_all_layers else []) as layer_inputs,
+        ):
             outer = model(
                 **{name: it if it.is_floating_point() else it.long() for name, it in given.items()},
                 return_dict=True,
@@ -40,12 +52,28 @@ def traceable_encoder(model: Any, theta: Theta) -> Traceable:
         results = {"last_hidden_state": hidden} | {
             name: it for name, it in outer.items() if name.endswith(_RESULTS)
         }
+        if layer_inputs and hidden is not None:
+            results[ALL_LAYERS] = torch.stack([*layer_inputs, hidden], 2)
         return {name: it.float() for name, it in results.items() if isinstance(it, Tensor)}
 
-    inputs = _inputs(model, theta)
-    pooling = read_pooling(theta.checkpoint) if model.main_input_name == "input_ids" else None
     limits = {"batch": UNLIMITED, "context": max_context(model) or UNLIMITED}
-    return Traceable(model, repeated_layers(model), inputs, limits, pooling.after(call) if pooling else call)
+    traceable = Traceable(model, layers, _inputs(model, theta), limits, call)
+    return with_embeddings(traceable, embedder) if embedder else traceable
+
+
+@contextmanager
+def _inputs_recorded(layers: Sequence[nn.Module]) -> Iterator[list[Tensor]]:
+    """The hidden state that goes into each layer. A hook would run inside the layer's own trace."""
+    inputs: list[Tensor] = []
+
+    def recording(call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        inputs.append(args[0] if args else kwargs["hidden_states"])
+        return call(*args, **kwargs)
+
+    with ExitStack() as changes:
+        for layer in set(layers):
+            changes.enter_context(replaced(layer, CALL, partial(recording, getattr(layer, CALL))))
+        yield inputs
 
 
 def max_context(model: Any) -> int | None:

@@ -16,8 +16,8 @@ from sharding.cache import CompileCache, code_digest
 from sharding.config import Config
 from sharding.files import key_of
 from sharding.frontends.differences import setting_differences
-from sharding.frontends.pooling import read_pooling
 from sharding.frontends.protocol import FrontEnd, Reference
+from sharding.frontends.sentence_modules import read_embedder
 from sharding.frontends.transformers.analysis.findings import Analysis
 from sharding.frontends.unused import check_layers, dropped_biases
 from sharding.ir.outline import Outline
@@ -64,11 +64,12 @@ class Transformers(FrontEnd):
     def outline(self) -> Outline:
         theta, cache = self.theta, CompileCache(self.use_cache)
         beside = [theta.checkpoint.settings_in(name) for name in self._side_files]
+        embedder = read_embedder(theta.checkpoint)
         identity = key_of(
             code_digest("torch", "transformers"),
             without_bookkeeping(theta.config),
             beside,
-            repr((self.caching, self.config.takes_images)),
+            repr((self.caching, self.config.takes_images, embedder)),
         )
         key = key_of(identity, [(key, it.shape, it.dtype.char) for key, it in theta.stored.items()])
         if stored := cache.get(key):
@@ -80,8 +81,7 @@ class Transformers(FrontEnd):
             cache.put(key, msgspec.json.encode(analysis))
         outline = replace(analysis.outline(theta), identity=identity, side_files=self._side_files)
         check_layers(outline, theta, set(analysis.optional))
-        pooling = read_pooling(theta.checkpoint) if "attention_mask" in outline.input_defaults else None
-        return pooling.added_to(outline) if pooling else outline
+        return embedder.added_to(outline, theta) if embedder else outline
 
     @cached_property
     def _adapted(self) -> Adapted:

@@ -9,14 +9,15 @@ from torch import Tensor
 
 from sharding.config import Config
 from sharding.errors import ShardcError
+from sharding.frontends.pooling import attach_modules
 from sharding.frontends.protocol import Readable, Reference
+from sharding.frontends.sentence_modules import read_embedder
 from sharding.frontends.transformers.adapted import part_of
 from sharding.frontends.transformers.analysis.findings import Converted, Recipe
 from sharding.frontends.transformers.encoders import traceable_encoder
 from sharding.frontends.transformers.loading.building import build_model, generates, repeated_layers
 from sharding.frontends.transformers.loading.conversion import find_recipes
 from sharding.theta import Theta
-from sharding.theta.source import HUB_PREFIX
 from sharding.trace.tracer import Traceable
 
 _PLAIN = {"decoder": transformers.AutoModelForCausalLM, "encoder": transformers.AutoModel}
@@ -39,18 +40,13 @@ def pretrained_reference(
 ) -> Reference:
     """Loaded whole, in float32. A `plain` one has no other head, whatever config.json names."""
     location, kind = theta.checkpoint.location, _PLAIN[plain] if plain else type(build_model(theta))
-    if location.startswith(HUB_PREFIX):
-        name, _, revision = location.removeprefix(HUB_PREFIX).partition("@")
-    else:
-        settings = theta.checkpoint.file("config.json")
-        assert settings
-        name, revision = str(settings.parent), "main"
+    theta.checkpoint.fetch(theta)
+    settings = theta.checkpoint.file("config.json")
+    assert settings
     # Only the eager attention applies soft caps.
     options = {"attn_implementation": "eager", "experts_implementation": "eager", "trust_remote_code": False}
     try:
-        model = kind.from_pretrained(
-            name, revision=revision, dtype=torch.float32, use_safetensors=True, **options
-        )
+        model = kind.from_pretrained(settings.parent, dtype=torch.float32, use_safetensors=True, **options)
     except Exception as error:
         cause = str(error).strip().partition("\n")[0]
         raise ShardcError(
@@ -58,7 +54,11 @@ def pretrained_reference(
         ) from None
     if plain:
         model.pooler = None
-    return _reference(model.eval(), theta, config, {})
+    weights = {}
+    if embedder := read_embedder(theta.checkpoint):
+        attach_modules(model, embedder)
+        weights = {key: theta[key] for key in embedder.shapes}
+    return _reference(model.eval(), theta, config, weights)
 
 
 def _reference(model: Any, theta: Theta, config: Config, weights: Mapping[str, Readable]) -> Reference:

@@ -36,6 +36,9 @@ class Detokenizer(Protocol):
     def rest(self) -> str:
         """The text of the tokens that are not settled yet."""
 
+    def visible(self, text: str) -> str:
+        """Without what is in it only for stop strings to match."""
+
 
 class Score(NamedTuple):
     token: int
@@ -99,12 +102,12 @@ class Generation:
         stops, settled = self._options.stop, self._held + stream.add(token)
         whole = settled + stream.rest() if stops or self.finish else settled
         if found := [at for stop in stops if (at := whole.find(stop)) >= 0]:
-            self.text, self.finish = self.text + whole[: min(found)], "stop"
+            self.text, self.finish = self.text + stream.visible(whole[: min(found)]), "stop"
         elif self.finish:
-            self.text += whole
+            self.text += stream.visible(whole)
         else:
             safe = before_any_start(settled, stops)
-            self.text, self._held = self.text + settled[:safe], settled[safe:]
+            self.text, self._held = self.text + stream.visible(settled[:safe]), settled[safe:]
 
 
 def before_any_start(text: str, words: Collection[str]) -> int:

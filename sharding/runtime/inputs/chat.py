@@ -1,36 +1,26 @@
-"""A checkpoint's chat template, rendered as transformers renders it, in a sandbox.
-
-transformers' own renderer cannot be imported without torch, where torch is installed.
-"""
+"""A conversation, checked and in one form, from messages as OpenAI's API or transformers has them."""
 
 import base64
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from datetime import datetime
-from functools import lru_cache
-from typing import Any, ClassVar, NoReturn
-
-from jinja2 import Template, TemplateError, nodes
-from jinja2.ext import Extension, loopcontrols
-from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
+from typing import Any
 
 from sharding.errors import InputError
 
 Message = Mapping[str, Any]
 
-# A template is a program, and fails as one.
-_TEMPLATE_FAILURES = (TemplateError, ArithmeticError, LookupError, RecursionError, TypeError, ValueError)
+ROLES = ("system", "user", "assistant", "tool")
 
 
 @dataclass(frozen=True)
 class Chat:
-    """A conversation that awaits the assistant's next message."""
+    """A conversation, and what else its template reads."""
 
     messages: Sequence[Message]
     tools: Sequence[Mapping[str, Any]] | None = None
     variables: Mapping[str, Any] = field(default_factory=dict)  # the template's own switches
+    awaits_answer: bool = True
 
     @property
     def images(self) -> list[bytes]:
@@ -44,24 +34,25 @@ class Chat:
         opening = [] if system is None else [{"role": "system", "content": system}]
         return cls([*opening, {"role": "user", "content": parts if images else text}])
 
-    def options(self) -> dict[str, Any]:
-        return {"documents": None, **self.variables, "tools": self.tools, "add_generation_prompt": True}
+
+def parts_of(message: Message) -> list[dict[str, Any]]:
+    content = message["content"]
+    return content if isinstance(content, list) else [{"type": "text", "text": content}]
 
 
 def chat_of(messages: Any, tools: Sequence[Mapping[str, Any]] | None = None) -> Chat:
-    """From messages as OpenAI's API or transformers has them."""
     if not isinstance(messages, list | tuple) or not messages:
         raise InputError("`messages` must be a list of at least one message")
     return Chat([_checked(it, f"messages[{place}]") for place, it in enumerate(messages)], tools)
 
 
 def _checked(given: Any, name: str) -> Message:
-    """As templates expect it: one text unless it has images, and its calls' arguments as objects."""
+    """As templates expect it: a known role in lower case, and its calls' arguments as objects."""
     if not isinstance(given, Mapping) or not isinstance(given.get("role"), str):
         raise InputError(f"{name} must be an object with a `role` and a `content`")
     message = {key: value for key, value in given.items() if value is not None}
-    if message["role"] == "developer":
-        message["role"] = "system"
+    if (role := message["role"].strip().lower()) in (*ROLES, "developer"):
+        message["role"] = "system" if role == "developer" else role
     try:
         if calls := message.pop("tool_calls", None):
             message = {"content": "", **message, "tool_calls": list(map(_with_parsed_arguments, calls))}
@@ -69,9 +60,7 @@ def _checked(given: Any, name: str) -> Message:
         raise InputError(f"each tool call of {name} needs a `function` whose `arguments` are JSON") from None
     content = message.get("content")
     if isinstance(content, list):
-        parts = [_part(it, name) for it in content]
-        is_text = all("text" in it for it in parts)
-        return message | {"content": "\n".join(it["text"] for it in parts) if is_text else parts}
+        return message | {"content": [_part(it, name) for it in content] or ""}
     if not isinstance(content, str):
         raise _wrong_content(name)
     return message
@@ -104,58 +93,3 @@ def _with_parsed_arguments(call: Any) -> Any:
     if isinstance(arguments, str):
         arguments = json.loads(arguments or "{}")
     return {**call, "function": {**call["function"], "arguments": arguments}}
-
-
-class _GenerationTag(Extension):
-    """`{% generation %}` marks the assistant's words for training, and changes no text."""
-
-    tags: ClassVar[set[str]] = {"generation"}  # type: ignore[misc]
-
-    def parse(self, parser: Parser) -> list[nodes.Node]:
-        next(parser.stream)
-        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
-
-
-def render(chat: Chat, templates: Mapping[str, str], special_tokens: Mapping[str, str], location: str) -> str:
-    source = (chat.tools is not None and templates.get("tool_use")) or templates.get("default")
-    if not source:
-        raise InputError(
-            f"{location} has no chat template",
-            hint="give a plain prompt, in the form that the model expects",
-        )
-    messages = [_normalized(message) for message in chat.messages]
-    try:
-        return _compiled(source).render({**special_tokens, **chat.options(), "messages": messages})
-    except _TEMPLATE_FAILURES as error:
-        raise InputError(
-            f"the chat template of {location} failed: {error}",
-            hint="change the messages, or give a plain prompt in the form that the model expects",
-        ) from None
-
-
-def _normalized(message: Message) -> Message:
-    kept = {key: it for key, it in message.items() if it is not None}
-    if said := [kept[key] for key in ("reasoning_content", "thinking", "reasoning") if key in kept]:
-        return {"thinking": said[0], **kept, "reasoning_content": said[0]}
-    return kept
-
-
-@lru_cache(maxsize=8)
-def _compiled(source: str) -> Template:
-    environment = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
-    )
-    environment.filters["tojson"] = _to_json
-    environment.globals.update(
-        raise_exception=_refuse, strftime_now=lambda format: datetime.now().strftime(format)
-    )
-    return environment.from_string(source)
-
-
-def _to_json(value: Any, **options: Any) -> str:
-    # Jinja's own filter would escape HTML.
-    return json.dumps(value, **{"ensure_ascii": False, **options})
-
-
-def _refuse(message: str) -> NoReturn:
-    raise TemplateError(message)

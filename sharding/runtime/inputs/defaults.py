@@ -24,7 +24,7 @@ _ALWAYS = (
     "early_stopping",
 )
 _WHEN_SAMPLING = ("temperature", "top_p", "top_k", "min_p")
-# What would change transformers' greedy tokens and is not implemented, with the value that does nothing.
+# What would change transformers' tokens and is not implemented, with the value that does nothing.
 _NOT_APPLIED = {
     "encoder_repetition_penalty": 1,
     "encoder_no_repeat_ngram_size": 0,
@@ -34,6 +34,17 @@ _NOT_APPLIED = {
     "sequence_bias": None,
     "stop_strings": None,
     "watermarking_config": None,
+    "token_healing": False,
+    "dola_layers": None,
+    "force_words_ids": None,
+    "diversity_penalty": 0,
+    "num_beam_groups": 1,
+    "max_time": None,
+    # These only matter when sampling.
+    "typical_p": 1,
+    "eta_cutoff": 0,
+    "epsilon_cutoff": 0,
+    "top_h": None,
 }
 
 

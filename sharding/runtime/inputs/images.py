@@ -1,9 +1,9 @@
-"""From image files and a prompt to tokens and pictures, through the model's own processor."""
+"""From image files and a prompt to tokens and pixel values, through the model's own processor."""
 
-import io
+import math
 import threading
-import warnings
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any
@@ -12,16 +12,18 @@ import numpy as np
 
 from sharding.bundle.side_files import SideFiles
 from sharding.errors import InputError
-from sharding.frontends.tokenizing import live_processor
+from sharding.frontends.tokenizing import load_processor
 from sharding.ir.paging import CHUNK_TOKENS
 from sharding.runtime.engine.capacity import Capacity
 from sharding.runtime.engine.encoder_inputs import EncoderInput, PromptImage, patches_input
 from sharding.runtime.inputs.chat import Chat
-from sharding.runtime.inputs.tokenizer import check_size
+from sharding.runtime.inputs.image_files import as_shown, open_images
+from sharding.runtime.inputs.templates import ChatTemplate
+from sharding.runtime.inputs.tokenizer import Tokenizer
 from sharding.theta.layout import Array
 
-MAX_IMAGES, MAX_PIXELS = 64, 100_000_000  # of one prompt
-FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP")
+MAX_SCALED_PIXELS = 25_000_000  # of one image, before it is cropped
+MAX_PIXEL_VALUES = 160_000_000  # that the tower is given for one prompt
 
 
 @dataclass(frozen=True)
@@ -32,45 +34,28 @@ class WithImages:
     images: Sequence[bytes]
 
 
-def decoded(files: Sequence[bytes]) -> list[Any]:
-    """Upright and in RGB, as transformers loads them. Their sizes are read from their headers first."""
-    from PIL import Image, ImageOps, UnidentifiedImageError
-
-    if len(files) > MAX_IMAGES:
-        raise InputError(f"{len(files)} images are past the limit of {MAX_IMAGES}")
-    too_large = InputError(f"the images are past the limit of {MAX_PIXELS:,} pixels", hint="scale them down")
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            opened = [Image.open(io.BytesIO(file), formats=FORMATS) for file in files]
-            if sum(image.width * image.height for image in opened) > MAX_PIXELS:
-                raise too_large
-            return [ImageOps.exif_transpose(image).convert("RGB") for image in opened]
-    except Image.DecompressionBombError:
-        raise too_large from None
-    except (OSError, ValueError, SyntaxError) as error:
-        cause = "its format is unknown" if isinstance(error, UnidentifiedImageError) else error
-        raise InputError(f"cannot read an image: {cause}", hint=f"give one of {', '.join(FORMATS)}") from None
-
-
 class ImageProcessor:
-    def __init__(self, files: SideFiles, capacity: Capacity) -> None:
+    """Turns a prompt with images into tokens, and into the inputs of the vision tower."""
+
+    def __init__(self, files: SideFiles, capacity: Capacity, tokenizer: Tokenizer) -> None:
         assert capacity.encoder
-        self._capacity, self._encoder = capacity, capacity.encoder
+        self._capacity, self._encoder, self._tokenizer = capacity, capacity.encoder, tokenizer
         model = files.bundle.manifest.model
         self._first_input, self._lock = model.encoder_inputs[0], threading.Lock()
-        self._processor = live_processor(files.paths(), files.location, model.family)
+        self._processor = load_processor(files.paths(), files.location, model.family)
+        self._processor.chat_template = self._processor.chat_template or tokenizer.loaded.chat_template
+        self._template = ChatTemplate(self._processor, files.location)
 
     def read(self, prompt: WithImages | Chat, name: str) -> tuple[list[int], list[PromptImage]]:
         if isinstance(prompt, WithImages) and not self._has_marks(prompt.text):
             prompt = Chat.asking(prompt.text, images=prompt.images)
-        check_size("".join(_texts(prompt)), self._capacity, name)
-        images = decoded(prompt.images)
-        try:
-            with self._lock:
-                made = self._process(prompt, images)
-        except Exception as error:  # processors and templates each fail in their own way
-            cause = " ".join(str(error).split())[:300] or type(error).__name__
-            raise InputError(f"the model's processor cannot take {name}: {cause}") from None
+        images = open_images(prompt.images)
+        if images:
+            self._check_cost([(image.height, image.width) for image in images], name)
+        if isinstance(prompt, WithImages):
+            made = self._process_text(prompt.text, images, name)
+        else:
+            made = self._process_chat(prompt, images, name)
         tokens, sources = np.array(made["input_ids"][0]), list(self._sources(made)) if images else []
         marked = np.flatnonzero(tokens == self._encoder.image_token) if sources else np.empty(0, int)
         counts = [self._tokens_of(it, len(marked) // len(sources)) for it in sources]
@@ -88,23 +73,53 @@ class ImageProcessor:
         marks = (getattr(self._processor, name, None) for name in ("image_token", "boi_token"))
         return any(str(mark) in text for mark in marks if mark)
 
-    def _process(self, prompt: WithImages | Chat, images: list[Any]) -> Any:
-        if isinstance(prompt, WithImages):
-            return self._processor(text=[prompt.text], images=[images], return_tensors="np")
-        waiting = iter(images)
-        messages = [
-            {
-                **it,
-                "content": [
-                    part | {"image": next(waiting)} if "image" in part else part for part in _parts(it)
-                ],
-            }
-            for it in prompt.messages
-        ]
-        options = {name: it for name, it in prompt.options().items() if it is not None}
-        return self._processor.apply_chat_template(
-            messages, tokenize=True, return_dict=True, return_tensors="np", **options
-        )
+    def _check_cost(self, sizes: list[tuple[int, int]], name: str) -> None:
+        """By what the processor will make of images of these heights and widths."""
+        with _failures_explained(name):
+            tokens = sum(self._processor._get_num_multimodal_tokens(image_sizes=sizes).num_image_tokens)
+        if tokens > self._capacity.longest:
+            what = f"the images of {name} have {tokens} tokens, which is"
+            raise self._capacity.too_long(what, "give fewer or smaller images")
+        size = self._processor.image_processor.size
+        if size.shortest_edge and not size.longest_edge:  # it scales the short edge up before it crops
+            for height, width in sizes:
+                if size.shortest_edge**2 * max(height, width) > MAX_SCALED_PIXELS * min(height, width):
+                    raise InputError(
+                        f"the processor would scale an image of {width} x {height} "
+                        f"past the limit of {MAX_SCALED_PIXELS:,} pixels",
+                        hint="crop it, or pad its short side",
+                    )
+        if self._encoder.positions:
+            values = len(sizes) * math.prod(map(int, self._first_input.shape))
+        elif size.shortest_edge:
+            values = tokens * self._encoder.positions_per_token * int(self._first_input.shape[-1])
+        else:  # it pads all to the tallest and the widest
+            scaled = [np.multiply(it, min(1, size.longest_edge / max(it))) for it in sizes]
+            values = 3 * len(sizes) * int(np.max(scaled, 0).prod())
+        if values > MAX_PIXEL_VALUES:
+            raise InputError(
+                f"the processor would make {values:,} pixel values of the images of {name}, "
+                f"past the limit of {MAX_PIXEL_VALUES:,}",
+                hint="give fewer or smaller images",
+            )
+
+    def _process_text(self, text: str, images: list[Any], name: str) -> Any:
+        self._tokenizer.check(text, name, self._capacity)
+        with self._lock, _failures_explained(name):
+            return self._processor(text=[text], images=[_decoded(images)], return_tensors="np")
+
+    def _process_chat(self, chat: Chat, images: list[Any], name: str) -> Any:
+        messages = self._template.shaped(chat)
+        self._tokenizer.check(self._template.apply(chat, messages, tokenize=False), name, self._capacity)
+        # Only one request at a time holds decoded images.
+        with self._lock if images else nullcontext():
+            pixels = iter(_decoded(images))
+            for message in messages:
+                if isinstance(parts := message["content"], list):
+                    message["content"] = [
+                        it | {"image": next(pixels)} if "image" in it else it for it in parts
+                    ]
+            return self._template.apply(chat, messages, tokenize=True, return_dict=True, return_tensors="np")
 
     def _tokens_of(self, source: EncoderInput, even_share: int) -> int:
         return (
@@ -119,7 +134,8 @@ class ImageProcessor:
                 for image in pixels:
                     if image.shape != spec.shape[1:]:
                         raise ValueError(f"it makes images of {image.shape}, not {spec.shape[1:]}")
-                    yield EncoderInput({spec.name: image[None].astype(np.float32)}, self._encoder.positions)
+                    inputs = {spec.name: np.ascontiguousarray(image[None], np.float32)}
+                    yield EncoderInput(inputs, self._encoder.positions)
             elif (grids := made.get("image_grid_thw")) is not None:
                 for (_, rows, columns), own in zip(
                     grids, np.split(pixels, grids.prod(1).cumsum()), strict=False
@@ -144,12 +160,19 @@ class ImageProcessor:
             raise InputError(f"the processor does not fit the model: {error}", hint=hint) from None
 
 
-def _parts(message: Mapping[str, Any]) -> list[dict[str, Any]]:
-    content = message["content"]
-    return content if isinstance(content, list) else [{"type": "text", "text": content}]
+def _decoded(images: list[Any]) -> list[Any]:
+    """In place, so that each original is freed as soon as it is converted."""
+    for index in range(len(images)):
+        images[index] = as_shown(images[index])
+    return images
 
 
-def _texts(prompt: WithImages | Chat) -> list[str]:
-    if isinstance(prompt, WithImages):
-        return [prompt.text]
-    return [part.get("text", "") for message in prompt.messages for part in _parts(message)]
+@contextmanager
+def _failures_explained(name: str) -> Iterator[None]:
+    try:
+        yield
+    except InputError:
+        raise
+    except Exception as error:  # each processor fails in its own way
+        cause = " ".join(str(error).split())[:300] or type(error).__name__
+        raise InputError(f"the model's processor cannot take {name}: {cause}") from None

@@ -13,8 +13,9 @@ from sharding.runtime.engine.request import Request, Search
 from sharding.runtime.engine.sampling import Sampler
 from sharding.runtime.inputs.chat import Chat
 from sharding.runtime.inputs.defaults import Defaults
+from sharding.runtime.inputs.detokenizer import TextStream
 from sharding.runtime.inputs.images import ImageProcessor, WithImages
-from sharding.runtime.inputs.tokenizer import TextStream, Tokenizer, check_size
+from sharding.runtime.inputs.tokenizer import Tokenizer
 
 MAX_BEAMS = 64
 
@@ -45,7 +46,7 @@ class InputProcessor:
         if self.takes != "image":
             hint = "export a model that has a vision tower with `inputs: [text, image]`"
             raise InputError("this bundle takes no images", hint=hint)
-        return ImageProcessor(self.files, self.capacity)
+        return ImageProcessor(self.files, self.capacity, self.tokenizer)
 
     def prepare_all(self, prompts: Sequence[Prompt], options: Options) -> list[Generation]:
         """Each prompt draws other random numbers."""
@@ -84,7 +85,9 @@ class InputProcessor:
             )
             # A message stands by itself, where a continuation may begin with a space.
             before = () if is_chat or opening.source else tokens
-            text = TextStream(self.tokenizer, before, options.shown) if options.as_text else None
+            text = (
+                TextStream(self.tokenizer, before, options.shown, options.stop) if options.as_text else None
+            )
             return Generation(request, options, text, constraint)
 
         return list(map(generation, streams))
@@ -120,5 +123,4 @@ class InputProcessor:
     def _tokens(self, prompt: str | Chat | Sequence[int], name: str) -> list[int]:
         if not isinstance(prompt, str | Chat):
             return list(prompt)
-        check_size(prompt if isinstance(prompt, str) else self.tokenizer.render(prompt), self.capacity, name)
-        return self.tokenizer.encode(prompt, name)
+        return self.tokenizer.encode(prompt, name, self.capacity)

@@ -1,7 +1,7 @@
-"""Between text and tokens, with transformers' results."""
+"""Between text and tokens, through transformers' tokenizer."""
 
-import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
 
@@ -10,30 +10,26 @@ import tokenizers
 
 from sharding.bundle.side_files import TOKENIZER_NAMES, VOCABULARIES, SideFiles
 from sharding.errors import InputError
-from sharding.frontends.tokenizing import GIVE_IDS, live_tokenizer, saved_tokenizer
+from sharding.frontends.tokenizing import GIVE_IDS, load_tokenizer, tidies_text
 from sharding.runtime.engine.capacity import Capacity
-from sharding.runtime.inputs.chat import Chat, render
+from sharding.runtime.inputs.chat import Chat
+from sharding.runtime.inputs.templates import ChatTemplate
 from sharding.theta.layout import Array
 
 REPLACEMENT = "\N{REPLACEMENT CHARACTER}"
 LONGEST_TOKEN = 128  # characters; no real text averages more
-_BYTE_TOKEN = re.compile(r"<0x[0-9A-Fa-f]{2}>")
-_CONTEXT_TOKENS = 4  # what a token reads as depends on those just before it
-_TIDIED_CHARACTERS = 12  # so far back, a tokenizer that tidies spaces may change its mind
+_COUNTED_CHARACTERS = 2**16  # at a time
 
 
 def has_tokenizer(files: SideFiles) -> bool:
     return any(map(files.path, VOCABULARIES))
 
 
-def check_size(text: str, capacity: Capacity, name: str) -> None:
-    """This spares tokenizing a text that cannot fit."""
-    if len(text) > LONGEST_TOKEN * capacity.longest:
-        raise capacity.too_long(f"{name} has {len(text)} characters, which is far", "shorten the prompt")
-
-
 class Tokenizer:
-    def __init__(self, files: SideFiles) -> None:
+    """A checkpoint's tokenizer and chat template."""
+
+    def __init__(self, files: SideFiles, **options: Any) -> None:
+        """`options` override those of tokenizer_config.json."""
         if not has_tokenizer(files):
             raise InputError(
                 f"{files.location} has no tokenizer.json or vocabulary, which text needs",
@@ -42,11 +38,24 @@ class Tokenizer:
         self._files = files
         self._paths = {name: path for name in TOKENIZER_NAMES if (path := files.path(name))}
         try:
-            self.saved = saved_tokenizer(self._paths, files.location)
+            self.loaded = load_tokenizer(self._paths, files.location, **options)
         except InputError:
             self._name_damaged_file()
             raise
-        self._backend: Any = self.saved.backend and tokenizers.Tokenizer.from_str(self.saved.backend)
+        # Models that also take images may keep their template with their processor.
+        beside = None if self.loaded.chat_template else files.json("chat_template.json").get("chat_template")
+        if isinstance(beside, str):
+            self.loaded.chat_template = beside
+        self.template = ChatTemplate(self.loaded, files.location)
+        self.tidies = tidies_text(self.loaded)
+        self.backend: Any = getattr(self.loaded, "backend_tokenizer", None)  # a few are written in Python
+        special = self.loaded.all_special_ids
+        if self.backend:
+            # transformers would do this in the first call, which may not be the only thread's.
+            self.backend.no_truncation()
+            self.backend.no_padding()
+            special = [id for id, token in self.backend.get_added_tokens_decoder().items() if token.special]
+        self.special_ids = frozenset[int](special)  # those that a text leaves out
 
     def _name_damaged_file(self) -> None:
         if path := self._paths.get("tokenizer.json"):
@@ -59,34 +68,54 @@ class Tokenizer:
             if name.endswith(".json"):
                 self._files.json(name)
 
-    @cached_property
-    def _live(self) -> Any:
-        return live_tokenizer(self._paths, self._files.location)
-
-    @cached_property
-    def templates(self) -> Mapping[str, str]:
-        # Models that also take images keep theirs with their processor.
-        beside = self._files.json("chat_template.json").get("chat_template")
-        return self.saved.templates or ({"default": beside} if isinstance(beside, str) else {})
+    @property
+    def has_template(self) -> bool:
+        return bool(self.loaded.chat_template)
 
     def end_of_turn(self) -> set[int]:
         """Some chat models name it only in their tokenizer's settings."""
-        return {id for role, id in self.saved.role_ids.items() if role == "eos_token"}
+        return {self.loaded.eos_token_id} - {None}
 
     def render(self, chat: Chat) -> str:
-        return render(chat, self.templates, self.saved.special_tokens, self._files.location)
+        return str(self.template.apply(chat, self.template.shaped(chat), tokenize=False))
 
-    def encode(self, prompt: str | Chat, name: str = "the prompt") -> list[int]:
-        text = prompt if isinstance(prompt, str) else self.render(prompt)
+    def encode(
+        self, prompt: str | Chat, name: str = "the prompt", capacity: Capacity | None = None, **options: Any
+    ) -> list[int]:
+        """One that is far past `capacity` is refused early. `options` are transformers'."""
+        if isinstance(prompt, str):
+            self.check(prompt, name, capacity)
+            with self._failures_explained():
+                return list(self.loaded.encode(prompt, **options))
+        messages = self.template.shaped(prompt)
+        self.check(self.template.apply(prompt, messages, tokenize=False), name, capacity)
+        return list(self.template.apply(prompt, messages, return_dict=False, **options))
+
+    def check(self, text: str, name: str, capacity: Capacity | None) -> None:
+        """Tokenizing takes 100 times a text's memory, so a long text is first counted in pieces."""
         try:
             text.encode()
         except UnicodeEncodeError:
             raise InputError(f"{name} is not valid UTF-8 text") from None
+        if capacity and (
+            len(text) > LONGEST_TOKEN * capacity.longest or self._is_past(text, capacity.longest)
+        ):
+            raise capacity.too_long(f"{name} has {len(text)} characters, which is far", "shorten the prompt")
+
+    def _is_past(self, text: str, limit: int) -> bool:
+        count = 0
+        for end in range(_COUNTED_CHARACTERS, len(text), _COUNTED_CHARACTERS):
+            with self._failures_explained():
+                tokens = self.loaded.encode(text[end - _COUNTED_CHARACTERS : end], add_special_tokens=False)
+            count += len(tokens) - LONGEST_TOKEN  # a cut may break a token into its characters
+            if count > limit:
+                return True
+        return False
+
+    @contextmanager
+    def _failures_explained(self) -> Iterator[None]:
         try:
-            if not self.saved.encodes:
-                return self._encode_live(prompt, text)
-            # A template writes its own special tokens. Only the call for a batch lets other threads run.
-            return list(self._backend.encode_batch_fast([text], add_special_tokens=text is prompt)[0].ids)
+            yield
         except Exception as error:
             if type(error) is not Exception:  # the library raises exactly that; anything else is a bug
                 raise
@@ -94,11 +123,6 @@ class Tokenizer:
                 f"the tokenizer of {self._files.location} cannot encode the prompt: {error}",
                 hint=f"check its tokenizer.json, or {GIVE_IDS}",
             ) from None
-
-    def _encode_live(self, prompt: str | Chat, text: str) -> list[int]:
-        if isinstance(prompt, str) or not self.saved.templates:
-            return list(self._live.encode(text, add_special_tokens=text is prompt))
-        return list(self._live.apply_chat_template(list(prompt.messages), **prompt.options())["input_ids"])
 
     def padded(self, rows: Sequence[Sequence[int]], width: int) -> dict[str, Array]:
         """An encoder's inputs, padded on the right."""
@@ -110,58 +134,29 @@ class Tokenizer:
     @cached_property
     def _padding(self) -> int:
         named = self._files.json("config.json").get("pad_token_id")
-        return named if type(named) is int else self.saved.role_ids.get("pad_token", 0)
+        return named if type(named) is int else self.loaded.pad_token_id or 0
 
     def decode(self, tokens: Sequence[int]) -> str:
         """With special tokens written out."""
-        if self.saved.decodes:
-            return str(self._backend.decode(tokens, skip_special_tokens=False))
-        return str(self._live.decode([token for token in tokens if self.word(token) is not None]))
+        known = tokens if self.backend else [token for token in tokens if token < self._size]
+        return str(self.loaded.decode(list(known)))
 
     def word(self, token: int) -> str | None:
         """Its entry in the vocabulary. A model may have more logits than the tokenizer has entries."""
-        if self._backend:
-            return self._backend.id_to_token(token)  # type: ignore[no-any-return]
-        return self._live.convert_ids_to_tokens(token) if token < len(self._live) else None
+        return self.loaded.convert_ids_to_tokens(token) if self.backend or token < self._size else None
 
+    @cached_property
+    def _size(self) -> int:
+        return len(self.loaded)
 
-class TextStream:
-    """Text as its tokens come. Its pieces add up to what decoding all at once puts after `before`."""
+    @cached_property
+    def ordinary_start(self) -> list[int]:
+        """Tokens after which any other reads as within a text. At the start, it might lose its space."""
+        return self.encode("a", add_special_tokens=False)
 
-    def __init__(self, tokenizer: Tokenizer, before: Sequence[int] = (), shown: Collection[int] = ()) -> None:
-        """Special tokens are left out, but for those `shown`."""
-        self._tokenizer, self._hidden = tokenizer, tokenizer.saved.special_ids.difference(shown)
-        self._margin = 0 if tokenizer.saved.decodes else _TIDIED_CHARACTERS
-        self._start_after(before)
+    def special_ids_in(self, texts: Sequence[str]) -> set[int]:
+        return {id for id, word in self._special_words.items() if any(word in text for text in texts)}
 
-    def add(self, token: int) -> str:
-        if not self._counts(token):
-            return ""
-        self._tokens.append(token)
-        text = self._tokenizer.decode(self._tokens)
-        # A character may lack its last bytes, and one stray byte spoils the whole run of bytes before it.
-        if text.endswith(REPLACEMENT) or self._is_byte(token):
-            return ""
-        new = text[self._given : max(0, len(text) - self._margin)]
-        self._given += len(new)
-        if not self._margin and len(self._tokens) > 4 * _CONTEXT_TOKENS:
-            self._start_after(self._tokens)
-        return new
-
-    def rest(self) -> str:
-        return self._tokenizer.decode(self._tokens)[self._given :]
-
-    def _start_after(self, tokens: Sequence[int]) -> None:
-        kept: list[int] = []
-        for token in filter(self._counts, reversed(tokens)):
-            kept.append(token)
-            if len(kept) >= _CONTEXT_TOKENS and not self._is_byte(token):
-                break
-        self._tokens = kept[::-1]
-        self._given = len(self._tokenizer.decode(self._tokens))
-
-    def _counts(self, token: int) -> bool:
-        return token not in self._hidden and self._tokenizer.word(token) is not None
-
-    def _is_byte(self, token: int) -> bool:
-        return bool(_BYTE_TOKEN.fullmatch(self._tokenizer.word(token) or ""))
+    @cached_property
+    def _special_words(self) -> dict[int, str]:
+        return {id: word for id in self.special_ids if (word := self.word(id))}

@@ -1,29 +1,23 @@
 """Whisper's way through a sound, a window at a time, with the tokens that transformers gives."""
 
+import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 from itertools import pairwise
-from typing import BinaryIO
 
 import numpy as np
 
 from sharding.errors import InputError, did_you_mean
-from sharding.frontends.tokenizing import live_processor
+from sharding.frontends.tokenizing import language_codes, load_processor
 from sharding.runtime.engine.encoder_inputs import EncoderInput
 from sharding.runtime.engine.generation import Generation, Options
 from sharding.runtime.engine.service import Service
-from sharding.runtime.inputs.audio import read_sound
 from sharding.runtime.inputs.processor import InputProcessor, Opening
+from sharding.runtime.inputs.spectrogram import OpenFile, Spectrogram
 from sharding.theta.layout import Array
 
 FRAMES_PER_STAMP = 2
-
-
-@dataclass(frozen=True)
-class Sound:
-    features: Array  # [mel bins, frames]
-    seconds: float
 
 
 @dataclass(frozen=True)
@@ -34,10 +28,21 @@ class Segment:
 
 
 @dataclass(frozen=True)
+class Quality:
+    """How far a window's text can be trusted, under the names of OpenAI's API."""
+
+    avg_logprob: float
+    compression_ratio: float
+    no_speech_prob: float
+
+
+@dataclass(frozen=True)
 class Window:
+    seek: int  # its first frame
     language: str | None
     segments: list[Segment]
     generation: Generation
+    quality: Quality | None
 
 
 class Transcriber:
@@ -45,14 +50,12 @@ class Transcriber:
         if processor.takes != "audio":
             raise InputError("this model takes no sound", hint="export a Whisper model to transcribe")
         assert processor.capacity.encoder
-        self._processor, files, setting = (
-            processor,
-            processor.files,
-            processor.defaults.setting,
-        )
+        self._processor, files, setting = processor, processor.files, processor.defaults.setting
         self._positions = processor.capacity.encoder.positions
-        self._bins, self._frames = map(int, files.bundle.manifest.model.encoder_inputs[0].shape[1:])
-        self._extractor = live_processor(files.paths(), files.location, files.bundle.manifest.model.family)
+        bins, self._frames = map(int, files.bundle.manifest.model.encoder_inputs[0].shape[1:])
+        self._extractor = load_processor(files.paths(), files.location, files.bundle.manifest.model.family)
+        if (made := self._extractor.feature_size) != bins:
+            raise InputError(f"the processor makes {made} mel bins, and the model takes {bins}")
         languages = setting("lang_to_id", dict[str, int]) or {}
         self._languages = {word.strip("<|>"): token for word, token in languages.items()}
         self._no_stamps = setting("no_timestamps_token_id", int)
@@ -60,25 +63,28 @@ class Transcriber:
         self._latest_start = setting("max_initial_timestamp_index", int)
         self._end = min(processor.defaults.ends, default=self._first_stamp)  # words come before it
 
-    def listen(self, file: BinaryIO, name: str) -> Sound:
-        rate = self._extractor.sampling_rate
-        samples = read_sound(file, rate, name)
-        padding = "longest" if len(samples) > self._extractor.n_samples else "max_length"
-        made = self._extractor(samples, sampling_rate=rate, truncation=False, padding=padding)
-        if len(features := np.asarray(made["input_features"][0], np.float32)) != self._bins:
-            raise InputError(
-                f"the processor makes {len(features)} mel bins, and the model takes {self._bins}"
-            )
-        return Sound(features, len(samples) / rate)
+    def listen(self, open_file: OpenFile, name: str) -> Spectrogram:
+        return Spectrogram(open_file, name, self._extractor)
+
+    def check_language(self, language: str | None) -> None:
+        """Before any sound is decoded."""
+        if language := language or self._processor.defaults.setting("language", str):
+            self._language_token(language)
 
     def text_of(self, tokens: Sequence[int]) -> str:
         return self._processor.tokenizer.decode([token for token in tokens if token < self._end])
 
     def windows(
-        self, service: Service, sound: Sound, options: Options, language: str | None, timed: bool = False
+        self,
+        service: Service,
+        sound: Spectrogram,
+        options: Options,
+        language: str | None,
+        timed: bool = False,
+        scored: bool = False,
     ) -> Iterator[Window]:
         """A sound of over one window is always `timed`: the model's timestamps say where the next begins."""
-        total, seek = sound.features.shape[1], 0
+        total, seek = sound.frames, 0
         timed = (
             timed or total > self._frames or bool(self._processor.defaults.setting("return_timestamps", bool))
         )
@@ -86,36 +92,49 @@ class Transcriber:
             raise InputError("generation_config.json has no `no_timestamps_token_id`, which timestamps need")
         opening = self._opening(service, self._source(sound, 0), language, timed)
         spoken = next((name for name, token in self._languages.items() if token in opening), None)
-        usual = self._processor.defaults.new_tokens(0)
         options = replace(
-            options, usual_new_tokens=usual, as_text=False, rule=self._stamp_rule if timed else None
+            options,
+            usual_new_tokens=self._processor.defaults.new_tokens(0),
+            as_text=False,
+            rule=self._stamp_rule if timed else None,
+            logprobs=0 if scored else None,
         )
         while seek < total:
-            generation = self._generate(service, Opening(opening, self._source(sound, seek)), options)
+            source = self._source(sound, seek)
+            generation, logprobs = self._generate(service, Opening(opening, source), options)
             tokens = generation.tokens[: -1 if generation.finish == "stop" else None]
             segments, covered = self._segments(tokens, seek, min(self._frames, total - seek))
-            yield Window(spoken, [replace(it, end=min(it.end, sound.seconds)) for it in segments], generation)
+            segments = [replace(it, end=min(it.end, sound.seconds)) for it in segments]
+            quality = (
+                self._quality(service, Opening(opening[:1], source), tokens, logprobs) if scored else None
+            )
+            yield Window(seek, spoken, segments, generation, quality)
             seek += covered
+        sound.close()
 
-    def _source(self, sound: Sound, seek: int) -> EncoderInput:
-        taken = sound.features[:, seek : seek + self._frames]
-        padded = np.pad(taken, ((0, 0), (0, self._frames - taken.shape[1])))
-        return EncoderInput({"input_features": padded[None]}, self._positions)
+    def _quality(self, service: Service, start: Opening, tokens: list[int], logprobs: list[float]) -> Quality:
+        assert self._no_stamps
+        logits, text = self._first_logits(service, start), self.text_of(tokens).strip().encode()
+        # Whisper's vocabularies have the token for no speech just before the one for no timestamps.
+        no_speech = np.exp(logits[self._no_stamps - 1] - np.logaddexp.reduce(logits, dtype=np.float64))
+        return Quality(float(np.mean(logprobs)), len(text) / len(zlib.compress(text)), float(no_speech))
 
-    def _generate(self, service: Service, opening: Opening, options: Options) -> Generation:
+    def _source(self, sound: Spectrogram, seek: int) -> EncoderInput:
+        return EncoderInput({"input_features": sound.window(seek, self._frames)[None]}, self._positions)
+
+    def _generate(
+        self, service: Service, opening: Opening, options: Options
+    ) -> tuple[Generation, list[float]]:
+        """With its tokens' log-probabilities, if `options` asks for them."""
         rows = self._processor.prepare(opening, options, "the transcription")
         with closing(service.pieces(rows, streams=False)) as pieces:
-            list(pieces)
-        return rows[0]
+            return rows[0], [score.logprob for piece in pieces for score in piece.scores]
 
     def _opening(
         self, service: Service, source: EncoderInput, language: str | None, timed: bool
     ) -> list[int]:
         """The start, the language, the task, and whether to give timestamps."""
-        setting, start = (
-            self._processor.defaults.setting,
-            self._processor.defaults.decoder_start(),
-        )
+        setting, start = self._processor.defaults.setting, self._processor.defaults.decoder_start()
         language, task = language or setting("language", str), setting("task", str)
         if language or task:
             tasks = setting("task_to_id", dict[str, int]) or {}
@@ -128,17 +147,25 @@ class Transcriber:
         return [*tokens, self._no_stamps] if self._no_stamps and not timed else tokens
 
     def _language_token(self, language: str) -> int | None:
-        code = language.lower().strip("<|>")
+        """`language` is a code, its token or an English name."""
+        written, codes = language.lower().strip("<|> "), language_codes()
+        code = codes.get(written, written)
         if code not in self._languages and (self._languages or code != "en"):
-            hint = did_you_mean(code, self._languages) or "give a code such as `en`, or let the model find it"
-            raise InputError(f"this model has no language `{language}`", hint=hint)
+            names = [name for name, it in codes.items() if it in self._languages]
+            hint = did_you_mean(written, [*self._languages, *names])
+            raise InputError(
+                f"this model has no language `{language}`",
+                hint=hint or "give a code such as `en`, or let the model find it",
+            )
         return self._languages.get(code)
 
     def _detected(self, service: Service, opening: Opening) -> int:
-        (logits,) = self._generate(
-            service, opening, Options(max_new_tokens=1, as_text=False, keep_logits=True)
-        ).logits
+        logits = self._first_logits(service, opening)
         return int(max(self._languages.values(), key=lambda token: logits[token]))
+
+    def _first_logits(self, service: Service, opening: Opening) -> Array:
+        options = Options(max_new_tokens=1, as_text=False, keep_logits=True)
+        return self._generate(service, opening, options)[0].logits[0]
 
     def _stamp_rule(self, new: Sequence[int], scores: Array) -> None:
         """Timestamps open and close each segment, never go back, and win if together they are likeliest."""

@@ -99,6 +99,8 @@ class EmbeddingBody(Body, kw_only=True):
     input: Prompts
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: int | None = None
+    prompt_name: str | None = None
+    truncate: bool = True
 
 
 class TranscriptionBody(Body, kw_only=True):

@@ -3,7 +3,8 @@
 from typing import Any
 
 from sharding.runtime.engine.generation import Delta, Score
-from sharding.runtime.inputs.tokenizer import REPLACEMENT, TextStream, Tokenizer
+from sharding.runtime.inputs.detokenizer import TextStream
+from sharding.runtime.inputs.tokenizer import REPLACEMENT, Tokenizer
 from sharding.runtime.server.bodies import ChatBody, TextBody
 from sharding.runtime.server.tool_calls import CallFinder
 from sharding.runtime.server.vocabulary import Vocabulary

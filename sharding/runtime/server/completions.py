@@ -8,8 +8,8 @@ import msgspec
 
 from sharding.runtime.engine.generation import Generation, Options
 from sharding.runtime.inputs.chat import Chat, chat_of
+from sharding.runtime.inputs.detokenizer import TextStream
 from sharding.runtime.inputs.processor import InputProcessor
-from sharding.runtime.inputs.tokenizer import TextStream
 from sharding.runtime.server.bodies import ChatBody, Function, Generating, TextBody, Tool, listed
 from sharding.runtime.server.choices import ChatChoice, TextChoice
 from sharding.runtime.server.failures import Refusal
@@ -122,7 +122,7 @@ class Completions:
 
     @cached_property
     def _marks(self) -> set[int]:
-        return {token for token in self._tokenizer.saved.special_ids if self._tokenizer.word(token) in MARKS}
+        return {token for token in self._tokenizer.special_ids if self._tokenizer.word(token) in MARKS}
 
     def _written_out(self, tokens: list[int], body: TextBody) -> str:
         if not body.echo and body.logprobs is None:

@@ -12,7 +12,7 @@ from sharding.errors import InputError
 from sharding.ir.paging import PoolSizes
 from sharding.runtime.distributed.stopping import Stopping
 from sharding.runtime.hosting import Host, Setup, host_job
-from sharding.runtime.inputs.tokenizer import Tokenizer
+from sharding.runtime.inputs.text_encoder import TextEncoder
 from sharding.runtime.server.app import Api, Decoder, Policy
 from sharding.runtime.server.completions import Completions
 from sharding.runtime.server.embeddings import Embeddings, check_embeds
@@ -78,10 +78,10 @@ def _loaded(host: Host, policy: Policy, cache_tokens: int | None) -> Iterator[Ap
             model = Decoder(completions, service) if completions else Transcriptions(processor, service)
             yield Api(model, policy, processor.capacity.longest)
     else:
-        tokenizer = Tokenizer(host.files)
+        encoder = TextEncoder(host.files)
         with host.launch(PoolSizes()) as pipeline:
             yield Api(
-                Embeddings(host.manifest, tokenizer, pipeline, host.warn),
+                Embeddings(host.manifest, encoder, pipeline, host.warn),
                 policy,
                 host.manifest.limits["context"],
             )

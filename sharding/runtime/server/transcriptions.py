@@ -1,10 +1,11 @@
 """The answer to a sound file, in the formats of OpenAI's API."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from datetime import datetime, timedelta
-from typing import BinaryIO
+from typing import BinaryIO, TypeVar
 
-from starlette.concurrency import iterate_in_threadpool, run_in_threadpool
+from starlette.concurrency import iterate_in_threadpool
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import PlainTextResponse, Response
 
@@ -15,6 +16,17 @@ from sharding.runtime.inputs.transcription import Segment, Transcriber
 from sharding.runtime.server.bodies import TranscriptionBody
 from sharding.runtime.server.failures import json_response
 
+T = TypeVar("T")
+
+
+async def _while_connected(steps: Iterator[T], request: Request) -> list[T]:
+    results = []
+    async for result in iterate_in_threadpool(steps):
+        if await request.is_disconnected():
+            raise ClientDisconnect
+        results.append(result)
+    return results
+
 
 class Transcriptions:
     def __init__(self, processor: InputProcessor, service: Service) -> None:
@@ -23,30 +35,33 @@ class Transcriptions:
 
     async def answer(self, body: TranscriptionBody, file: BinaryIO, request: Request) -> Response:
         transcriber, form = self._transcriber, body.response_format
-        sound = await run_in_threadpool(transcriber.listen, file, "the file")
-        options, timed = (
-            Options(self._sampling.but(temperature=body.temperature)),
-            form not in ("json", "text"),
-        )
-        segments, language = list[Segment](), None
-        async for window in iterate_in_threadpool(
-            transcriber.windows(self.service, sound, options, body.language, timed)
-        ):
-            if await request.is_disconnected():
-                raise ClientDisconnect
-            segments, language = segments + window.segments, window.language
+        transcriber.check_language(body.language)
+        sound = transcriber.listen(lambda: nullcontext(file), "the file")
+        await _while_connected(sound.scan(), request)
+        options = Options(self._sampling.but(temperature=body.temperature))
+        timed, scored = form not in ("json", "text"), form == "verbose_json"
+        steps = transcriber.windows(self.service, sound, options, body.language, timed, scored)
+        windows = await _while_connected(steps, request)
+        segments = [segment for window in windows for segment in window.segments]
         text = transcriber.text_of([token for it in segments for token in it.tokens]).strip()
         if form in ("text", "srt", "vtt"):
             return PlainTextResponse(f"{text}\n" if form == "text" else self._subtitles(segments, form))
         if form == "json":
             return json_response({"text": text})
         listed = [
-            {"id": number, **vars(it), "text": transcriber.text_of(it.tokens)}
-            for number, it in enumerate(segments)
+            {
+                **vars(segment),
+                "text": transcriber.text_of(segment.tokens),
+                "seek": window.seek,
+                "temperature": body.temperature,
+                **vars(window.quality),
+            }
+            for window in windows
+            for segment in window.segments
         ]
-        return json_response(
-            {"text": text, "language": language, "duration": sound.seconds, "segments": listed}
-        )
+        about = {"task": "transcribe", "language": windows[0].language or "en", "duration": sound.seconds}
+        numbered = [{"id": number, **segment} for number, segment in enumerate(listed)]
+        return json_response({**about, "text": text, "segments": numbered})
 
     def _subtitles(self, segments: Sequence[Segment], form: str) -> str:
         def clock(seconds: float) -> str:

@@ -39,22 +39,17 @@ class Vocabulary:
         return self._guide.decode_bytes([token]) if REPLACEMENT in text else text.encode()
 
     def _within_a_text(self, token: int) -> str:
-        """At the start of one, it might lose its space."""
-        return self._tokenizer.decode([*self._opening, token])[len(self._tokenizer.decode(self._opening)) :]
-
-    @cached_property
-    def _opening(self) -> list[int]:
-        return [
-            token for token in self._tokenizer.encode("a") if token not in self._tokenizer.saved.special_ids
-        ]
+        opening = self._tokenizer.ordinary_start
+        return self._tokenizer.decode([*opening, token])[len(self._tokenizer.decode(opening)) :]
 
     @cached_property
     def _guide(self) -> LLTokenizer:
+        backend = self._tokenizer.backend
         try:
-            return LLTokenizer(self._tokenizer.saved.backend or "{}", self._size, self._ends or None)
+            return LLTokenizer(backend.to_str() if backend else "{}", self._size, self._ends or None)
         except ValueError:  # it reads only tokenizers that work on bytes, and have no more tokens than logits
             texts = [self._within_a_text(token) for token in range(self._size)]
-            words = _Words(texts, self._tokenizer.saved.special_ids, self._ends)
+            words = _Words(texts, self._tokenizer.special_ids, self._ends)
             return LLTokenizer(TokenizerWrapper(words), eos_token=self._ends or None)
 
 

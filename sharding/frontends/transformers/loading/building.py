@@ -7,6 +7,8 @@ import transformers
 from torch import nn
 
 from sharding.errors import InputError
+from sharding.frontends.pooling import attach_modules
+from sharding.frontends.sentence_modules import read_embedder
 from sharding.frontends.transformers.loading import library
 from sharding.frontends.transformers.loading.settings import read_config
 from sharding.theta import Theta
@@ -22,6 +24,8 @@ def _named_class(config: Any) -> Any:
             return kind
     if getattr(config, "is_encoder_decoder", False) and config.model_type in library.TRANSLATING_CLASSES:
         return getattr(transformers, library.TRANSLATING_CLASSES[config.model_type])
+    if config.model_type in library.IMAGE_TEXT_CLASSES and config.model_type not in library.CAUSAL_TYPES:
+        return getattr(transformers, library.IMAGE_TEXT_CLASSES[config.model_type])
     return (
         transformers.AutoModelForCausalLM
         if config.model_type in library.CAUSAL_TYPES
@@ -29,9 +33,20 @@ def _named_class(config: Any) -> Any:
     )
 
 
+def _without_head(config: Any, kind: Any) -> Any:
+    """As sentence-transformers loads a model that would generate."""
+    if getattr(config, "is_encoder_decoder", False):
+        return transformers.MODEL_FOR_TEXT_ENCODING_MAPPING.get(type(config), kind)
+    if kind is transformers.AutoModelForCausalLM or kind.__name__ in library.GENERATING_CLASSES:
+        return transformers.AutoModel
+    return kind
+
+
 def build_model(theta: Theta) -> Any:
     config = read_config(theta.config, theta.checkpoint.config_position)
-    kind = _named_class(config)
+    kind, embedder = _named_class(config), read_embedder(theta.checkpoint)
+    if embedder and embedder.modules and (bare := _without_head(config, kind)) is not kind:
+        kind, config.architectures = bare, None
     is_taken = kind.__name__ in library.TRANSLATING_CLASSES.values() or kind.__name__.endswith("EncoderModel")
     if getattr(config, "is_encoder_decoder", False) and not is_taken:
         raise InputError(
@@ -47,7 +62,11 @@ def build_model(theta: Theta) -> Any:
     with blaming_the_model():
         model = library.build_on_meta(kind, config)
         _fill_unstored(model, theta)
-        return library.build_on_meta(transformers.AutoModel, config) if _lacks_head(model, theta) else model
+        if _lacks_head(model, theta):
+            model = library.build_on_meta(transformers.AutoModel, config)
+    if embedder:
+        attach_modules(model, embedder)
+    return model
 
 
 def _fill_unstored(model: Any, theta: Theta) -> None:
