@@ -42,6 +42,14 @@ from .terminal import err, progress, warn
     metavar="N",
     help="Refuse requests while so many run or wait.",
 )
+@click.option(
+    "--shutdown-timeout",
+    default=20,
+    show_default=True,
+    type=click.IntRange(0),
+    metavar="S",
+    help="After a signal, open requests have so many seconds to finish.",
+)
 @weights_option
 @device_option
 @click.pass_context
@@ -54,6 +62,7 @@ def serve(
     name: str | None,
     cache_tokens: int | None,
     max_requests: int,
+    shutdown_timeout: int,
     weights: str | None,
     devices: tuple[str, ...],
 ) -> None:
@@ -74,7 +83,7 @@ def serve(
     from sharding.runtime.server.app import Policy
 
     setup = Setup(open_bundle(folder), weights, devices, progress, warn)
-    policy = Policy(name or folder.resolve().name, api_key, max_requests)
+    policy = Policy(name or folder.resolve().name, api_key, max_requests, shutdown_timeout)
     signal = serving.serve(
         setup,
         serving.Address(host, port),

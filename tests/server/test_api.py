@@ -10,7 +10,7 @@ import pytest
 import torch
 import transformers
 
-from sharding.runtime.server.app import MAX_BODY_BYTES
+from sharding.runtime.server.limits import MAX_BODY_BYTES
 from tests.server.clients import KEY, fetch, metrics, serving
 from tests.support.checkpoints import reference_model
 
@@ -172,7 +172,7 @@ UNSATISFIABLE = {"type": "json_schema", "json_schema": {"schema": {"type": "arra
     [
         ("completions", b"{", 400, "not a JSON object"),
         ("completions", b'{"prompt": "\xff"}', 400, "not a JSON object"),
-        pytest.param("completions", b'{"prompt": ' + b"[" * 100_000, 400, "not a JSON object", id="nested"),
+        pytest.param("completions", b'{"prompt": ' + b"[" * 100_000, 400, "nesting is past", id="nested"),
         ("completions", {}, 400, "`prompt`"),
         ("completions", {"prompt": ""}, 400, "has no tokens"),
         ("completions", {"prompt": [1, "a"]}, 400, "must be a text or token ids"),

@@ -1,7 +1,7 @@
 """A signal that asks for an orderly end."""
 
 import signal
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 
 SIGNALS = (signal.SIGINT, signal.SIGTERM)
@@ -11,6 +11,7 @@ class Stopping:
     def __init__(self) -> None:
         self.signal: int | None = None  # that this process got, or under torchrun any of them
         self.has_work = False  # until the job sets this, there is nothing to finish
+        self.on_failure: Callable[[BaseException], None] = lambda error: None  # just before an abrupt exit
         self._was_signalled = False
 
     def absorbs(self, number: int) -> bool:

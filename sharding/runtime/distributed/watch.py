@@ -58,6 +58,8 @@ class Watch:
             self._check_silence()
         failure = None if result.done() and not result.exception() else self._failure()
         self._finished.set()
+        if failure:
+            self._stopping.on_failure(failure)
         if wait(links, _GRACE_SECONDS).not_done or failure:
             _exit_abruptly(failure.status if isinstance(failure, ShardcError) else 3 if failure else 0)
         if failure:

@@ -2,14 +2,28 @@
 
 import time
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
+from concurrent.futures import Future
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from sharding.runtime.engine.request import Event, Finish, Request
 from sharding.runtime.engine.sampling import Constraint, Rule, Sampling
 from sharding.theta.layout import Array
+
+
+class Guide(Constraint, Protocol):
+    """A constraint that holds resources, and whose `forbid` may raise `MaskNotReady`."""
+
+    def close(self) -> None: ...
+
+
+class MaskNotReady(Exception):
+    """A constraint is still computing its token mask. The engine goes on without that generation."""
+
+    def __init__(self, mask: Future[Any]) -> None:
+        self.mask = mask
 
 
 @dataclass(frozen=True)
@@ -24,7 +38,7 @@ class Options:
     logprobs: int | None = None  # how many of the likeliest tokens to list beside each chosen one
     scores_prompt: bool = False
     keep_logits: bool = False
-    constraint: Callable[[], Constraint] | None = None
+    constraint: Callable[[], Guide] | None = None
     rule: Rule | None = None
     beams: int = 1
 
@@ -57,7 +71,7 @@ class Delta(NamedTuple):
 
 class Generation:
     def __init__(
-        self, request: Request, options: Options, stream: Detokenizer | None, constraint: Constraint | None
+        self, request: Request, options: Options, stream: Detokenizer | None, constraint: Guide | None
     ) -> None:
         self.request = request
         self.tokens: list[int] = []  # the new ones
@@ -73,7 +87,9 @@ class Generation:
     def advance(self, event: Event) -> None:
         if event.error:
             raise event.error
-        self.finish, self.reused = event.finish, event.reused
+        self.finish = event.finish
+        if not self.tokens:
+            self.reused = event.reused
         if event.token is None:
             return
         if self._options.logprobs is not None:
@@ -88,6 +104,22 @@ class Generation:
             self.finish = "stop"
         if self._stream:
             self._write(self._stream, event.token)
+
+    def remainder(self) -> Request:
+        """The request for the tokens that are still to come."""
+        if not self.tokens:
+            return self.request
+        return replace(
+            self.request,
+            prompt=[*self.request.prompt, *self.tokens],
+            max_new_tokens=self.request.max_new_tokens - len(self.tokens),
+            scores_prompt=False,
+        )
+
+    def close(self) -> None:
+        """Free what only the next token would need."""
+        if self._constraint:
+            self._constraint.close()
 
     @property
     def has_news(self) -> bool:

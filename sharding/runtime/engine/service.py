@@ -1,16 +1,32 @@
 """The engine on a thread of its own, taking generations from any other."""
 
 import threading
-from collections.abc import Callable, Generator, Sequence
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Sequence
+from dataclasses import dataclass, field
 from functools import partial
 from queue import SimpleQueue
 
 from sharding.errors import InputError
-from sharding.runtime.engine.generation import Delta, Generation
+from sharding.runtime.engine.generation import Delta, Generation, MaskNotReady
 from sharding.runtime.engine.request import Request
 from sharding.runtime.engine.scheduler import Engine
 
-Sink = Callable[[Delta | Exception], None]  # called on the engine's thread; an error ends one generation
+Sink = Callable[[Delta | Exception], None]  # called on the engine's thread; an error ends the job
+
+_ADDED_TOKENS = 2**15  # between two steps, since adding a prompt takes time in proportion to its length
+
+
+@dataclass(eq=False)
+class Job:
+    """Generations that were submitted together. Its fields belong to the engine's thread."""
+
+    sink: Sink
+    streams: bool
+    at_once: int
+    queued: deque[Generation]
+    started: dict[Generation, Request | None] = field(default_factory=dict)  # None while not in the engine
+    is_paused: bool = False
 
 
 class Service:
@@ -18,34 +34,54 @@ class Service:
         self.engine = engine  # for others to look at, not to call
         self.failure: Exception | None = None  # of the engine itself; it takes no more work
         self._orders: SimpleQueue[Callable[[], None]] = SimpleQueue()
-        self._open: dict[Request, tuple[Generation, Sink, bool]] = {}
+        self._jobs: set[Job] = set()
+        self._ready: deque[tuple[Job, Generation]] = deque()  # to be added to the engine
+        self._added: dict[Request, tuple[Job, Generation]] = {}
         self._lock, self._is_closed = threading.Lock(), False
         self._thread = threading.Thread(target=self._work, name="engine", daemon=True)
         self._thread.start()
 
-    def submit(self, generations: Sequence[Generation], sink: Sink, streams: bool = True) -> None:
-        """Unless it `streams`, each generation comes as one piece."""
+    @property
+    def held_back(self) -> int:
+        """How many unfinished generations are not in the engine."""
+        return max(0, sum(len(job.queued) + len(job.started) for job in self._jobs.copy()) - len(self._added))
+
+    def submit(
+        self, generations: Sequence[Generation], sink: Sink, streams: bool = True, at_once: int | None = None
+    ) -> Job:
+        """Unless it `streams`, each generation comes as one piece.
+
+        The engine serves in order of arrival. With only `at_once` of them in it, later jobs get their turn.
+        """
+        job = Job(sink, streams, at_once or len(generations), deque(generations))
         with self._lock:
             if self._is_closed:
                 raise self.failure or InputError("the model is closed")
-            self._orders.put(partial(self._add, generations, sink, streams))
+            self._orders.put(partial(self._open, job))
+        return job
 
-    def cancel(self, generations: Sequence[Generation]) -> None:
-        self._orders.put(partial(self._drop, generations))
+    def cancel(self, job: Job) -> None:
+        self._orders.put(partial(self._end, job))
+
+    def pause(self, job: Job) -> None:
+        """Its generations leave the engine after their next token, until it is resumed."""
+        self._orders.put(partial(self._set_paused, job, True))
+
+    def resume(self, job: Job) -> None:
+        self._orders.put(partial(self._set_paused, job, False))
 
     def pieces(self, generations: Sequence[Generation], streams: bool = True) -> Generator[Delta, None, None]:
         """Submit, and yield until all are finished. Whatever ends this early cancels them."""
         news: SimpleQueue[Delta | Exception] = SimpleQueue()
-        unfinished = len(generations)
+        unfinished, job = len(generations), self.submit(generations, news.put, streams)
         try:
-            self.submit(generations, news.put, streams)
             while unfinished:
                 if isinstance(piece := news.get(), Exception):
                     raise piece
                 unfinished -= bool(piece.finish)
                 yield piece
         finally:
-            self.cancel(generations)
+            self.cancel(job)
 
     def close(self) -> None:
         """Cancel what is left, and wait for the calls under way."""
@@ -57,11 +93,13 @@ class Service:
     def _work(self) -> None:
         try:
             while not self._is_closed:
-                if self.engine.is_busy and self._orders.empty():
-                    self._step()
-                else:
+                is_idle = not (self.engine.is_busy or self._ready)
+                for _ in range(1 if is_idle else self._orders.qsize()):
                     self._orders.get()()
-            for request in self._open:
+                self._add_ready()
+                if self.engine.is_busy:
+                    self._step()
+            for request in self._added:
                 self.engine.cancel(request)
             while self.engine.is_busy:
                 self.engine.step()
@@ -71,36 +109,87 @@ class Service:
             self._is_closed = True
         while not self._orders.empty():
             self._orders.get()()
-        for _, sink, _ in self._open.values():
-            sink(self.failure or InputError("the model is closed"))
-        self._open.clear()
+        while self._jobs:
+            self._jobs.pop().sink(self.failure or InputError("the model is closed"))
+        self._added.clear()
+        self._ready.clear()
 
-    def _add(self, generations: Sequence[Generation], sink: Sink, streams: bool) -> None:
-        for generation in generations:
-            self._open[generation.request] = generation, sink, streams
-            if not self._is_closed:
-                self.engine.add(generation.request)
+    def _open(self, job: Job) -> None:
+        self._jobs.add(job)
+        self._start_more(job)
 
-    def _drop(self, generations: Sequence[Generation]) -> None:
-        for generation in generations:
-            self._open.pop(generation.request, None)
-            self.engine.cancel(generation.request)
+    def _set_paused(self, job: Job, is_paused: bool) -> None:
+        job.is_paused = is_paused
+        self._start_more(job)
+
+    def _start_more(self, job: Job) -> None:
+        while job.queued and len(job.started) < job.at_once and not job.is_paused:
+            generation = job.queued.popleft()
+            job.started[generation] = None
+            self._ready.append((job, generation))
+        if not job.queued and not job.started:
+            self._jobs.discard(job)
+
+    def _add_ready(self) -> None:
+        tokens = 0
+        while self._ready and tokens < _ADDED_TOKENS:
+            job, generation = self._ready.popleft()
+            if generation in job.started:
+                request = job.started[generation] = generation.remainder()
+                self._added[request] = job, generation
+                self.engine.add(request)
+                tokens += len(request.prompt)
+
+    def _withdraw(self, job: Job, generation: Generation) -> None:
+        """Take it out of the engine. Its full pages stay in the prefix cache until their room is needed."""
+        if request := job.started[generation]:
+            del self._added[request]
+            self.engine.cancel(request)
+            job.started[generation] = None
+
+    def _end(self, job: Job) -> None:
+        for generation in job.started:
+            self._withdraw(job, generation)
+            generation.close()
+        job.started.clear()
+        job.queued.clear()
+        self._jobs.discard(job)
 
     def _step(self) -> None:
         news: list[tuple[Sink, Delta | Exception]] = []
+        advanced: dict[Generation, Job] = {}
         for event in self.engine.step():
-            if event.request not in self._open:
+            if event.request not in self._added:
                 continue
-            generation, sink, streams = self._open[event.request]
+            job, generation = self._added[event.request]
             try:
                 generation.advance(event)
-            except Exception as error:
-                self._drop([generation])
-                news.append((sink, error))
+            except MaskNotReady as late:
+                self._wait_for(late, job, generation)
                 continue
+            except Exception as error:
+                self._end(job)
+                news.append((job.sink, error))
+                continue
+            advanced[generation] = job
             if generation.finish:
-                self._drop([generation])
-            if generation.finish or (streams and generation.has_news):
-                news.append((sink, generation.take()))
+                self._withdraw(job, generation)
+                generation.close()
+                del job.started[generation]
+                self._start_more(job)
+            if generation.finish or (job.streams and generation.has_news):
+                news.append((job.sink, generation.take()))
+        self._hold_back_paused(reversed(advanced.items()))
         for sink, piece in news:
             sink(piece)
+
+    def _wait_for(self, late: MaskNotReady, job: Job, generation: Generation) -> None:
+        self._withdraw(job, generation)
+        late.mask.add_done_callback(lambda _: self._orders.put(lambda: self._ready.append((job, generation))))
+
+    def _hold_back_paused(self, advanced: Iterable[tuple[Generation, Job]]) -> None:
+        for generation, job in advanced:
+            if job.is_paused and generation.tokens and job.started.get(generation):
+                self._withdraw(job, generation)
+                del job.started[generation]
+                job.queued.appendleft(generation)

@@ -1,17 +1,16 @@
-"""The routes, and the limits that every request passes."""
+"""The routes, and the way of a request through admission, preparation and the model."""
 
 import asyncio
 import secrets
 import time
-from collections.abc import Awaitable, Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import msgspec
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.applications import Starlette
-from starlette.concurrency import run_in_threadpool
 from starlette.datastructures import UploadFile
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
@@ -20,6 +19,14 @@ from starlette.routing import Route
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from sharding.runtime.engine.service import Service
+from sharding.runtime.server.admission import (
+    SMALL_BYTES,
+    TOKEN_BYTES,
+    VECTOR_ELEMENT_BYTES,
+    Admission,
+    Lease,
+    Pool,
+)
 from sharding.runtime.server.bodies import (
     B,
     ChatBody,
@@ -32,23 +39,31 @@ from sharding.runtime.server.bodies import (
     parse_body,
 )
 from sharding.runtime.server.completions import Completions, Order
+from sharding.runtime.server.connections import SPARE_CONNECTIONS, most_connections
+from sharding.runtime.server.cost import is_heavy
 from sharding.runtime.server.embeddings import Embeddings
-from sharding.runtime.server.failures import Refusal, json_response, refusal_of
+from sharding.runtime.server.exchange import Exchange
+from sharding.runtime.server.failures import Refusal, json_parts, json_response, refusal_of
+from sharding.runtime.server.limits import MAX_BODY_BYTES, MAX_SOUND_BYTES, check_texts
 from sharding.runtime.server.metrics import Metrics
-from sharding.runtime.server.reply import Reply, until_gone
+from sharding.runtime.server.reply import Reply
 from sharding.runtime.server.transcriptions import Transcriptions
 
-MAX_BODY_BYTES, MAX_SOUND_BYTES = 16 * 2**20, 128 * 2**20
-BODY_SECONDS = 60
+_IDLE_CONNECTIONS = 1024  # beside those of the requests
+_MAX_FIELD_BYTES = 2**16  # of a form
+_SOUNDS_AT_ONCE = 16
 
-Handler = Callable[[Request, Send], Awaitable[None]]
+Handler = Callable[[Exchange], Awaitable[None]]
 
 
 @dataclass(frozen=True)
 class Policy:
+    """What the operator has chosen."""
+
     name: str
     api_key: str | None
     max_requests: int  # running and waiting; each choice, or each text to embed, counts as one
+    shutdown_seconds: float = 20  # for open requests to finish after a signal
 
 
 @dataclass(frozen=True)
@@ -66,23 +81,33 @@ _ROUTES = {
 
 class Api:
     def __init__(self, model: Decoder | Embeddings | Transcriptions, policy: Policy, context: int) -> None:
-        self._model, self._policy = model, policy
-        self._metrics = Metrics(None if isinstance(model, Embeddings) else model.service.engine)
+        self._model, self.policy, self._context = model, policy, context
+        self._metrics = Metrics(None if isinstance(model, Embeddings) else model.service)
         self._card = {"id": policy.name, "object": "model", "created": int(time.time()), "owned_by": "shardc"}
         self._card["max_model_len"] = context
-        self._requests = 0
+        self.max_connections = most_connections(policy.max_requests + _IDLE_CONNECTIONS)
+        self._admission = Admission(policy.max_requests, self.max_connections - SPARE_CONNECTIONS)
+        self._light, self._heavy, self._rendering = Pool("light"), Pool("heavy"), Pool("rendering")
+        self._sounds = asyncio.Semaphore(_SOUNDS_AT_ONCE)
+        self._open: set[Exchange] = set()
 
     @property
     def failure(self) -> Exception | None:
         """What has made the model unusable."""
         return (self._model if isinstance(self._model, Embeddings) else self._model.service).failure
 
+    def interrupt_all(self, error: Exception) -> None:
+        """Every open request is answered with this error."""
+        refusal = refusal_of(error, self._context)
+        for exchange in self._open:
+            exchange.interrupt(refusal)
+
     def app(self) -> ASGIApp:
         guarded: list[tuple[str, str, Handler]] = [
             ("GET", "/v1/models", self._models),
             ("GET", "/v1/models/{name:path}", self._models),
-            ("POST", "/v1/completions", self._complete),
-            ("POST", "/v1/chat/completions", self._chat),
+            ("POST", "/v1/completions", partial(self._generate, TextBody, Completions.of_text)),
+            ("POST", "/v1/chat/completions", partial(self._generate, ChatBody, Completions.of_chat)),
             ("POST", "/v1/embeddings", self._embed),
             ("POST", "/v1/audio/transcriptions", self._transcribe),
         ]
@@ -109,121 +134,98 @@ class Api:
                 self._metrics.responses.labels(message["status"]).inc()
             await send(message)
 
-        request = Request(scope, receive)
+        self._open.add(exchange := Exchange(scope, receive, counted, Lease(self._admission)))
         try:
-            self._check_key(request)
-            await handler(request, counted)
+            self._check_key(exchange.request)
+            await exchange.handle(handler)
         except ClientDisconnect:
             pass
         except Exception as error:
-            await refusal_of(error).response()(scope, receive, counted)
+            await exchange.refuse(refusal_of(error, self._context))
+        finally:
+            self._open.remove(exchange)
 
     def _check_key(self, request: Request) -> None:
         scheme, _, key = request.headers.get("authorization", "").partition(" ")
         given = key.strip().encode("latin-1") if scheme.lower() == "bearer" else b""
-        if (wanted := self._policy.api_key) and not secrets.compare_digest(given, wanted.encode()):
+        if (wanted := self.policy.api_key) and not secrets.compare_digest(given, wanted.encode()):
             message = "the API key is missing or wrong; send it as `Authorization: Bearer KEY`"
             raise Refusal(message, status=401, code="invalid_api_key")
 
     def _check_name(self, name: str | None) -> None:
-        if name not in (None, self._policy.name):
-            message = f"there is no model `{name}` here; this server has `{self._policy.name}`"
+        if name is not None and name != self.policy.name:
+            message = f"there is no model `{name[:200]}` here; this server has `{self.policy.name}`"
             raise Refusal(message, "model", 404, "model_not_found")
 
-    async def _read(self, request: Request, kind: type[B]) -> B:
-        body = parse_body(await self._bytes(request, MAX_BODY_BYTES), kind)
+    async def _read(self, exchange: Exchange, kind: type[B]) -> tuple[B, Pool]:
+        """The body, and the pool for one of its size."""
+        data = await exchange.limited(MAX_BODY_BYTES).body()
+        exchange.admit()
+        pool = self._heavy if len(data) > SMALL_BYTES else self._light
+        body = await pool.run(parse_body, data, kind, exchange.lease)
         self._check_name(body.model)
-        return body
-
-    async def _bytes(self, request: Request, most: int) -> bytes:
-        size, data = int(request.headers.get("content-length", 0)), bytearray()
-        try:
-            async with asyncio.timeout(BODY_SECONDS):
-                chunks = request.stream()
-                while max(size, len(data)) <= most and (chunk := await anext(chunks)):
-                    data += chunk
-        except TimeoutError:
-            raise Refusal(f"the body did not arrive within {BODY_SECONDS} s", status=408) from None
-        if max(size, len(data)) > most:
-            raise Refusal(f"the body is past the limit of {most} bytes", status=413)
-        return bytes(data)
+        return body, pool
 
     def _other_kind(self, what: str) -> Refusal:
-        return Refusal(f"`{self._policy.name}` {what}; it answers {_ROUTES[type(self._model)]}", "model")
+        return Refusal(f"`{self.policy.name}` {what}; it answers {_ROUTES[type(self._model)]}", "model")
 
-    @contextmanager
-    def _admitted(self, count: int) -> Iterator[None]:
-        most = self._policy.max_requests
-        if count > most:
-            raise Refusal(f"this asks for {count} answers, and the server takes {most} at a time")
-        if self._requests + count > most:
-            message = f"the server is full: it takes {most} requests at a time; try again soon"
-            raise Refusal(message, status=429, code="queue_full")
-        self._requests += count
-        try:
-            yield
-        finally:
-            self._requests -= count
-
-    async def _models(self, request: Request, send: Send) -> None:
-        self._check_name(name := request.path_params.get("name"))
-        await _answer(self._card if name else {"object": "list", "data": [self._card]}, request, send)
-
-    async def _complete(self, request: Request, send: Send) -> None:
-        body = await self._read(request, TextBody)
-        await self._generate(Completions.of_text, body, len(listed(body.prompt, "prompt")), request, send)
-
-    async def _chat(self, request: Request, send: Send) -> None:
-        await self._generate(Completions.of_chat, await self._read(request, ChatBody), 1, request, send)
+    async def _models(self, exchange: Exchange) -> None:
+        self._check_name(name := exchange.request.path_params.get("name"))
+        await exchange.respond(
+            json_response(self._card if name else {"object": "list", "data": [self._card]})
+        )
 
     async def _generate(
-        self,
-        prepare: Callable[[Completions, Any], Order],
-        body: Generating,
-        prompts: int,
-        request: Request,
-        send: Send,
+        self, kind: type[Generating], prepare: Callable[[Completions, Any, Lease], Order], exchange: Exchange
     ) -> None:
+        body, pool = await self._read(exchange, kind)
         if not isinstance(self._model, Decoder):
             raise self._other_kind("generates no text")
-        with self._admitted(prompts * body.n):
-            order = await run_in_threadpool(prepare, self._model.completions, body)
-            reply = Reply(order, self._policy.name, self._model.service, self._metrics)
-            await reply(request.scope, request.receive, send)
+        if pool is self._light and is_heavy(body):
+            pool = self._heavy
+        order = await pool.run(prepare, self._model.completions, body, exchange.lease)
+        began = time.perf_counter()
+        try:
+            await Reply(order, self.policy.name, exchange, self._rendering).send(self._model.service)
+        finally:
+            self._metrics.count_generations(list(order.choices), began)
 
-    async def _embed(self, request: Request, send: Send) -> None:
-        body = await self._read(request, EmbeddingBody)
-        if not isinstance(self._model, Embeddings):
+    async def _embed(self, exchange: Exchange) -> None:
+        body, pool = await self._read(exchange, EmbeddingBody)
+        if not isinstance(model := self._model, Embeddings):
             raise self._other_kind("gives no embeddings")
-        with self._admitted(len(listed(body.input, "input"))):
-            order, calls, tokens = await run_in_threadpool(self._model.calls_of, body)
-            work = asyncio.create_task(self._model.data_of(body, order, calls))
-            gone = asyncio.create_task(until_gone(request.receive))
-            await asyncio.wait([work, gone], return_when=asyncio.FIRST_COMPLETED)
-            gone.cancel()
-            if work.cancel():
-                raise ClientDisconnect
-        usage = {"prompt_tokens": tokens, "total_tokens": tokens}
-        document = {"object": "list", "data": work.result(), "model": self._policy.name, "usage": usage}
-        await _answer(document, request, send)
 
-    async def _transcribe(self, request: Request, send: Send) -> None:
+        def prepare() -> Any:
+            inputs = listed(body.input, "input")
+            exchange.lease.admit(len(inputs))
+            check_texts([len(text) for text in inputs if isinstance(text, str)], self._context, "input")
+            exchange.lease.reserve(len(inputs) * model.width * VECTOR_ELEMENT_BYTES)
+            return model.calls_of(body)
+
+        order, calls, tokens = await pool.run(prepare)
+        exchange.lease.reserve(tokens * TOKEN_BYTES)
+        entries = await model.data_of(body, order, calls)
+        data = await self._rendering.run(lambda: [msgspec.json.encode(entry) for entry in entries])
+        usage = {"prompt_tokens": tokens, "total_tokens": tokens}
+        document = {"object": "list", "model": self.policy.name, "usage": usage}
+        await exchange.respond_with_json(json_parts(document, "data", data))
+
+    async def _transcribe(self, exchange: Exchange) -> None:
         if not isinstance(self._model, Transcriptions):
             raise self._other_kind("takes no sound")
-        with self._admitted(1):
-            data = await self._bytes(request, MAX_SOUND_BYTES)
-
-            async def again() -> Message:
-                return {"type": "http.request", "body": data}
-
-            async with Request(request.scope, again).form(max_files=1, max_fields=32) as form:
-                fields = {name: it for name, it in form.items() if name != "file" and it != ""}
-                body = checked_body(fields, TranscriptionBody, strict=False)
-                self._check_name(body.model)
-                if not isinstance(file := form.get("file"), UploadFile):
-                    raise Refusal("send the sound as `file`, in multipart/form-data", "file")
-                response = await self._model.answer(body, file.file, request)
-        await response(request.scope, request.receive, send)
+        request = exchange.limited(MAX_SOUND_BYTES)
+        if not request.headers.get("content-type", "").lower().startswith("multipart/form-data"):
+            raise _no_file()
+        async with request.form(max_files=1, max_fields=32, max_part_size=_MAX_FIELD_BYTES) as form:
+            exchange.admit()
+            fields = {name: value for name, value in form.items() if name != "file" and value != ""}
+            body = checked_body(fields, TranscriptionBody, strict=False)
+            self._check_name(body.model)
+            if not isinstance(file := form.get("file"), UploadFile):
+                raise _no_file()
+            async with self._sounds:
+                response = await self._model.answer(body, file.file, exchange.request)
+        await exchange.respond(response)
 
 
 @dataclass(frozen=True)
@@ -236,12 +238,12 @@ class _Guarded:
         await self.app(scope, receive, send)
 
 
-async def _answer(document: object, request: Request, send: Send) -> None:
-    await json_response(document)(request.scope, request.receive, send)
+def _no_file() -> Refusal:
+    return Refusal("send the sound as `file`, in multipart/form-data", "file")
 
 
 async def _refuse(request: Request, error: Exception) -> Response:
     assert isinstance(error, HTTPException)
     return Refusal(
-        f"{request.method} {request.url.path}: {error.detail}", status=error.status_code
+        f"{request.method} {request.scope['path']}: {error.detail}", status=error.status_code
     ).response()

@@ -8,7 +8,9 @@ import msgspec
 from msgspec import Meta, Struct
 
 from sharding.errors import did_you_mean
+from sharding.runtime.server.admission import VALUE_BYTES, Lease
 from sharding.runtime.server.failures import Refusal
+from sharding.runtime.server.limits import checked_value_count
 
 Count = Annotated[int, Meta(ge=0)]
 TokenId = Annotated[int, Meta(ge=-(2**62), le=2**62)]
@@ -112,10 +114,11 @@ class TranscriptionBody(Body, kw_only=True):
 B = TypeVar("B", bound=Body)
 
 
-def parse_body(data: bytes, kind: type[B]) -> B:
+def parse_body(data: bytes, kind: type[B], lease: Lease) -> B:
+    lease.reserve(len(data) + VALUE_BYTES * checked_value_count(data))
     try:
         found = msgspec.json.decode(data, type=dict[str, Any])
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise Refusal(f"the body is not a JSON object: {error}") from None
     return checked_body(found, kind)
 
@@ -123,9 +126,9 @@ def parse_body(data: bytes, kind: type[B]) -> B:
 def checked_body(found: dict[str, Any], kind: type[B], strict: bool = True) -> B:
     """A form has only texts, so it is not read strictly."""
     given = {name: value for name, value in found.items() if value not in (None, _NEUTRAL.get(name))}
-    for name in sorted(given.keys() - _HARMLESS - set(kind.__struct_fields__)):
+    for name in (name for name in given if name not in _HARMLESS and name not in kind.__struct_fields__):
         hint = None if name in _NEUTRAL else did_you_mean(name[:100], kind.__struct_fields__)
-        message = f"`{name}` is not supported; {hint or 'leave it out'}"
+        message = f"`{name[:100]}` is not supported; {hint or 'leave it out'}"
         raise Refusal(message, name, code="unsupported_parameter")
     try:
         return msgspec.convert(given, kind, strict=strict, str_keys=True)

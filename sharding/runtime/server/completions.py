@@ -1,20 +1,27 @@
 """From the body of a completion or a chat to its generations."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import msgspec
 
+from sharding.errors import InputError
 from sharding.runtime.engine.generation import Generation, Options
 from sharding.runtime.inputs.chat import Chat, chat_of
 from sharding.runtime.inputs.detokenizer import TextStream
-from sharding.runtime.inputs.processor import InputProcessor
+from sharding.runtime.inputs.processor import InputProcessor, Prompt
+from sharding.runtime.server.admission import Lease
 from sharding.runtime.server.bodies import ChatBody, Function, Generating, TextBody, Tool, listed
-from sharding.runtime.server.choices import ChatChoice, TextChoice
+from sharding.runtime.server.choices import ChatChoice, SharedPrompt, TextChoice
+from sharding.runtime.server.cost import Cost, check_conversation
 from sharding.runtime.server.failures import Refusal
-from sharding.runtime.server.tool_calls import MARKS, CallFinder, call_grammar
-from sharding.runtime.server.vocabulary import Vocabulary, json_grammar
+from sharding.runtime.server.grammar import Grammar
+from sharding.runtime.server.limits import check_schema_size, check_texts
+from sharding.runtime.server.schemas import call_grammar, json_grammar
+from sharding.runtime.server.tool_calls import MARKS, CallFinder
+from sharding.runtime.server.vocabulary import Vocabulary
 
 USUAL_COMPLETION_TOKENS = 16  # OpenAI's default; a chat has none
 _AS_GIVEN = (
@@ -37,8 +44,13 @@ _RESERVED_VARIABLES = {
 
 @dataclass(frozen=True)
 class Order:
+    """A request that is ready for the engine."""
+
     body: Generating
     choices: dict[Generation, TextChoice | ChatChoice]  # in the order of their `index`
+    logprobs_per_token: int
+    at_once: int  # of its generations in the engine
+    scorers: dict[Generation, Generation] = field(default_factory=dict)  # who scores the prompt for each
 
 
 class Completions:
@@ -47,29 +59,50 @@ class Completions:
         self._sampling = processor.defaults.sampled()
         ends = processor.defaults.ends | self._tokenizer.end_of_turn()
         self._vocabulary = Vocabulary(self._tokenizer, processor.capacity.vocabulary, ends)
+        self._context, self._batch = processor.capacity.longest, processor.capacity.batch
 
-    def of_text(self, body: TextBody) -> Order:
+    def warm_up(self) -> None:
+        """Load what would stop all threads for seconds. A failure is left to the request that needs it."""
+        with suppress(InputError, ValueError):
+            _ = self._vocabulary.for_grammars
+        with suppress(InputError, ImportError):
+            _ = self._processor.image_processor
+
+    def of_text(self, body: TextBody, lease: Lease) -> Order:
+        prompts = listed(body.prompt, "prompt")
+        lease.admit(len(prompts) * body.n)
+        check_texts([len(text) for text in prompts if isinstance(text, str)], self._context, "prompt")
         options = replace(
-            self._options(body),
+            self._options(body, len(prompts), lease),
             usual_new_tokens=USUAL_COMPLETION_TOKENS,
             logprobs=body.logprobs,
             scores_prompt=body.echo and body.logprobs is not None,
         )
-        choices: dict[Generation, TextChoice | ChatChoice] = {}
-        for number, prompt in enumerate(listed(body.prompt, "prompt"), start=1):
-            for generation in self._processor.prepare(prompt, options, f"prompt {number}", range(body.n)):
-                text = prompt if isinstance(prompt, str) else self._written_out(prompt, body)
-                choices[generation] = TextChoice(body, text, self._tokenizer, self._vocabulary)
-        return Order(body, choices)
+        cost = Cost(body, options, len(prompts), self._context, lease)
+        # Those that are likeliest to be refused go first: the empty and the long.
+        places = sorted(range(len(prompts)), key=lambda at: (len(prompts[at]) > 0, -len(prompts[at])))
+        groups = {at: self._generations(prompts[at], f"prompt {at + 1}", body, cost) for at in places}
+        order = Order(body, {}, cost.logprobs_per_token, self._batch)
+        for at, prompt in enumerate(prompts):
+            shared = SharedPrompt(prompt if isinstance(prompt, str) else self._written_out(prompt, body))
+            if body.echo:
+                cost.add_echo(shared.text)
+            for generation in groups[at]:
+                order.choices[generation] = TextChoice(body, shared, self._tokenizer, self._vocabulary)
+            if options.scores_prompt:
+                order.scorers.update(dict.fromkeys(groups[at][1:], groups[at][0]))
+        return order
 
-    def of_chat(self, body: ChatBody) -> Order:
+    def of_chat(self, body: ChatBody, lease: Lease) -> Order:
+        lease.admit(body.n)
+        check_conversation(body, self._context)
         if body.top_logprobs and not body.logprobs:
             raise Refusal("`top_logprobs` needs `logprobs: true`", "top_logprobs")
         if reserved := _RESERVED_VARIABLES & body.chat_template_kwargs.keys():
             raise Refusal(f"`chat_template_kwargs` cannot set `{min(reserved)}`", "chat_template_kwargs")
         chat = replace(chat_of(body.messages, body.tools or None), variables=body.chat_template_kwargs)
         options = replace(
-            self._options(body),
+            self._options(body, 1, lease),
             max_new_tokens=body.max_tokens
             if body.max_completion_tokens is None
             else body.max_completion_tokens,
@@ -77,17 +110,25 @@ class Completions:
             logprobs=body.top_logprobs if body.logprobs else None,
         )
         if functions := _callable(body):
-            options = self._for_calling(functions, body, chat, options)
-        generations = self._processor.prepare(chat, options, "the conversation", range(body.n))
-        return Order(
-            body,
-            {
-                generation: ChatChoice(body, CallFinder(functions) if functions else None, self._vocabulary)
-                for generation in generations
-            },
-        )
+            options = self._for_calling(functions, body, chat, options, lease)
+        cost = Cost(body, options, 1, self._context, lease)
+        choices: dict[Generation, TextChoice | ChatChoice] = {
+            generation: ChatChoice(body, CallFinder(functions) if functions else None, self._vocabulary)
+            for generation in self._generations(chat, "the conversation", body, cost)
+        }
+        return Order(body, choices, cost.logprobs_per_token, self._batch)
 
-    def _options(self, body: Generating) -> Options:
+    def _generations(self, prompt: Prompt, name: str, body: Generating, cost: Cost) -> list[Generation]:
+        """Each choice keeps a copy of the prompt. Where those could be large, the first is measured alone."""
+        at_first = 1 if cost.options.scores_prompt or cost.may_be_large else body.n
+        generations = self._processor.prepare(prompt, cost.options, name, range(at_first))
+        cost.add_prompt(generations[0].request)
+        if at_first < body.n:
+            unscored = replace(cost.options, scores_prompt=False)
+            generations += self._processor.prepare(prompt, unscored, name, range(at_first, body.n))
+        return generations
+
+    def _options(self, body: Generating, prompts: int, lease: Lease) -> Options:
         sampling = self._sampling.but(
             **{name: getattr(body, name) for name in _AS_GIVEN},
             top_p=None if body.top_p is None else max(body.top_p, 1e-9),
@@ -100,14 +141,19 @@ class Completions:
             return options
         if form.type == "json_schema" and form.json_schema is None:
             raise Refusal("`response_format` of type `json_schema` needs a `json_schema`", "response_format")
-        grammar = json_grammar(form.json_schema.schema if form.json_schema else {"type": "object"})
-        return replace(options, constraint=self._vocabulary.constraint(grammar, "response_format"))
+        schema = form.json_schema.schema if form.json_schema else {"type": "object"}
+        check_schema_size(len(msgspec.json.encode(schema)), "response_format")
+        return self._held_to(json_grammar(schema), "response_format", options, prompts * body.n, lease)
+
+    def _held_to(self, source: str, param: str, options: Options, choices: int, lease: Lease) -> Options:
+        grammar = Grammar(self._vocabulary.for_grammars, source, param, lease, min(choices, self._batch))
+        return replace(options, constraint=grammar.guide)
 
     def _for_calling(
-        self, functions: Sequence[Function], body: ChatBody, chat: Chat, options: Options
+        self, functions: Sequence[Function], body: ChatBody, chat: Chat, options: Options, lease: Lease
     ) -> Options:
         if body.tool_choice != "auto":
-            return replace(options, constraint=self._vocabulary.constraint(call_grammar(functions), "tools"))
+            return self._held_to(call_grammar(functions), "tools", options, body.n, lease)
         force = "force a call with `tool_choice`"
         if options.constraint:
             raise Refusal(f"`response_format` would rule out every call; leave it out, or {force}", "tools")

@@ -3,7 +3,7 @@
 import asyncio
 import base64
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from typing import Any
 
@@ -36,12 +36,12 @@ class Embeddings:
     ) -> None:
         self.failure: Exception | None = None  # of the devices
         self._manifest, self._encoder, self._pipeline, self._warn = manifest, encoder, pipeline, warn
-        self._width = next(spec.shape[-1] for spec in manifest.model.outputs if spec.name == OUTPUT)
+        self.width = next(spec.shape[-1] for spec in manifest.model.outputs if spec.name == OUTPUT)
 
     def calls_of(self, body: EmbeddingBody) -> tuple[list[int], list[Values], int]:
         """The inputs' order, shortest first to spare padding; their calls; and how many tokens they have."""
-        if body.dimensions not in (None, self._width):
-            raise Refusal(f"this model's embeddings have {self._width} dimensions", "dimensions")
+        if body.dimensions not in (None, self.width):
+            raise Refusal(f"this model's embeddings have {self.width} dimensions", "dimensions")
         rows = [
             self._encoder.encode(given, f"input {number}", body.prompt_name, body.truncate)
             for number, given in enumerate(listed(body.input, "input"), start=1)
@@ -53,7 +53,7 @@ class Embeddings:
 
     async def data_of(
         self, body: EmbeddingBody, order: list[int], calls: list[Values]
-    ) -> list[dict[str, Any]]:
+    ) -> Iterator[dict[str, Any]]:
         """Only enough calls are under way to fill the stages, so that other clients get their turn."""
         in_flight: deque[tuple[Values, Future[Values]]] = deque()
         vectors: list[Array] = []
@@ -62,10 +62,10 @@ class Embeddings:
             while len(in_flight) > (self._pipeline.depth if number < len(calls) else 0):
                 vectors.extend(await self._vectors(*in_flight.popleft()))
         by_index = dict(zip(order, vectors, strict=True))
-        return [
+        return (  # lazily, since this runs on the event loop
             {"object": "embedding", "index": index, "embedding": _encoded(by_index[index], body)}
             for index in range(len(order))
-        ]
+        )
 
     async def _vectors(self, inputs: Values, future: Future[Values]) -> Array:
         try:

@@ -1,6 +1,7 @@
 """Failures in the shape of OpenAI's API."""
 
 import logging
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import msgspec
@@ -12,14 +13,17 @@ from sharding.runtime.engine.capacity import TooLong
 
 _TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error", 503: "server_error"}
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
+_LONGEST_MESSAGE = 2000  # it may quote the request
 
 
 class Refusal(Exception):
+    """An error response."""
+
     def __init__(
         self, message: str, param: str | None = None, status: int = 400, code: str | None = None
     ) -> None:
-        super().__init__(message)
-        self.param, self.status, self.code = param, status, code
+        super().__init__(message[:_LONGEST_MESSAGE].encode(errors="backslashreplace").decode())
+        self.param, self.status, self.code = param and param[:100], status, code
 
     def document(self) -> dict[str, Any]:
         kind = _TYPES.get(self.status, "invalid_request_error")
@@ -29,21 +33,30 @@ class Refusal(Exception):
         return json_response(self.document(), self.status, _HEADERS.get(self.status))
 
 
-def refusal_of(error: Exception) -> Refusal:
+def refusal_of(error: Exception, context: int) -> Refusal:
     match error:
         case Refusal():
             return error
         case HTTPException():
             return Refusal(error.detail, status=error.status_code)
+        case TooLong():  # LiteLLM and others know this error by OpenAI's words
+            message = f"This model's maximum context length is {context} tokens: {_with_hint(error)}"
+            return Refusal(message, code="context_length_exceeded")
         case ShardcError():
-            return Refusal(
-                f"{error.message}; {error.hint}" if error.hint else error.message,
-                status=400 if isinstance(error, InputError) else 500,
-                code="context_length_exceeded" if isinstance(error, TooLong) else None,
-            )
+            return Refusal(_with_hint(error), status=400 if isinstance(error, InputError) else 500)
     logging.getLogger(__name__).error("this is a bug in shardc; please report it", exc_info=error)
     return Refusal(f"unexpected {type(error).__name__}; the server's log has more", status=500)
 
 
+def _with_hint(error: ShardcError) -> str:
+    return f"{error.message}; {error.hint}" if error.hint else error.message
+
+
 def json_response(document: object, status: int = 200, headers: dict[str, str] | None = None) -> Response:
     return Response(msgspec.json.encode(document), status, headers, "application/json")
+
+
+def json_parts(document: Mapping[str, object], key: str, items: Iterable[bytes]) -> list[bytes]:
+    """The document's JSON, with a list of items that are encoded already as its last entry."""
+    separated = [part for item in items for part in (b",", item)][1:]
+    return [msgspec.json.encode({**document, key: []}).removesuffix(b"]}"), *separated, b"]}"]

@@ -7,17 +7,17 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from sharding.runtime.engine.generation import Generation
-from sharding.runtime.engine.scheduler import Engine
+from sharding.runtime.engine.service import Service
 
 _SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 150, 600)
 
 
 class Metrics:
-    def __init__(self, engine: Engine | None) -> None:
+    def __init__(self, service: Service | None) -> None:
         self.registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)
-        if engine:
-            registry.register(_EngineState(engine))
+        if service:
+            registry.register(_EngineState(service))
         self.responses = Counter("shardc_responses", "Responses under /v1.", ["status"], registry=registry)
         self._ended = Counter("shardc_generations", "Generations that ended.", ["reason"], registry=registry)
         self._first, self._between = (
@@ -31,21 +31,22 @@ class Metrics:
     def count_generations(self, generations: Sequence[Generation], began: float) -> None:
         for generation in generations:
             self._ended.labels(generation.finish or "cancelled").inc()
-            if times := generation.times[:]:
+            if times := generation.times:
                 self._first.observe(times[0] - began)
             if len(times) > 1:
                 self._between.observe((times[-1] - times[0]) / (len(times) - 1))
 
 
 class _EngineState(Collector):
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
+    def __init__(self, service: Service) -> None:
+        self._service = service
 
     def collect(self) -> Iterator[Metric]:
-        engine, pool, totals = self._engine, self._engine.pool, self._engine.totals
+        engine = self._service.engine
+        pool, totals, waiting = engine.pool, engine.totals, len(engine.waiting) + self._service.held_back
         for name, text, value in (
             ("requests_running", "Generations in the batch.", len(engine.running)),
-            ("requests_waiting", "Generations that wait for room.", len(engine.waiting)),
+            ("requests_waiting", "Generations that wait for their turn.", waiting),
             ("pages", "The size of the cache.", pool.size),
             ("pages_used", "Pages that a generation holds.", pool.size - pool.free),
         ):

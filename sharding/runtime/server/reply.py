@@ -3,107 +3,130 @@
 import asyncio
 import secrets
 import time
+from collections import defaultdict
 from collections.abc import AsyncIterator
 from contextlib import suppress
-from typing import Any
 
 import msgspec
-from starlette.requests import ClientDisconnect
-from starlette.responses import Response
-from starlette.types import Receive, Scope, Send
 
-from sharding.runtime.engine.generation import Delta
+from sharding.runtime.engine.generation import Delta, Generation
 from sharding.runtime.engine.service import Service
+from sharding.runtime.server.admission import LOGPROB_BYTES, Pool
 from sharding.runtime.server.bodies import ChatBody
 from sharding.runtime.server.completions import Order
-from sharding.runtime.server.failures import json_response, refusal_of
-from sharding.runtime.server.metrics import Metrics
+from sharding.runtime.server.exchange import Exchange
+from sharding.runtime.server.failures import json_parts
 
-_EVENT_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
+MAX_BACKLOG = 1024  # pieces that the client has not taken; past them, its generations pause
+_INLINE_WORK = 256  # log-probabilities or characters; a thread renders more
 
 
-async def until_gone(receive: Receive) -> None:
-    while (await receive())["type"] != "http.disconnect":
-        pass
+class Backlog:
+    """A job's pieces on their way from the engine's thread to the event loop, with back-pressure."""
+
+    def __init__(self, service: Service, order: Order) -> None:
+        self._service, self._loop = service, asyncio.get_running_loop()
+        self._pieces: asyncio.Queue[Delta | Exception] = asyncio.Queue()
+        self._is_paused = False
+        # Log-probabilities always come piece by piece, so that their memory is counted as it grows.
+        streams = order.body.stream or order.logprobs_per_token > 0
+        self.job = service.submit(list(order.choices), self._deliver, streams, order.at_once)
+
+    async def take(self) -> Delta:
+        if self._is_paused and self._pieces.qsize() < MAX_BACKLOG // 2:
+            self._is_paused = False
+            self._service.resume(self.job)
+        if isinstance(piece := await self._pieces.get(), Exception):
+            raise piece
+        return piece
+
+    def _deliver(self, piece: Delta | Exception) -> None:
+        with suppress(RuntimeError):  # the loop has ended
+            self._loop.call_soon_threadsafe(self._put, piece)
+
+    def _put(self, piece: Delta | Exception) -> None:
+        self._pieces.put_nowait(piece)
+        if not self._is_paused and self._pieces.qsize() >= MAX_BACKLOG:
+            self._is_paused = True
+            self._service.pause(self.job)
 
 
 class Reply:
-    def __init__(self, order: Order, model: str, service: Service, metrics: Metrics) -> None:
-        self._order, self._service, self._metrics = order, service, metrics
+    def __init__(self, order: Order, model: str, exchange: Exchange, rendering: Pool) -> None:
+        self._order, self._exchange, self._rendering = order, exchange, rendering
         self._indices = {generation: index for index, generation in enumerate(order.choices)}
+        chat_kind = "chat.completion.chunk" if order.body.stream else "chat.completion"
         is_chat = isinstance(order.body, ChatBody)
-        self._head = {
+        self._head: dict[str, object] = {
             "id": f"{'chatcmpl' if is_chat else 'cmpl'}-{secrets.token_hex(12)}",
-            "object": "chat.completion" + ".chunk" * order.body.stream if is_chat else "text_completion",
+            "object": chat_kind if is_chat else "text_completion",
             "created": int(time.time()),
             "model": model,
         }
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        loop, generations, began = asyncio.get_running_loop(), list(self._indices), time.perf_counter()
-        news: asyncio.Queue[Delta | Exception] = asyncio.Queue()
-
-        def deliver(piece: Delta | Exception) -> None:
-            with suppress(RuntimeError):  # the loop has ended
-                loop.call_soon_threadsafe(news.put_nowait, piece)
-
-        def leave(_: object) -> None:
-            self._service.cancel(generations)
-            news.put_nowait(ClientDisconnect())
-
-        self._service.submit(generations, deliver, self._order.body.stream)
-        watch = asyncio.create_task(until_gone(receive))
-        watch.add_done_callback(leave)
+    async def send(self, service: Service) -> None:
+        backlog = Backlog(service, self._order)
         try:
-            choices = self._choices(news)
-            if self._order.body.stream:
-                await self._stream(choices, send)
-            else:
-                await (await self._whole(choices))(scope, receive, send)
+            await (self._stream if self._order.body.stream else self._whole)(self._pieces(backlog))
         finally:
-            watch.cancel()
-            self._metrics.count_generations(generations, began)
+            service.cancel(backlog.job)
 
-    async def _choices(self, news: asyncio.Queue[Delta | Exception]) -> AsyncIterator[dict[str, Any]]:
-        unfinished = len(self._indices)
+    async def _pieces(self, backlog: Backlog) -> AsyncIterator[Delta]:
+        """Of the choices that echo one prompt, only the first scores it. The others wait for that."""
+        scorers, unfinished = self._order.scorers, len(self._indices)
+        waiting: dict[Generation, list[Delta]] = {scorer: [] for scorer in scorers.values()}
         while unfinished:
-            if isinstance(piece := await news.get(), Exception):
-                raise piece
+            piece = await backlog.take()
             unfinished -= bool(piece.finish)
-            yield {
-                "index": self._indices[piece.generation],
-                **self._order.choices[piece.generation].of(piece),
-            }
+            if (scorer := scorers.get(piece.generation)) in waiting:
+                waiting[scorer].append(piece)
+            else:
+                for ready in (piece, *waiting.pop(piece.generation, ())):
+                    yield ready
 
-    async def _whole(self, choices: AsyncIterator[dict[str, Any]]) -> Response:
-        ordered = sorted([choice async for choice in choices], key=lambda choice: choice["index"])
-        return json_response({**self._head, "choices": ordered, "usage": self._usage()})
+    async def _whole(self, pieces: AsyncIterator[Delta]) -> None:
+        gathered: defaultdict[Generation, list[Delta]] = defaultdict(list)
+        async for piece in pieces:
+            scores = min(len(piece.scores), len(piece.generation.tokens))  # a prompt's were counted before
+            self._exchange.lease.reserve(scores * self._order.logprobs_per_token * LOGPROB_BYTES)
+            gathered[piece.generation].append(piece)
+        choices = []
+        for generation in self._indices:
+            choices.append(await self._rendered(gathered.pop(generation)))
+            await asyncio.sleep(0)
+        await self._exchange.respond_with_json(json_parts(self._head | self._usage(), "choices", choices))
 
-    async def _stream(self, choices: AsyncIterator[dict[str, Any]], send: Send) -> None:
-        async def emit(document: object) -> None:
-            body = b"data: %b\n\n" % msgspec.json.encode(document)
-            await send({"type": "http.response.body", "body": body, "more_body": True})
-            await asyncio.sleep(0)  # else, during a backlog, the loop never sees the client leave
+    async def _stream(self, pieces: AsyncIterator[Delta]) -> None:
+        await self._exchange.begin_events()
+        async for piece in pieces:
+            choice = await self._rendered([piece])
+            await self._exchange.send_event(json_parts(self._head, "choices", [choice]))
+        if self._order.body.stream_options.include_usage:
+            await self._exchange.send_event(json_parts(self._head | self._usage(), "choices", []))
+        await self._exchange.end_events()
 
-        await send({"type": "http.response.start", "status": 200, "headers": _EVENT_HEADERS})
-        try:
-            async for choice in choices:
-                await emit({**self._head, "choices": [choice]})
-            if self._order.body.stream_options.include_usage:
-                await emit({**self._head, "choices": [], "usage": self._usage()})
-        except ClientDisconnect:
-            return
-        except Exception as error:  # the status has gone out
-            await emit(refusal_of(error).document())
-        await send({"type": "http.response.body", "body": b"data: [DONE]\n\n"})
+    async def _rendered(self, pieces: list[Delta]) -> bytes:
+        """Consecutive pieces of a generation, as the JSON of one choice."""
+        last = pieces[-1]
+        choice = self._order.choices[last.generation]
 
-    def _usage(self) -> dict[str, Any]:
+        def render() -> bytes:
+            scores = [score for piece in pieces for score in piece.scores]
+            joined = last._replace(text="".join(piece.text for piece in pieces), scores=scores)
+            return msgspec.json.encode({"index": self._indices[last.generation], **choice.of(joined)})
+
+        work = len(last.text) + len(last.scores) * self._order.logprobs_per_token + choice.carried_work
+        return render() if len(pieces) == 1 and work <= _INLINE_WORK else await self._rendering.run(render)
+
+    def _usage(self) -> dict[str, object]:
         generations = list(self._indices)
         firsts = generations[:: self._order.body.n]
-        prompt, new = sum(it.request.asked_tokens for it in firsts), sum(len(it.tokens) for it in generations)
-        return {
+        prompt = sum(generation.request.asked_tokens for generation in firsts)
+        new = sum(len(generation.tokens) for generation in generations)
+        usage = {
             "prompt_tokens": prompt,
             "completion_tokens": new,
             "total_tokens": prompt + new,
-            "prompt_tokens_details": {"cached_tokens": sum(it.reused for it in firsts)},
+            "prompt_tokens_details": {"cached_tokens": sum(generation.reused for generation in firsts)},
         }
+        return {"usage": usage}

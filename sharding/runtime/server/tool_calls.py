@@ -8,7 +8,6 @@ from typing import Any
 
 from sharding.runtime.engine.generation import before_any_start
 from sharding.runtime.server.bodies import Function
-from sharding.runtime.server.vocabulary import JSON_STYLE
 
 # Hermes, Qwen and SmolLM; Mistral; Llama 3; Granite and Phi; Llama 3's own functions.
 OPENINGS = ("<tool_call>", "[TOOL_CALLS]", "<|python_tag|>", "<|tool_call|>", "<function=")
@@ -27,6 +26,10 @@ class CallFinder:
     def __init__(self, functions: Sequence[Function]) -> None:
         self._functions = {function.name: function for function in functions}
         self._held, self._has_spoken, self._is_calling = "", False, False
+
+    @property
+    def held_characters(self) -> int:
+        return len(self._held)
 
     def add(self, text: str) -> str:
         held = self._held = self._held + text
@@ -94,14 +97,3 @@ class CallFinder:
 def _skip(text: str, position: int) -> int:
     between = _BETWEEN.match(text, position)
     return between.end() if between else position
-
-
-def call_grammar(functions: Sequence[Function]) -> str:
-    """In llguidance's Lark: one call of one of these. Each schema is a root, so its references hold."""
-    lines = ["start: " + " | ".join(f"call{number}" for number in range(len(functions)))]
-    for number, function in enumerate(functions):
-        opening = json.dumps(f'{{"name": {json.dumps(function.name)}, "arguments": ')
-        schema = {"type": "object", **(function.parameters or {"additionalProperties": False})}
-        lines.append(f'call{number}: {opening} arguments{number} "}}"')
-        lines.append(f"arguments{number}: %json {json.dumps(schema | {'x-guidance': JSON_STYLE})}")
-    return "\n".join(lines)
