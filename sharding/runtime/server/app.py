@@ -35,6 +35,7 @@ from sharding.runtime.server.bodies import (
     TextBody,
     TranscriptionBody,
     checked_body,
+    count_of,
     listed,
     parse_body,
 )
@@ -88,7 +89,7 @@ class Api:
         self.max_connections = most_connections(policy.max_requests + _IDLE_CONNECTIONS)
         self._admission = Admission(policy.max_requests, self.max_connections - SPARE_CONNECTIONS)
         self._light, self._heavy, self._rendering = Pool("light"), Pool("heavy"), Pool("rendering")
-        self._sounds = asyncio.Semaphore(_SOUNDS_AT_ONCE)
+        self._uploading, self._sounds = asyncio.Lock(), asyncio.Semaphore(_SOUNDS_AT_ONCE)
         self._open: set[Exchange] = set()
 
     @property
@@ -159,7 +160,9 @@ class Api:
 
     async def _read(self, exchange: Exchange, kind: type[B]) -> tuple[B, Pool]:
         """The body, and the pool for one of its size."""
-        data = await exchange.limited(MAX_BODY_BYTES).body()
+        data = bytearray()
+        async for part in exchange.limited(MAX_BODY_BYTES, self._uploading).stream():
+            data += part
         exchange.admit()
         pool = self._heavy if len(data) > SMALL_BYTES else self._light
         body = await pool.run(parse_body, data, kind, exchange.lease)
@@ -196,10 +199,10 @@ class Api:
             raise self._other_kind("gives no embeddings")
 
         def prepare() -> Any:
+            exchange.lease.admit(count_of(body.input))
             inputs = listed(body.input, "input")
-            exchange.lease.admit(len(inputs))
             check_texts([len(text) for text in inputs if isinstance(text, str)], self._context, "input")
-            exchange.lease.reserve(len(inputs) * model.width * VECTOR_ELEMENT_BYTES)
+            exchange.lease.reserve(len(inputs) * int(model.width) * VECTOR_ELEMENT_BYTES)
             return model.calls_of(body)
 
         order, calls, tokens = await pool.run(prepare)
@@ -213,7 +216,7 @@ class Api:
     async def _transcribe(self, exchange: Exchange) -> None:
         if not isinstance(self._model, Transcriptions):
             raise self._other_kind("takes no sound")
-        request = exchange.limited(MAX_SOUND_BYTES)
+        request = exchange.limited(MAX_SOUND_BYTES, self._uploading)
         if not request.headers.get("content-type", "").lower().startswith("multipart/form-data"):
             raise _no_file()
         async with request.form(max_files=1, max_fields=32, max_part_size=_MAX_FIELD_BYTES) as form:

@@ -114,7 +114,7 @@ class TranscriptionBody(Body, kw_only=True):
 B = TypeVar("B", bound=Body)
 
 
-def parse_body(data: bytes, kind: type[B], lease: Lease) -> B:
+def parse_body(data: bytearray, kind: type[B], lease: Lease) -> B:
     lease.reserve(len(data) + VALUE_BYTES * checked_value_count(data))
     try:
         found = msgspec.json.decode(data, type=dict[str, Any])
@@ -125,16 +125,25 @@ def parse_body(data: bytes, kind: type[B], lease: Lease) -> B:
 
 def checked_body(found: dict[str, Any], kind: type[B], strict: bool = True) -> B:
     """A form has only texts, so it is not read strictly."""
-    given = {name: value for name, value in found.items() if value not in (None, _NEUTRAL.get(name))}
-    for name in (name for name in given if name not in _HARMLESS and name not in kind.__struct_fields__):
-        hint = None if name in _NEUTRAL else did_you_mean(name[:100], kind.__struct_fields__)
-        message = f"`{name[:100]}` is not supported; {hint or 'leave it out'}"
-        raise Refusal(message, name, code="unsupported_parameter")
+    given = {}
+    for name, value in found.items():
+        if value in (None, _NEUTRAL.get(name)) or name in _HARMLESS:
+            continue
+        if name not in kind.__struct_fields__:
+            hint = None if name in _NEUTRAL else did_you_mean(name[:100], kind.__struct_fields__)
+            message = f"`{name[:100]}` is not supported; {hint or 'leave it out'}"
+            raise Refusal(message, name, code="unsupported_parameter")
+        given[name] = value
     try:
         return msgspec.convert(given, kind, strict=strict, str_keys=True)
     except msgspec.ValidationError as error:
         named = re.search(r"`\$\.(\w+)", str(error)) or re.search(r"required field `(\w+)", str(error))
         raise Refusal(str(error), named[1] if named else None) from None
+
+
+def count_of(prompts: Prompts) -> int:
+    """Without looking at them all."""
+    return len(prompts) if isinstance(prompts, list) and prompts and isinstance(prompts[0], str | list) else 1
 
 
 def listed(prompts: Prompts, param: str) -> Sequence[str | list[int]]:

@@ -13,7 +13,7 @@ from sharding.runtime.inputs.chat import Chat, chat_of
 from sharding.runtime.inputs.detokenizer import TextStream
 from sharding.runtime.inputs.processor import InputProcessor, Prompt
 from sharding.runtime.server.admission import Lease
-from sharding.runtime.server.bodies import ChatBody, Function, Generating, TextBody, Tool, listed
+from sharding.runtime.server.bodies import ChatBody, Function, Generating, TextBody, Tool, count_of, listed
 from sharding.runtime.server.choices import ChatChoice, SharedPrompt, TextChoice
 from sharding.runtime.server.cost import Cost, check_conversation
 from sharding.runtime.server.failures import Refusal
@@ -69,8 +69,8 @@ class Completions:
             _ = self._processor.image_processor
 
     def of_text(self, body: TextBody, lease: Lease) -> Order:
+        lease.admit(count_of(body.prompt) * body.n)
         prompts = listed(body.prompt, "prompt")
-        lease.admit(len(prompts) * body.n)
         check_texts([len(text) for text in prompts if isinstance(text, str)], self._context, "prompt")
         options = replace(
             self._options(body, len(prompts), lease),

@@ -13,7 +13,8 @@ WRITE_SECONDS = 60
 ACCEPTED_AT_ONCE = 16
 SPARE_CONNECTIONS = 64  # that no admitted request gets, so /health and refusals always find one
 _SPARE_FILES = 8 * ACCEPTED_AT_ONCE  # a connection takes a few turns of the loop to be seen, and to be closed
-_READ_BYTES = 2**16  # at a time, since a body of one-byte chunks is slow to parse
+# At a time. Headers and the chunks of a body may be a few bytes each, and are parsed in Python.
+_READ_BYTES, _PARSED_BYTES = 2**16, 2**11
 
 
 def most_connections(wanted: int) -> int:
@@ -47,7 +48,6 @@ class Connection(H11Protocol):
 
     def connection_made(self, transport: Any) -> None:
         super().connection_made(transport)
-        transport.max_size = _READ_BYTES
         transport.set_write_buffer_limits(0)  # so that any unsent byte starts the timer
         self._update()
         if len(self.connections) > self._most:
@@ -82,6 +82,8 @@ class Connection(H11Protocol):
         is_idle = self.cycle is None or self.cycle.response_complete
         if is_idle or self.cycle.more_body:
             self._unheard[self] = None
+        is_plain = not is_idle and self.cycle.more_body and b"transfer-encoding" not in dict(self.headers)
+        self.transport.max_size = _READ_BYTES if is_plain else _PARSED_BYTES  # type: ignore[attr-defined]
         if not is_idle:
             _cancel(self._header_timer)
             self._header_timer = None

@@ -9,7 +9,7 @@ import msgspec
 from sharding.runtime.engine.generation import Options
 from sharding.runtime.engine.request import Request
 from sharding.runtime.server.admission import LOGPROB_BYTES, TOKEN_BYTES, Lease
-from sharding.runtime.server.bodies import ChatBody, Generating, TextBody
+from sharding.runtime.server.bodies import ChatBody, Generating, TextBody, count_of
 from sharding.runtime.server.limits import (
     CHARACTERS_PER_TOKEN,
     MAX_LOGPROBS,
@@ -28,8 +28,7 @@ def is_heavy(body: Generating) -> bool:
     if body.response_format or body.n > _LIGHT_CHOICES:
         return True
     if isinstance(body, TextBody):
-        is_one = isinstance(body.prompt, str) or not body.prompt or isinstance(body.prompt[0], int)
-        return not is_one and len(body.prompt) * body.n > _LIGHT_CHOICES
+        return count_of(body.prompt) * body.n > _LIGHT_CHOICES
     assert isinstance(body, ChatBody)
     has_images = any(_is_image(part) for message in body.messages for part in _parts(message))
     return has_images or body.tool_choice not in ("auto", "none")

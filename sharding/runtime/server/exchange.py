@@ -8,7 +8,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
 
-from sharding.runtime.server.admission import Lease
+from sharding.runtime.server.admission import SMALL_BYTES, Lease
 from sharding.runtime.server.failures import Refusal
 
 BODY_SECONDS = 60
@@ -49,8 +49,11 @@ class Exchange:
             if not self._is_writing:
                 self._handling.cancel()
 
-    def limited(self, most: int) -> Request:
-        """The request, with a body that is refused if it is too large or too slow."""
+    def limited(self, most: int, turn: asyncio.Lock) -> Request:
+        """The request, with a body that is refused if it is too large or too slow.
+
+        Large bodies take a `turn` for each part, so a round of the event loop is short however many arrive.
+        """
         too_large = f"the body is past the limit of {most} bytes"
         if int(self.request.headers.get("content-length", 0)) > most:
             raise Refusal(too_large, status=413)
@@ -67,6 +70,9 @@ class Exchange:
             if size > most:
                 raise Refusal(too_large, status=413)
             self.lease.reserve(len(part))
+            if size > SMALL_BYTES:
+                async with turn:
+                    await asyncio.sleep(0)
             return message
 
         return Request(self.request.scope, receive)

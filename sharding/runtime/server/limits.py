@@ -8,7 +8,7 @@ from sharding.runtime.engine.capacity import TooLong
 from sharding.runtime.server.failures import Refusal
 
 MAX_BODY_BYTES, MAX_SOUND_BYTES = 16 * 2**20, 128 * 2**20
-MAX_VALUES, MAX_CONTAINERS, MAX_DEPTH = 1_200_000, 100_000, 100  # of a body's JSON; a key counts as a value
+MAX_VALUES, MAX_KEYS, MAX_CONTAINERS, MAX_DEPTH = 1_200_000, 300_000, 100_000, 100  # of a body's JSON
 MAX_MESSAGES = 4096
 MAX_PROMPT_CHARACTERS, CHARACTERS_PER_TOKEN = 2**20, 8  # or so many for each token of a longer context
 PROMPTS_AT_LIMIT = 4  # all texts of a request together may be so many times as long as one
@@ -38,9 +38,9 @@ def check_schema_size(size: int, param: str) -> None:
     check_limit(size, MAX_SCHEMA_BYTES, f"the {size:,} bytes of `{param}` are", "simplify it", param)
 
 
-def checked_value_count(document: bytes) -> int:
+def checked_value_count(document: bytes | bytearray) -> int:
     """Measure JSON without parsing it. The parser stops all other threads, and makes `[]` 30 times larger."""
-    values, containers, depth = 1, 0, 0
+    values, keys, containers, depth = 1, 0, 0, 0
     is_in_string, escape = False, b""
     for start in range(0, len(document), _SCANNED_BYTES):
         text = (escape + document[start : start + _SCANNED_BYTES]).replace(b"\\\\", b"").replace(b'\\"', b"")
@@ -49,14 +49,14 @@ def checked_value_count(document: bytes) -> int:
         quotes = codes == ord('"')
         marks = codes[np.logical_xor.accumulate(quotes) == is_in_string]
         is_in_string ^= bool(np.count_nonzero(quotes) % 2)
-        opens, closes, separators = (
-            (marks == pair[0]) | (marks == pair[1]) for pair in (b"[{", b"]}", b",:")
-        )
+        opens, closes = (marks == ord("[")) | (marks == ord("{")), (marks == ord("]")) | (marks == ord("}"))
         depths = depth + np.cumsum(opens.astype(np.int32) - closes)
         depth = int(depths[-1]) if len(depths) else depth
         containers += int(np.count_nonzero(opens))
-        values += int(np.count_nonzero(opens | separators))
+        values += int(np.count_nonzero(opens | (marks == ord(","))))
+        keys += int(np.count_nonzero(marks == ord(":")))
         check_limit(int(depths.max(initial=0)), MAX_DEPTH, "the body's nesting is", "flatten it")
         check_limit(containers, MAX_CONTAINERS, "the body's lists and objects are", "send less at a time")
         check_limit(values, MAX_VALUES, "the body's values are", "send less at a time")
-    return values
+        check_limit(keys, MAX_KEYS, "the body's keys are", "send less at a time")
+    return values + keys
