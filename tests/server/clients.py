@@ -1,6 +1,10 @@
 """A real server, and OpenAI's own client for it."""
 
+import http.client
 import json
+import signal
+import socket
+import threading
 import time
 import urllib.error
 import urllib.request
@@ -9,6 +13,11 @@ from contextlib import contextmanager
 import openai
 from prometheus_client.parser import text_string_to_metric_families
 
+from sharding.bundle import open_bundle
+from sharding.runtime.distributed.stopping import Stopping
+from sharding.runtime.hosting import Host, Setup
+from sharding.runtime.server import serving as server_module
+from sharding.runtime.server.app import Policy
 from tests.support.cli import SHARDC
 from tests.support.processes import PATIENCE, started, url_of
 
@@ -18,8 +27,8 @@ _DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
 def client_of(url):
-    http = openai.DefaultHttpxClient(trust_env=False)
-    return openai.OpenAI(base_url=url, api_key=KEY, max_retries=0, timeout=PATIENCE, http_client=http)
+    direct = openai.DefaultHttpxClient(trust_env=False)
+    return openai.OpenAI(base_url=url, api_key=KEY, max_retries=0, timeout=PATIENCE, http_client=direct)
 
 
 @contextmanager
@@ -57,3 +66,56 @@ def eventually(condition):
     while not condition():
         assert time.monotonic() < deadline
         time.sleep(0.02)
+
+
+@contextmanager
+def running(api):
+    """A server in this process, whose limits a test can patch and whose engine it can look at."""
+    stopping = Stopping()
+    with server_module._bound(server_module.Address("127.0.0.1", 0)) as listener:
+        listener.listen()
+        thread = threading.Thread(
+            target=server_module._Server(api, stopping).run, args=[[listener]], daemon=True
+        )
+        with client_of(f"http://127.0.0.1:{listener.getsockname()[1]}/v1") as client:
+            thread.start()
+            yield client
+        stopping.signal = signal.SIGTERM
+        thread.join(PATIENCE)
+        assert not thread.is_alive()
+
+
+@contextmanager
+def serving_here(bundle):
+    host = Host.here(Setup(open_bundle(bundle)))
+    with server_module._loaded(host, Policy("tiny", None, 2048, 0), None) as api, running(api) as client:
+        yield api, client
+
+
+def connected(client, data=b""):
+    """A socket that has sent so much. Its small buffer fills soon if the test does not read."""
+    link = socket.socket()
+    link.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 2**16)
+    link.settimeout(PATIENCE)
+    link.connect((client.base_url.host, client.base_url.port))
+    link.sendall(data)
+    return link
+
+
+def posted(body, missing=0):
+    """The bytes of a completion request, whose body may lack its last ones."""
+    data = json.dumps(body).encode()
+    head = f"POST /v1/completions HTTP/1.1\r\nHost: a\r\nAuthorization: Bearer {KEY}\r\nContent-Length: {len(data)}"
+    return head.encode() + b"\r\n\r\n" + data[: len(data) - missing]
+
+
+def response_on(link):
+    response = http.client.HTTPResponse(link)
+    response.begin()
+    return response
+
+
+def events_of(response):
+    *events, last = response.read().split(b"\n\n")[:-1]
+    assert last == b"data: [DONE]"
+    return [json.loads(event.removeprefix(b"data: ")) for event in events]

@@ -1,8 +1,6 @@
 """Calls of tools, from a model that says what the test tells it to."""
 
 import json
-import socket
-import threading
 from concurrent.futures import Future
 from contextlib import closing
 from types import SimpleNamespace
@@ -12,17 +10,15 @@ import openai
 import pytest
 import transformers
 
-from sharding.runtime.distributed.stopping import Stopping
 from sharding.runtime.engine.capacity import Capacity
 from sharding.runtime.engine.scheduler import Engine
 from sharding.runtime.engine.service import Service
 from sharding.runtime.inputs.processor import InputProcessor
-from sharding.runtime.server import serving
 from sharding.runtime.server.app import Api, Decoder, Policy
 from sharding.runtime.server.completions import Completions
 from tests.runtime import tokenizer_files
 from tests.runtime.test_text import files_in
-from tests.server.clients import client_of
+from tests.server.clients import running
 
 TEMPLATE = (
     "{{ tools | tojson if tools }}{% for m in messages %}{{ m.role }}: {{ m.content }}"
@@ -65,20 +61,14 @@ def served(tmp_path_factory):
     tokenizer_files.vocabulary_and_merges(folder)
     special = ["[TOOL_CALLS]", "[ARGS]", "<|python_tag|>"]
     tokenizer_files.amend(folder, chat_template=TEMPLATE, extra_special_tokens=special)
-    puppet, stopping = Puppet(transformers.AutoTokenizer.from_pretrained(folder)), Stopping()
+    puppet = Puppet(transformers.AutoTokenizer.from_pretrained(folder))
     capacity = Capacity(1, 1024, 64, 16, len(puppet.tokenizer), has_slots=True)
     completions = Completions(InputProcessor(files_in(folder), capacity))
     with (
         closing(Service(Engine(puppet, None, capacity))) as service,
-        socket.create_server(("127.0.0.1", 0)) as port,
+        running(Api(Decoder(completions, service), Policy("tiny", None, 8), 1024)) as client,
     ):
-        api = Api(Decoder(completions, service), Policy("tiny", None, 8), 1024)
-        thread = threading.Thread(target=serving._Server(api, stopping).run, args=[[port]], daemon=True)
-        thread.start()
-        with client_of(f"http://127.0.0.1:{port.getsockname()[1]}/v1") as client:
-            yield SimpleNamespace(puppet=puppet, chat=client.chat.completions, client=client)
-        stopping.signal = 15
-        thread.join()
+        yield SimpleNamespace(puppet=puppet, chat=client.chat.completions, client=client)
 
 
 @pytest.mark.parametrize(
