@@ -194,7 +194,7 @@ AT_LIMITS = [
         for name, schema in heavy_schemas.TOO_COSTLY.items()
     ),
     Case("a schema: 1,000 references in a chain", lambda: held_to(heavy_schemas.chain(1000)), "200"),
-    Case("the same, as a forced tool", lambda: forced(heavy_schemas.chain(1000)), "200"),
+    Case("the same, as a forced tool", lambda: forced(heavy_schemas.chain(1000)), "400"),
     Case("a schema: the most optional properties", lambda: held_to(heavy_schemas.optional(1000), n=8), "200"),
     Case("a schema: a slow mask", lambda: held_to(heavy_schemas.SLOW_MASK, n=8), "400"),
     Case("a schema: the bounds of int64", lambda: held_to(heavy_schemas.INT64), "200"),

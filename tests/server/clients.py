@@ -105,8 +105,8 @@ def connected(client, data=b""):
 def posted(body, missing=0):
     """The bytes of a completion request, whose body may lack its last ones."""
     data = json.dumps(body).encode()
-    head = f"POST /v1/completions HTTP/1.1\r\nHost: a\r\nAuthorization: Bearer {KEY}\r\nContent-Length: {len(data)}"
-    return head.encode() + b"\r\n\r\n" + data[: len(data) - missing]
+    head = f"POST /v1/completions HTTP/1.1\r\nHost: a\r\nAuthorization: Bearer {KEY}\r\n".encode()
+    return head + b"Content-Length: %d\r\n\r\n" % len(data) + data[: len(data) - missing]
 
 
 def response_on(link):

@@ -28,7 +28,7 @@ def mostly(usual):
     return st.integers(0, 19).flatmap(lambda draw: anything if draw == 19 else usual)
 
 
-def objects(required, **optional):
+def objects(required, /, **optional):
     return st.fixed_dictionaries(
         {key: mostly(value) for key, value in required.items()},
         optional={key: mostly(value) for key, value in optional.items()},

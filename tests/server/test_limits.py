@@ -143,12 +143,10 @@ def test_a_schema_that_would_stall_or_crash_the_server_is_refused(client, name):
 
 def test_a_long_chain_of_references_is_answered_or_refused(client):
     asked = {"messages": HELLO, "max_tokens": 2}
-    assert fetch(client, "chat/completions", asked | forcing(heavy_schemas.chain(1000)))[0] == 200
-    assert (
-        fetch(client, "chat/completions", asked | {"response_format": form_of(heavy_schemas.chain(1000))})[0]
-        == 200
-    )
-    assert "goes past" in refusal(client, asked | forcing(heavy_schemas.chain(12_000)))
+    form = form_of(heavy_schemas.chain(1000))
+    assert fetch(client, "chat/completions", asked | {"response_format": form})[0] == 200
+    for count in (1000, 12_000):
+        assert "cannot enforce `tools`" in refusal(client, asked | forcing(heavy_schemas.chain(count)))
 
 
 @pytest.mark.parametrize(

@@ -83,11 +83,12 @@ def test_a_connection_without_a_whole_header_is_closed(client, monkeypatch, data
         assert answers.read().count(b"200 OK") == data.count(b"/health")
 
 
-def test_a_slow_answer_is_no_silence_but_a_slow_body_is(client, monkeypatch):
+def test_a_body_has_longer_than_a_header_and_then_gets_a_408(client, monkeypatch):
     monkeypatch.setattr(connections, "HEADER_SECONDS", 0.5)
     monkeypatch.setattr(exchange, "BODY_SECONDS", 1)
     with connected(client, posted(SHORT, missing=1)) as link:
-        assert response_on(link).status == 408
+        response = response_on(link)
+        assert (response.status, b"did not arrive" in response.read()) == (408, True)
         assert link.recv(1) == b""
 
 
