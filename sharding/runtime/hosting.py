@@ -68,7 +68,7 @@ class Host:
     def service(self, capacity: Capacity, prompts_first: bool = False) -> Iterator[Service]:
         with self.launch(capacity.pools) as pipeline:
             engine = SearchingEngine(pipeline, self.manifest.model, capacity, prompts_first)
-            with closing(Service(engine)) as service:
+            with closing(Service(engine, capacity.batch)) as service:
                 yield service
 
 

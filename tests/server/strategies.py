@@ -115,6 +115,12 @@ completions = objects(
     echo=st.booleans(),
     logprobs=st.integers(0, 20),
 )
+embeddings = objects(
+    {"input": _prompts | few(_prompts)},
+    encoding_format=one_of("float", "base64"),
+    dimensions=one_of(48, 48, 0),
+    truncate=st.booleans(),
+)
 
 _urls = one_of("data:image/png;base64,AAAA", "data:;base64,é", "data:", "")
 _parts = objects({"type": one_of("text"), "text": texts}) | objects(
@@ -152,7 +158,7 @@ def damaged(draw, documents, bits):
 _JSON_BITS = one_of(
     b"\xef\xbb\xbf", b"\\ud800", b"\\", b'"', b"[" * 200, b"1e999", b"9" * 5000, b"NaN", b"\xff"
 )
-_bodies = completions | chats | objects({"input": _prompts | few(_prompts)}, dimensions=numbers)
+_bodies = completions | chats | embeddings
 damaged_bodies = damaged(_bodies.map(lambda body: json.dumps(body).encode()), _JSON_BITS)
 
 CHUNKED = (

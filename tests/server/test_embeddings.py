@@ -10,7 +10,9 @@ import transformers
 from safetensors.numpy import load_file
 
 import sharding
-from tests.server.clients import serving
+from tests.server import strategies
+from tests.server.clients import serving, serving_here
+from tests.server.fuzzing import answer_to, fuzzed
 from tests.support.bundles import export
 from tests.support.checkpoints import reference_model, write_checkpoint
 from tests.support.cli import shardc
@@ -67,6 +69,17 @@ def test_the_server_gives_them_in_order(bundle, rows, wanted):
                 client.embeddings.create(model="tiny", **options)
         with pytest.raises(openai.BadRequestError, match="generates no text"):
             client.completions.create(model="tiny", prompt="a")
+
+
+@pytest.fixture(scope="module")
+def client(bundle):
+    with serving_here(bundle) as (_, client):
+        yield client
+
+
+@fuzzed(100, strategies.embeddings)
+def test_any_body_gets_embeddings_or_a_4xx(client, body):
+    answer_to(client, "embeddings", body)
 
 
 def test_run_takes_more_prompts_than_the_batch(bundle, wanted, tmp_path):

@@ -1,15 +1,13 @@
-"""Any input gets an answer or a 4xx. scripts/fuzz-server runs these with many more examples."""
+"""Any input gets an answer or a 4xx."""
 
 import json
 import logging
-import os
-import socket
 from contextlib import suppress
 from unittest.mock import AsyncMock, Mock
 
 import jsonschema
 import pytest
-from hypothesis import HealthCheck, event, given, seed, settings
+from hypothesis import event
 from hypothesis import strategies as st
 
 from sharding.runtime.server import limits
@@ -17,15 +15,8 @@ from sharding.runtime.server.app import Api, Policy
 from sharding.runtime.server.failures import json_response
 from sharding.runtime.server.transcriptions import Transcriptions
 from tests.server import strategies
-from tests.server.clients import connected, fetch, posted, running, serving_here
-
-
-def fuzzed(examples, *inputs):
-    count = int(os.environ.get("FUZZ_EXAMPLES", examples))
-    chosen = settings(
-        max_examples=count, deadline=None, database=None, suppress_health_check=list(HealthCheck)
-    )
-    return lambda test: seed(int(os.environ.get("FUZZ_SEED", 0)))(chosen(given(*inputs)(test)))
+from tests.server.clients import connected, posted, running, serving_here
+from tests.server.fuzzing import answer_to, fuzzed
 
 
 @pytest.fixture(scope="module")
@@ -46,23 +37,6 @@ def errors():
     for logger in loggers:
         logger.removeHandler(handler)
     assert not records
-
-
-def answer_to(client, path, body, headers=None):
-    """The document of a whole answer, if that is what comes."""
-    status, text = fetch(client, path, body, headers)
-    event(f"status {status}")
-    if text.startswith("data: "):
-        *events, last, _ = text.split("\n\n")
-        documents = [json.loads(data.removeprefix("data: ")) for data in events]
-        assert last == "data: [DONE]"
-        assert all("choices" in found or found["error"]["type"] != "server_error" for found in documents)
-        return None
-    if status == 200:
-        return json.loads(text)
-    assert 400 <= status < 500, text
-    assert set(json.loads(text)["error"]) == {"message", "type", "param", "code"}
-    return None
 
 
 @fuzzed(150, strategies.completions)
@@ -118,7 +92,13 @@ def test_damaged_http(client, data):
         link.settimeout(0.02)  # a request that is not whole has no answer
         with suppress(TimeoutError):
             assert not link.recv(10).startswith(b"HTTP/1.1 5")
-        link.shutdown(socket.SHUT_WR)
+
+
+@pytest.mark.parametrize("path", [b"/v1/completions", b"/none"])
+def test_a_broken_chunk_closes_the_connection_without_a_traceback(client, path):
+    head, _, _ = strategies.CHUNKED.replace(b"/v1/completions", path).partition(b"2\r\n")
+    with connected(client, head + b"x\r\n") as link, link.makefile("rb") as answers:
+        assert answers.read().startswith(b"HTTP/1.1 4")
 
 
 @pytest.fixture(scope="module")

@@ -76,8 +76,9 @@ def test_a_dead_rank_ends_the_server_with_status_3(is_busy):
         assert leader.wait(PATIENCE) == 3
         assert leader.stderr.read() == "error: torchrun's rank 1 (device 1) died\n"
         if is_busy:
-            with pytest.raises(openai.APIError, match="rank 1"):
+            with pytest.raises(openai.APIError) as caught:
                 list(stream)
+            assert caught.value.body["type"] == "server_error"
 
 
 def test_what_cannot_be_served_is_refused_before_loading(bundle):

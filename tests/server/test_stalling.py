@@ -33,9 +33,14 @@ WORDY = LONG | {"n": 128, "logprobs": 20, "stream": True}
 
 
 @pytest.fixture(scope="module")
-def client(bundle):
-    with serving_here(bundle) as (_, client):
-        yield client
+def served(bundle):
+    with serving_here(bundle) as both:
+        yield both
+
+
+@pytest.fixture
+def client(served):
+    return served[1]
 
 
 def is_paused(client):
@@ -69,11 +74,19 @@ def test_one_that_never_reads_again_is_dropped(client, monkeypatch):
         eventually(lambda: metrics(client)["requests_waiting"] == metrics(client)["pages_used"] == 0)
 
 
-def test_many_choices_do_not_make_a_later_client_wait_for_all_of_them(client):
-    with connected(client, posted(LONG | {"n": 128, "max_tokens": 50})):
-        eventually(lambda: metrics(client)["requests_waiting"] > 100)
+def test_choices_that_fill_the_batch_give_way_to_a_later_client_and_lose_nothing(served, client, monkeypatch):
+    engine, batch = served[0]._model.service.engine, served[0]._model.service._batch
+    asked = LONG | {"max_tokens": 100, "seed": 0, "n": batch}
+    wanted = json.loads(fetch(client, "completions", asked)[1])["choices"]
+    with monkeypatch.context() as patch:
+        patch.setattr(engine, "step", lambda step=engine.step: time.sleep(0.2) or step())
+        link = connected(client, posted(asked))
+        eventually(lambda: metrics(client)["requests_running"] == batch)
         assert fetch(client, "completions", SHORT)[0] == 200
-        assert metrics(client)["requests_waiting"] > 0
+        state = metrics(client)
+        assert state["requests_running"] + state["requests_waiting"] == batch
+    with link:
+        assert json.load(response_on(link))["choices"] == wanted
 
 
 @pytest.mark.parametrize("data", [b"", b"POST /v1/comp", b"GET /health HTTP/1.1\r\nHost: a\r\n\r\nGET"])

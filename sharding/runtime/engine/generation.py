@@ -77,12 +77,17 @@ class Generation:
         self.tokens: list[int] = []  # the new ones
         self.times: list[float] = []  # at which each came
         self.logits: list[Array] = []
-        self.text = ""  # without what may yet turn out to begin a stop string
         self.finish: Finish | None = None
         self.reused = 0
         self._options, self._stream, self._constraint = options, stream, constraint
+        self._texts: list[str] = []  # the settled parts; none is empty
         self._held, self._taken = "", 0
         self._scores: list[Score] = []
+
+    @property
+    def text(self) -> str:
+        """Without what may yet turn out to begin a stop string."""
+        return "".join(self._texts)
 
     def advance(self, event: Event) -> None:
         if event.error:
@@ -123,23 +128,25 @@ class Generation:
 
     @property
     def has_news(self) -> bool:
-        return bool(self.finish) or len(self.text) > self._taken
+        return bool(self.finish) or len(self._texts) > self._taken
 
     def take(self) -> Delta:
-        piece = Delta(self, self.text[self._taken :], self._scores, self.finish)
-        self._taken, self._scores = len(self.text), []
+        piece = Delta(self, "".join(self._texts[self._taken :]), self._scores, self.finish)
+        self._taken, self._scores = len(self._texts), []
         return piece
 
     def _write(self, stream: Detokenizer, token: int) -> None:
         stops, settled = self._options.stop, self._held + stream.add(token)
         whole = settled + stream.rest() if stops or self.finish else settled
         if found := [at for stop in stops if (at := whole.find(stop)) >= 0]:
-            self.text, self.finish = self.text + stream.visible(whole[: min(found)]), "stop"
+            new, self.finish = whole[: min(found)], "stop"
         elif self.finish:
-            self.text += stream.visible(whole)
+            new = whole
         else:
             safe = before_any_start(settled, stops)
-            self.text, self._held = self.text + stream.visible(settled[:safe]), settled[safe:]
+            new, self._held = settled[:safe], settled[safe:]
+        if visible := stream.visible(new):
+            self._texts.append(visible)
 
 
 def before_any_start(text: str, words: Collection[str]) -> int:

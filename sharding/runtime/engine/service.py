@@ -23,18 +23,24 @@ class Job:
 
     sink: Sink
     streams: bool
-    at_once: int
     queued: deque[Generation]
     started: dict[Generation, Request | None] = field(default_factory=dict)  # None while not in the engine
     is_paused: bool = False
+    share: int = 0  # how many may be started
+
+    @property
+    def unfinished(self) -> int:
+        return len(self.queued) + len(self.started)
 
 
 class Service:
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: Engine, batch: int = 1) -> None:
+        """The jobs share the `batch` generations that the engine runs at once."""
         self.engine = engine  # for others to look at, not to call
         self.failure: Exception | None = None  # of the engine itself; it takes no more work
         self._orders: SimpleQueue[Callable[[], None]] = SimpleQueue()
-        self._jobs: set[Job] = set()
+        self._jobs: dict[Job, None] = {}  # in order of arrival
+        self._batch, self._has_changed = batch, False
         self._ready: deque[tuple[Job, Generation]] = deque()  # to be added to the engine
         self._added: dict[Request, tuple[Job, Generation]] = {}
         self._lock, self._is_closed = threading.Lock(), False
@@ -44,16 +50,11 @@ class Service:
     @property
     def held_back(self) -> int:
         """How many unfinished generations are not in the engine."""
-        return max(0, sum(len(job.queued) + len(job.started) for job in self._jobs.copy()) - len(self._added))
+        return max(0, sum(job.unfinished for job in self._jobs.copy()) - len(self._added))
 
-    def submit(
-        self, generations: Sequence[Generation], sink: Sink, streams: bool = True, at_once: int | None = None
-    ) -> Job:
-        """Unless it `streams`, each generation comes as one piece.
-
-        The engine serves in order of arrival. With only `at_once` of them in it, later jobs get their turn.
-        """
-        job = Job(sink, streams, at_once or len(generations), deque(generations))
+    def submit(self, generations: Sequence[Generation], sink: Sink, streams: bool = True) -> Job:
+        """Unless it `streams`, each generation comes as one piece."""
+        job = Job(sink, streams, deque(generations))
         with self._lock:
             if self._is_closed:
                 raise self.failure or InputError("the model is closed")
@@ -93,9 +94,11 @@ class Service:
     def _work(self) -> None:
         try:
             while not self._is_closed:
-                is_idle = not (self.engine.is_busy or self._ready)
+                is_idle = not (self.engine.is_busy or self._ready or self._has_changed)
                 for _ in range(1 if is_idle else self._orders.qsize()):
                     self._orders.get()()
+                if self._has_changed:
+                    self._share_batch()
                 self._add_ready()
                 if self.engine.is_busy:
                     self._step()
@@ -109,26 +112,32 @@ class Service:
             self._is_closed = True
         while not self._orders.empty():
             self._orders.get()()
-        while self._jobs:
-            self._jobs.pop().sink(self.failure or InputError("the model is closed"))
+        for job in self._jobs:
+            if job.unfinished:
+                job.sink(self.failure or InputError("the model is closed"))
+        self._jobs = {}
         self._added.clear()
         self._ready.clear()
 
     def _open(self, job: Job) -> None:
-        self._jobs.add(job)
-        self._start_more(job)
+        self._jobs[job], self._has_changed = None, True
 
     def _set_paused(self, job: Job, is_paused: bool) -> None:
-        job.is_paused = is_paused
-        self._start_more(job)
+        job.is_paused, self._has_changed = is_paused, True
 
-    def _start_more(self, job: Job) -> None:
-        while job.queued and len(job.started) < job.at_once and not job.is_paused:
-            generation = job.queued.popleft()
-            job.started[generation] = None
-            self._ready.append((job, generation))
-        if not job.queued and not job.started:
-            self._jobs.discard(job)
+    def _share_batch(self) -> None:
+        """Max-min fairness, so that no job waits for all generations of another. Each may start one."""
+        self._has_changed, free = False, self._batch
+        self._jobs = dict.fromkeys(job for job in self._jobs if job.unfinished)
+        by_need = sorted(self._jobs, key=lambda job: 0 if job.is_paused else job.unfinished)
+        for place, job in enumerate(by_need):
+            job.share = 0 if job.is_paused else max(1, min(job.unfinished, free // (len(by_need) - place)))
+            free -= job.share
+        for job in self._jobs:
+            while job.queued and len(job.started) < job.share:
+                generation = job.queued.popleft()
+                job.started[generation] = None
+                self._ready.append((job, generation))
 
     def _add_ready(self) -> None:
         tokens = 0
@@ -153,7 +162,7 @@ class Service:
             generation.close()
         job.started.clear()
         job.queued.clear()
-        self._jobs.discard(job)
+        self._has_changed = True
 
     def _step(self) -> None:
         news: list[tuple[Sink, Delta | Exception]] = []
@@ -176,10 +185,10 @@ class Service:
                 self._withdraw(job, generation)
                 generation.close()
                 del job.started[generation]
-                self._start_more(job)
+                self._has_changed = True
             if generation.finish or (job.streams and generation.has_news):
                 news.append((job.sink, generation.take()))
-        self._hold_back_paused(reversed(advanced.items()))
+        self._give_way(reversed(advanced.items()))
         for sink, piece in news:
             sink(piece)
 
@@ -187,9 +196,10 @@ class Service:
         self._withdraw(job, generation)
         late.mask.add_done_callback(lambda _: self._orders.put(lambda: self._ready.append((job, generation))))
 
-    def _hold_back_paused(self, advanced: Iterable[tuple[Generation, Job]]) -> None:
+    def _give_way(self, advanced: Iterable[tuple[Generation, Job]]) -> None:
+        """Generations past their job's share leave the engine, and go on later from their last token."""
         for generation, job in advanced:
-            if job.is_paused and generation.tokens and job.started.get(generation):
+            if len(job.started) > job.share and generation.tokens and job.started.get(generation):
                 self._withdraw(job, generation)
                 del job.started[generation]
                 job.queued.appendleft(generation)

@@ -227,6 +227,7 @@ class Api:
             if not isinstance(file := form.get("file"), UploadFile):
                 raise _no_file()
             async with self._sounds:
+                exchange.stop_watching()  # a thread reads the file; `answer` looks between its windows
                 response = await self._model.answer(body, file.file, exchange.request)
         await exchange.respond(response)
 

@@ -49,7 +49,6 @@ class Order:
     body: Generating
     choices: dict[Generation, TextChoice | ChatChoice]  # in the order of their `index`
     logprobs_per_token: int
-    at_once: int  # of its generations in the engine
     scorers: dict[Generation, Generation] = field(default_factory=dict)  # who scores the prompt for each
 
 
@@ -82,7 +81,7 @@ class Completions:
         # Those that are likeliest to be refused go first: the empty and the long.
         places = sorted(range(len(prompts)), key=lambda at: (len(prompts[at]) > 0, -len(prompts[at])))
         groups = {at: self._generations(prompts[at], f"prompt {at + 1}", body, cost) for at in places}
-        order = Order(body, {}, cost.logprobs_per_token, self._batch)
+        order = Order(body, {}, cost.logprobs_per_token)
         for at, prompt in enumerate(prompts):
             shared = SharedPrompt(prompt if isinstance(prompt, str) else self._written_out(prompt, body))
             if body.echo:
@@ -116,7 +115,7 @@ class Completions:
             generation: ChatChoice(body, CallFinder(functions) if functions else None, self._vocabulary)
             for generation in self._generations(chat, "the conversation", body, cost)
         }
-        return Order(body, choices, cost.logprobs_per_token, self._batch)
+        return Order(body, choices, cost.logprobs_per_token)
 
     def _generations(self, prompt: Prompt, name: str, body: Generating, cost: Cost) -> list[Generation]:
         """Each choice keeps a copy of the prompt. Where those could be large, the first is measured alone."""

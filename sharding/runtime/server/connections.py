@@ -5,6 +5,7 @@ import resource
 import socket
 from typing import Any
 
+import h11
 import psutil
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
@@ -56,6 +57,14 @@ class Connection(H11Protocol):
     def data_received(self, data: bytes) -> None:
         super().data_received(data)
         self._update()
+
+    def send_400_response(self, msg: str) -> None:
+        """The fault may be in a body, whose request is being answered or has been."""
+        if self.cycle and not self.cycle.response_complete:
+            self.cycle.disconnected = True
+        if self.conn.our_state in (h11.IDLE, h11.SEND_RESPONSE):
+            super().send_400_response(msg)
+        self.transport.close()
 
     def on_response_complete(self) -> None:
         super().on_response_complete()

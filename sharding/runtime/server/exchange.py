@@ -39,8 +39,7 @@ class Exchange:
         finally:
             self._handling = None
             self.lease.release()
-            if self._watching:
-                self._watching.cancel()
+            self.stop_watching()
 
     def interrupt(self, error: Exception) -> None:
         """Cancel the handler. An event that is being written is finished first."""
@@ -87,6 +86,10 @@ class Exchange:
 
         self.lease.admit(1)
         self._watching = asyncio.create_task(until_gone())
+
+    def stop_watching(self) -> None:
+        if self._watching:
+            self._watching.cancel()
 
     async def respond(self, response: Response) -> None:
         await self._finish(response.status_code, response.raw_headers, [bytes(response.body)])

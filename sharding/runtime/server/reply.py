@@ -30,7 +30,7 @@ class Backlog:
         self._is_paused = False
         # Log-probabilities always come piece by piece, so that their memory is counted as it grows.
         streams = order.body.stream or order.logprobs_per_token > 0
-        self.job = service.submit(list(order.choices), self._deliver, streams, order.at_once)
+        self.job = service.submit(list(order.choices), self._deliver, streams)
 
     async def take(self) -> Delta:
         if self._is_paused and self._pieces.qsize() < MAX_BACKLOG // 2:

@@ -5,14 +5,14 @@ from contextlib import nullcontext
 from datetime import datetime, timedelta
 from typing import BinaryIO, TypeVar
 
-from starlette.concurrency import iterate_in_threadpool
+from starlette.concurrency import iterate_in_threadpool, run_in_threadpool
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import PlainTextResponse, Response
 
 from sharding.runtime.engine.generation import Options
 from sharding.runtime.engine.service import Service
 from sharding.runtime.inputs.processor import InputProcessor
-from sharding.runtime.inputs.transcription import Segment, Transcriber
+from sharding.runtime.inputs.transcription import Segment, Transcriber, Window
 from sharding.runtime.server.bodies import TranscriptionBody
 from sharding.runtime.server.failures import json_response
 
@@ -42,6 +42,10 @@ class Transcriptions:
         timed, scored = form not in ("json", "text"), form == "verbose_json"
         steps = transcriber.windows(self.service, sound, options, body.language, timed, scored)
         windows = await _while_connected(steps, request)
+        return await run_in_threadpool(self._response, body, windows, sound.seconds)
+
+    def _response(self, body: TranscriptionBody, windows: Sequence[Window], seconds: float) -> Response:
+        transcriber, form = self._transcriber, body.response_format
         segments = [segment for window in windows for segment in window.segments]
         text = transcriber.text_of([token for it in segments for token in it.tokens]).strip()
         if form in ("text", "srt", "vtt"):
@@ -59,7 +63,7 @@ class Transcriptions:
             for window in windows
             for segment in window.segments
         ]
-        about = {"task": "transcribe", "language": windows[0].language or "en", "duration": sound.seconds}
+        about = {"task": "transcribe", "language": windows[0].language or "en", "duration": seconds}
         numbered = [{"id": number, **segment} for number, segment in enumerate(listed)]
         return json_response({**about, "text": text, "segments": numbered})
 
