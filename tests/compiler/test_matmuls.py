@@ -13,7 +13,7 @@ from sharding.compiler.kernels.cpu.vectors import VectorUnit
 from sharding.compiler.stage_mlir import vector_unit_of
 from sharding.runtime.device.hal import DeviceBinding, Hardware
 from sharding.targets import parse_target
-from tests.support.matmuls import Weight, activations, error_of, module_of, stored_arrays
+from tests.support.matmuls import Weight, activations, error_of, module_of, stored_arrays, with_outliers
 from tests.support.plain_instructions import plain_instruction
 
 ROWS = (1, 3, 6, 13, 40)  # a stream, small tiles with and without a repeated row, and panels with a remainder
@@ -74,18 +74,22 @@ def test_products(tmp_path, monkeypatch, unit, weights, dtype):
     hardware, instance = Hardware(DeviceBinding("local-sync", "")), iree.VmInstance()
     module = iree.VmModule.copy_buffer(instance, binary)
     context = iree.VmContext(instance, [iree.create_hal_module(instance, hardware.device), module])
+
+    def linear(number, x):
+        arguments, results = iree.VmVariantList(1), iree.VmVariantList(1)
+        for array in (x, *stored_arrays(loaded[number][0]).values()):
+            arguments.push_ref(hardware.upload(array))
+        context.invoke(module.lookup_function(f"linear{number}"), arguments, results)
+        return hardware.peek(results.get_as_object(0, iree.HalBufferView), np.dtype(np.float32)).copy()
+
     for number, (weight, (tensor, matrix)) in enumerate(zip(weights, loaded, strict=True)):
         for rows in ROWS:
-            x, arguments, results = (
-                activations(rows, matrix.shape[1], dtype),
-                iree.VmVariantList(1),
-                iree.VmVariantList(1),
-            )
-            for array in (x, *stored_arrays(tensor).values()):
-                arguments.push_ref(hardware.upload(array))
-            context.invoke(module.lookup_function(f"linear{number}"), arguments, results)
-            got = hardware.peek(results.get_as_object(0, iree.HalBufferView), np.dtype(np.float32))
-            assert error_of(got, x, matrix) < (2e-6 if element else allowed_error(weight, tensor)), (
-                weight,
-                rows,
-            )
+            x = activations(rows, matrix.shape[1], dtype)
+            error = error_of(linear(number, x), x, matrix)
+            assert error < (2e-6 if element else allowed_error(weight, tensor)), (weight, rows)
+            if tensor.quantization and "fp8" not in weight.scheme:
+                # Outputs whose weights for the outliers are small must not drown, so the measure is the rest.
+                x, ordinary = with_outliers(x)
+                wanted = x.astype(np.float64) @ matrix.astype(np.float64).T
+                error = np.abs(linear(number, x) - wanted).max() / np.abs(ordinary @ matrix.T).max()
+                assert error < 2**-9, (weight, rows)

@@ -81,6 +81,15 @@ def activations(rows, inputs, dtype=ml_dtypes.bfloat16):
     return x.astype(dtype)
 
 
+def with_outliers(x):
+    """With three features 10,000 times the rest in every other row, and as it is without those features."""
+    ordinary, columns = x.astype(np.float32), [1, 2, -1]
+    ordinary[::2, columns] = 0
+    x = x.copy()
+    x[::2, columns] = [10_000, -7_000, 12_000]
+    return x, ordinary
+
+
 def error_of(got, x, matrix):
     wanted = x.astype(np.float64) @ matrix.astype(np.float64).T
     return float(np.nan_to_num(np.abs(got - wanted).max() / np.abs(wanted).max(), nan=np.inf))

@@ -1,7 +1,7 @@
-"""x as a product wants it: in the order of its coding's steps, a chunk of all rows after another.
+"""x as a matmul wants it: in the order of its packing's steps, a chunk of all rows after another.
 
 Rows of a plain matrix lie a power of two apart, and would evict one another from every cache. For an integer
-dot, each block of x is also rounded to 16 bits, under a scale of its own.
+dot, each block of x is also rounded to 16 bits, under a scale of its own and without its outliers.
 """
 
 import math
@@ -9,6 +9,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from sharding.compiler.kernels.buffer import Buffer
+from sharding.compiler.kernels.cpu.outliers import (
+    WORDS_PER_ROW,
+    Outliers,
+    magnitudes,
+    outlier_threshold,
+    reduced,
+)
 from sharding.compiler.kernels.cpu.packing import Packing
 from sharding.compiler.kernels.cpu.vectors import transposed
 from sharding.compiler.kernels.executable import Kernel
@@ -27,7 +34,13 @@ def _words_per_block(packing: Packing) -> int:
 @dataclass(frozen=True)
 class Activations:
     packing: Packing
-    buffers: Sequence[Buffer]  # the words; for an integer dot also the blocks' scales and the lanes' sums
+    buffers: Sequence[
+        Buffer
+    ]  # the words; for an integer dot also the scales, the lanes' sums and the outliers
+
+    @property
+    def outliers(self) -> Outliers:
+        return Outliers(self.buffers[3])
 
     def _place(self, row: Register, block: Register, plane: int, step: int, lane: Size) -> tuple[Size, ...]:
         packing = self.packing
@@ -72,10 +85,7 @@ class Activations:
             self.buffers[0][self._place(row, block, 2, 0, lane * 4)] = column
 
     def _rounded(self, row: Register, block: Register, values: Register) -> Register:
-        # By their bits, sizes compare as integers, and NaN is the largest.
-        sizes = values.cast("bitcast", "i32") & 2**31 - 1
-        largest = values.code.value(f"vector.reduction <maxsi>, {sizes.name} : {sizes.type} into i32", "i32")
-        size = largest.cast("bitcast", "f32").apply("arith.maximumf", _TINY)
+        size = reduced("maxsi", magnitudes(values)).cast("bitcast", "f32").apply("arith.maximumf", _TINY)
         self.buffers[1][row, block] = size * (1 / _LARGEST)
         shifted = values * (size.like(_LARGEST) / size) + _ROUNDING
         sums = whole = shifted.cast("bitcast", "i32") - values.like(_ROUNDING).cast("bitcast", "i32")
@@ -93,15 +103,29 @@ def lay_out(kernels: Kernels, packing: Packing, x: Tensor) -> list[Tensor]:
     if packing.group:
         results.append(caller.fresh_tensor((rows, packing.blocks), "f32"))
         results.append(caller.fresh_tensor((rows, packing.blocks, packing.lanes), "i32"))
+        results.append(caller.fresh_tensor((rows, WORDS_PER_ROW), "i32"))
 
     def run(kernel: Kernel, row: Register) -> None:
-        with kernel.code.each(0, packing.blocks) as block:
+        code, laid_out = kernel.code, Activations(packing, list(map(kernel.buffer, results)))
+
+        def load(block: Register) -> Register:
             values = kernel.buffer(x).vector((row, packing.start_of(block)), packing.block)
-            if packing.inputs % packing.block:
-                words = [lane // packing.per_word for lane in range(packing.block)]
-                repeated = packing.repeated_words(block).cast("index_cast", "i32")
-                is_new = kernel.code.constant(words, values.typed("i32")).compare("sge", repeated)
-                values = values.where(is_new, 0)
-            Activations(packing, list(map(kernel.buffer, results))).write(row, block, values)
+            if not packing.inputs % packing.block:
+                return values
+            words = [lane // packing.per_word for lane in range(packing.block)]
+            repeated = packing.repeated_words(block).cast("index_cast", "i32")
+            return values.where(code.constant(words, values.typed("i32")).compare("sge", repeated), 0)
+
+        if not packing.group:
+            with code.each(0, packing.blocks) as block:
+                laid_out.write(row, block, load(block))
+            return
+        threshold, held = outlier_threshold(packing.blocks, load, row), kernel.scratch([packing.block], "f32")
+        laid_out.outliers.clear(row)
+        with code.each(0, packing.blocks) as block:
+            held[0,] = values = load(block)
+            with code.when(reduced("maxsi", magnitudes(values)).compare("sgt", threshold)):
+                laid_out.outliers.take(row, packing.start_of(block), held, threshold)
+            laid_out.write(row, block, held.vector((0,), packing.block))
 
     return kernels.for_each(Task("lay_out", (rows,), run, results, cost=packing.inputs))

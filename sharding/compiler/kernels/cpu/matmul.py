@@ -1,4 +1,4 @@
-"""Matrix products on a CPU, from weights as they are stored.
+"""Matmuls on a CPU, from weights as they are stored.
 
 A few rows of x are bound by memory, and meet the weight as it streams by. Many rows are bound by arithmetic:
 for them, a panel of the weight at a time is taken apart and packed for the vector unit, on the stack.
@@ -39,16 +39,37 @@ class Matmul:
     last: Register
 
     def multiply(self, count: Register, row_of: RowOf) -> None:
+        by_panels = self._multiply_blocks(count, row_of)
+        if self.words.packing.group:
+            self._add_outliers(count, row_of, by_panels)
+
+    def _add_outliers(self, count: Register, row_of: RowOf, by_panels: Register) -> None:
+        """To the outputs that this workgroup has written: its range, or else its share of every stream."""
+        code, outliers, streams = self.kernel.code, self.x.outliers, self.words.packing.unit.streams
+        total = code.index(self.result.shape[1])
+        last = self.last.where(by_panels, blocks(self.last, streams) * streams)
+        with code.each(0, count) as turn:
+            source, target = row_of(turn)
+            with code.each(0, outliers.count(source)) as number, code.each(self.first, last) as place:
+                at, value = outliers.at(source, number)
+                output = place.where(by_panels, place // streams + place % streams * blocks(total, streams))
+                with code.when(output.compare("ult", total)):
+                    weight = self.words.element(output, at)
+                    self.result[target, output] = weight.times_plus(value, self.result[target, output])
+
+    def _multiply_blocks(self, count: Register, row_of: RowOf) -> Register:
+        """Gives whether it went by panels."""
         code, packing = self.kernel.code, self.words.packing
         panels = Panels(self.kernel, self.words, self.x, self.partial, self.outputs, self.first, self.last)
         if self.words.weight.lies_by_outputs:
             with code.when(count.compare("ne", 0)):
                 panels.multiply(count, row_of, self.result)
-            return
+            return code.constant(1, "i1")
+        by_panels = code.constant(0, "i1")
         if self.outputs >= panel_width(packing.unit) and packing.lanes == packing.unit.lanes:
-            with code.when(count.compare("uge", many_rows(packing))):
+            with code.when(by_panels := count.compare("uge", many_rows(packing))):
                 panels.multiply(count, row_of, self.result)
-            count = count.where(count.compare("ult", many_rows(packing)), 0)
+            count = count.like(0).where(by_panels, count)
         # The sums of a tile, a vector for each of its columns and one of x fill the registers.
         height, width = 4, (4 if packing.unit.registers >= 32 else 2) // (2 if packing.group else 1)
         # A tile that repeats a row is faster than three single rows.
@@ -57,7 +78,9 @@ class Matmul:
         apart = code.index(blocks(total, streams))
 
         def outputs(first: Register, stream: Size, columns: int) -> list[Register]:
-            return [(first + apart * stream + apart * it).min(total - 1) for it in range(columns)]
+            """Past the end it repeats `first`, which no other workgroup writes."""
+            places = (first + apart * stream + apart * it for it in range(columns))
+            return [place.where(place.compare("ult", total), first) for place in places]
 
         # The weight is cut into a stream for each column, and a workgroup takes its share of every stream.
         with (
@@ -69,6 +92,7 @@ class Matmul:
                 self._tile(rows, outputs(first, stream, width))
             with code.each(tall, count) as turn:
                 self._tile([row_of(turn)], outputs(first, 0, streams))
+        return by_panels
 
     def _tile(self, rows: Sequence[tuple[Register, Register]], outputs: Sequence[Register]) -> None:
         """Dot products along the weight's rows, with the lanes summed at the end."""

@@ -159,6 +159,10 @@ class PackedWeight:
         )
         return (low >> 16) + high
 
+    def element(self, output: Register, at: Register) -> Register:
+        """One weight, in float32."""
+        return self.weight.read(self._run(output, at, 0), self.parts)
+
     def steps(self, words: Register) -> list[Register]:
         """Integers come with their zero point still in them, and are unsigned unless they fill a byte."""
         packing = self.packing
