@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.bundles import exported
 from tests.support.cli import SHARDC
 from tests.support.sparse import write_sparse_llama
 
@@ -74,6 +75,12 @@ def test_light_commands_load_neither_torch_nor_iree(tmp_path, args):
     write_sparse_llama(tmp_path / "model", layers=2)
     (tmp_path / "plan.yaml").write_text("weights: model\nparallel: {pipeline: 2, tensor: 2}\n")
     assert not within(loaded_by(SHARDC, *(word.format(tmp_path) for word in args.split())), HEAVY)
+
+
+def test_running_with_text_loads_no_torch():
+    loaded = loaded_by(SHARDC, "run", exported(), "--chat", "--prompt=Hello", "--max-new-tokens=1")
+    assert "transformers.tokenization_utils_base" in loaded
+    assert not within(loaded, ["torch", "iree.compiler"])
 
 
 def test_the_wheel_lists_every_package():

@@ -1,5 +1,6 @@
 """transformers' tokenizers and processors, loaded from a checkpoint's side files. They need no torch."""
 
+import gc
 import os
 import shutil
 import sys
@@ -28,6 +29,19 @@ def import_transformers_without_torch() -> None:
         import_module("transformers")
     finally:
         del sys.modules["torch"]
+    _import_index_of_models()
+
+
+def _import_index_of_models() -> None:
+    """transformers would scan its models' files a second time, as it spells their folder in two ways."""
+    utilities: Any = import_module("transformers.utils.import_utils")
+    cached_scan, folder = utilities.create_import_structure_from_path, Path(utilities.__file__).parents[1]
+    index = cached_scan(folder / "models")
+    utilities.create_import_structure_from_path = lambda _: index
+    try:
+        import_module("transformers.models")
+    finally:
+        utilities.create_import_structure_from_path = cached_scan
 
 
 def load_tokenizer(files: Mapping[str, Path], location: str, **options: Any) -> Any:
@@ -110,9 +124,14 @@ def _load_from_copies(
     with tempfile.TemporaryDirectory(prefix="shardc-") as folder:
         for name, path in files.items():
             shutil.copyfile(path, Path(folder, name))
+        collects = gc.isenabled()
+        gc.disable()  # a vocabulary is read into a million small objects, none of which is garbage
         try:
             return load(folder)
         except Exception as error:  # each class fails in its own way
             cause = " ".join(str(error).replace(folder, location).split())[:300]
             message = f"transformers cannot load the {what} of {location}: {cause}"
             raise InputError(message, hint=hint) from None
+        finally:
+            if collects:
+                gc.enable()

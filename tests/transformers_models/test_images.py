@@ -15,6 +15,7 @@ from PIL import Image
 from safetensors.torch import load_file
 
 import sharding
+from sharding.runtime.inputs import images
 from tests.server.clients import serving
 from tests.support.bundles import export, exported, scratch_folder
 from tests.support.cli import shardc
@@ -147,6 +148,15 @@ def test_a_config_without_architectures_plans_as_with_them(tmp_path, model_type)
 def claiming_size(width, height):
     file, header = noise_image(1, 1), b"IHDR" + struct.pack(">IIBBBBB", width, height, 8, 2, 0, 0, 0)
     return file[:12] + header + struct.pack(">I", zlib.crc32(header)) + file[33:]
+
+
+def test_images_are_bounded_by_the_values_that_the_processor_makes(monkeypatch):
+    monkeypatch.setattr(images, "MAX_PIXEL_VALUES", 5000)
+    with sharding.load(seer("qwen3_vl")[0]) as loaded:
+        # A picture of 8 x 8 pixels is 4 patches of 96 values. That of 64 x 64 is never decoded.
+        assert loaded.chat(as_message([noise_image(8, 8)]), max_new_tokens=1).tokens
+        with pytest.raises(sharding.InputError, match="would make 24,576 pixel values"):
+            loaded.chat(as_message([claiming_size(64, 64)]))
 
 
 def test_refusals():

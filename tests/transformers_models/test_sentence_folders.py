@@ -44,12 +44,12 @@ def write_folder(family, make_modules, template=False, **settings):
     return folder / "model"
 
 
-def assert_as_the_library(bundle, folder, tmp_path, prompt_name=None, weights=True, texts=TEXTS):
-    flags = [f"--prompt={text}" for text in texts] + ([f"--weights={folder}"] if weights else [])
+def assert_as_the_library(bundle, folder, tmp_path, prompt_name=None):
+    flags = [f"--weights={folder}", *(f"--prompt={text}" for text in TEXTS)]
     flags += [f"--prompt-name={prompt_name}"] if prompt_name else []
     result = shardc("run", bundle, *flags, "--outputs", tmp_path / "out")
     assert result.exit_code == 0, result.output
-    wanted = SentenceTransformer(str(folder), device="cpu").encode(texts, prompt_name=prompt_name)
+    wanted = SentenceTransformer(str(folder), device="cpu").encode(TEXTS, prompt_name=prompt_name)
     np.testing.assert_allclose(load_file(tmp_path / "out")["embeddings"], wanted, atol=1e-4)
     return result
 
@@ -79,10 +79,11 @@ def test_modules_prompts_and_the_cut_are_the_librarys(tmp_path):
     assert_as_the_library(*encoder(), tmp_path, "passage")
 
 
-def test_a_packed_bundle_keeps_the_settings_and_serves_them(tmp_path):
+def test_a_packed_and_upgraded_bundle_keeps_the_settings_and_serves_them(tmp_path):
     bundle, folder = encoder()
     assert shardc("pack", bundle, "-o", tmp_path / "packed").exit_code == 0
-    with serving(tmp_path / "packed") as (_, client):
+    assert shardc("upgrade", tmp_path / "packed", "-o", tmp_path / "upgraded").exit_code == 0
+    with serving(tmp_path / "upgraded") as (_, client):
         texts = [*TEXTS, "long " * 1_000_000]
         found = client.embeddings.create(model="tiny", input=texts, extra_body={"prompt_name": "passage"})
     wanted = SentenceTransformer(str(folder), device="cpu").encode([it[:500] for it in texts], "passage")

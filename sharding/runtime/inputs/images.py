@@ -95,6 +95,9 @@ class ImageProcessor:
             values = tokens * self._encoder.positions_per_token * int(self._first_input.shape[-1])
         else:  # it pads all to the tallest and the widest
             scaled = [np.multiply(it, min(1, size.longest_edge / max(it))) for it in sizes]
+            if np.min(scaled) < 1:
+                message = f"the processor would scale an image of {name} to less than one pixel across"
+                raise InputError(message, hint="crop it, or pad its short side")
             values = 3 * len(sizes) * int(np.max(scaled, 0).prod())
         if values > MAX_PIXEL_VALUES:
             raise InputError(

@@ -43,9 +43,11 @@ class Tokenizer:
             self._name_damaged_file()
             raise
         # Models that also take images may keep their template with their processor.
-        beside = None if self.loaded.chat_template else files.json("chat_template.json").get("chat_template")
-        if isinstance(beside, str):
-            self.loaded.chat_template = beside
+        for name in ("chat_template.json", "processor_config.json"):
+            if not self.loaded.chat_template and isinstance(
+                found := files.json(name).get("chat_template"), str
+            ):
+                self.loaded.chat_template = found
         self.template = ChatTemplate(self.loaded, files.location)
         self.tidies = tidies_text(self.loaded)
         self.backend: Any = getattr(self.loaded, "backend_tokenizer", None)  # a few are written in Python
