@@ -102,16 +102,16 @@ def complete(
         if outputs:
             write_outputs(outputs, _padded(rows))
         texts = [row.text for row in rows] if as_text else None
-        speeds = _speeds(rows, began, capacity.batch, options)
+        speeds = _speeds([row.times for row in rows], began, capacity.batch, options)
         return Completion([row.tokens for row in rows], texts, *speeds)
 
     return host_job(setup, job)
 
 
-def _speeds(rows: Sequence[Generation], began: float, batch: int, options: Options) -> tuple[float, float]:
-    """Beams give their tokens all at the end, so their time is one."""
-    prefilled = began if options.beams > 1 else max(row.times[0] for row in rows[:batch])
-    later = [moment for row in rows for moment in row.times if moment > prefilled]
+def _speeds(rows: Sequence[list[float]], began: float, batch: int, options: Options) -> tuple[float, float]:
+    """From the times of each row's tokens. Beams give their tokens all at the end, so their time is one."""
+    prefilled = began if options.beams > 1 else max(row[0] for row in rows[:batch])
+    later = [moment for row in rows for moment in row if moment > prefilled]
     return prefilled - began, len(later) / (max(later) - prefilled) if later else 0.0
 
 
@@ -127,7 +127,7 @@ def transcribe(
         sounds = [transcriber.listen(partial(opened, path), str(path)) for path in files]
         for sound in sounds:
             list(sound.scan())
-        tokens, generations = [list[int]() for _ in sounds], []
+        tokens, times = [list[int]() for _ in sounds], []
         with host.service(
             processor.capacity.just_for([processor.capacity.longest] * options.beams)
         ) as service:
@@ -135,14 +135,12 @@ def transcribe(
             for sound, heard in zip(sounds, tokens, strict=True):
                 for window in transcriber.windows(service, sound, options, language):
                     heard += (new := [token for segment in window.segments for token in segment.tokens])
-                    generations.append(window.generation)
+                    times.append(window.times)
                     if show:
                         show(transcriber.text_of(new))
                 if show and heard is not tokens[-1]:
                     show(BETWEEN_TEXTS)
-        return Completion(
-            tokens, list(map(transcriber.text_of, tokens)), *_speeds(generations, began, 1, options)
-        )
+        return Completion(tokens, list(map(transcriber.text_of, tokens)), *_speeds(times, began, 1, options))
 
     return host_job(setup, job)
 

@@ -160,7 +160,7 @@ def test_a_decoder_is_pooled_with_and_without_its_chat_template(tmp_path):
     assert json.loads(shardc("verify", bundle, "--json", "--reference", "transformers").stdout)["ok"]
 
 
-def test_layers_are_weighted(tmp_path):
-    folder = write_folder("bert", lambda: [modules.WeightedLayerPooling(48, 2, 0), modules.Pooling(48)])
+def test_layers_are_weighted_also_those_of_gpt2_which_takes_no_token_types(tmp_path):
+    folder = write_folder("gpt2", lambda: [modules.WeightedLayerPooling(48, 2, 0), modules.Pooling(48)])
     amend(folder / "config.json", output_hidden_states=True)
     assert_as_the_library(export(folder.parent, "model"), folder, tmp_path)

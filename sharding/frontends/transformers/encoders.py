@@ -22,6 +22,18 @@ from sharding.trace.tracer import Traceable
 
 TEXT_DEFAULTS = {"attention_mask": 1, "token_type_ids": 0}
 USUAL_SAMPLES = 30 * 16_000  # of sound
+# These look a token's type up among the words, so a type of 0 is not the same as none.
+_TYPES_ARE_WORDS = (
+    "codegen",
+    "ctrl",
+    "flaubert",
+    "gpt2",
+    "gpt_bigcode",
+    "gpt_neo",
+    "gptj",
+    "openai-gpt",
+    "xlm",
+)
 _MOST_SAMPLES = 2**26
 _USUAL_IMAGE = (224, 224)
 _RESULTS = ("logits", "pooler_output", "embeds", "embeddings", "pred_boxes")  # how their names end
@@ -92,7 +104,9 @@ def max_context(model: Any) -> int | None:
 def _inputs(model: Any, theta: Theta) -> tuple[InputSpec, ...]:
     config, main = model.config, model.main_input_name
     if main == "input_ids":
-        taken = inspect.signature(model.forward).parameters
+        taken = set(inspect.signature(model.forward).parameters)
+        if config.model_type in _TYPES_ARE_WORDS:
+            taken.discard("token_type_ids")
         return tuple(
             InputSpec(name, ("batch", "context"), "int32") for name in (main, *TEXT_DEFAULTS) if name in taken
         )

@@ -41,7 +41,7 @@ class Window:
     seek: int  # its first frame
     language: str | None
     segments: list[Segment]
-    generation: Generation
+    times: list[float]  # at which its tokens came
     quality: Quality | None
 
 
@@ -108,7 +108,7 @@ class Transcriber:
             quality = (
                 self._quality(service, Opening(opening[:1], source), tokens, logprobs) if scored else None
             )
-            yield Window(seek, spoken, segments, generation, quality)
+            yield Window(seek, spoken, segments, generation.times, quality)
             seek += covered
         sound.close()
 
