@@ -42,14 +42,20 @@ def _budget(device: Device) -> Text:
 def plan_table(plan: Plan) -> RenderableType:
     budgets = ["budget"] * any(device.memory for device in plan.devices)
     figures = ["weights", "cache", "total", *budgets, "activations"]
+    has_snapshots = any(device.snapshot_bytes for device in plan.devices)
+    if has_snapshots:
+        figures.append("snapshots")
     table = plain_table(["stage", "layers", "target", "device", *figures], ["device", *figures])
     for stage in plan.stages:
         for device in stage.devices:
             about = [str(stage.index), spell_range(stage.layers), str(stage.target)]
             sizes = map(format_bytes, (device.weight_bytes, device.cache_bytes, device.total_bytes))
             cells = [*([""] * len(about) if device.rank else about), str(device.id), *sizes]
-            table.add_row(*cells, *[_budget(device)] * len(budgets), format_bytes(device.activation_bytes))
-    limits = ", ".join(f"{name} {limit}" for name, limit in plan.limits.items())
+            beside = [device.activation_bytes, device.snapshot_bytes][: 1 + has_snapshots]
+            table.add_row(*cells, *[_budget(device)] * len(budgets), *map(format_bytes, beside))
+    limits = ", ".join(
+        f"{name} {limit}" for name, limit in plan.all_limits.items() if limit and name != "outputs"
+    )
     parts = ", ".join(f"{name} {spell_range(layers)}" for name, layers in plan.outline.parts.items())
     title = (
         f"{plan.outline.family}: {_count(plan.outline.layers, 'layer')} "

@@ -3,12 +3,12 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from sharding.ir.encoder import ENCODE, Encoder
+from sharding.ir.encoder import Encoder
 from sharding.ir.estimate import Estimate
+from sharding.ir.functions import ENCODE, FORWARD, PADDED
 
-VERSION = 2
+VERSION = 3
 MANIFEST = "manifest.json"
-FUNCTIONS = {"decoder": ("prefill", "decode"), "forward": ("forward",)}  # of a module, by the model's kind
 
 Dimension = int | str  # a number, a name bounded under `limits`, or an expression of such names
 
@@ -92,12 +92,13 @@ class Stage:
     imports: tuple[str, ...]  # the collectives that the host provides
     devices: tuple[Device, ...]  # by rank
     encode: Signature | None = None  # if it has a part in that; with no other, `results` is empty
+    functions: dict[str, Signature] | None = None  # the others, by name; versions 1 and 2 have none
 
     def signature(self, function: str) -> Signature | None:
         """None if its modules do not have the function."""
-        if function == ENCODE:
-            return self.encode
-        return Signature(self.arguments, self.results) if self.results or not self.encode else None
+        if function in (FORWARD, *PADDED):
+            return Signature(self.arguments, self.results) if self.results or not self.encode else None
+        return self.encode if function == ENCODE else (self.functions or {}).get(function)
 
 
 @dataclass(frozen=True)
@@ -111,7 +112,7 @@ class Factory:
 @dataclass(frozen=True)
 class Model:
     family: str
-    kind: Literal["decoder", "forward"]  # a decoder has `prefill` and `decode`
+    kind: Literal["decoder", "forward"]  # a decoder has `step`, `prefill` and `decode`
     dtype: str
     settings: dict[str, Any]  # from config.json, as compiled in
     inputs: tuple[InputSpec, ...]
@@ -124,6 +125,13 @@ class Model:
     encoder: Encoder | None = None
     encoder_inputs: tuple[InputSpec, ...] = ()
     front_end: str | None = None  # version 1 does not say; reading fills it in
+    programs: dict[str, tuple[InputSpec, ...]] | None = None  # the inputs of each of the stages' `functions`
+
+    @property
+    def functions(self) -> dict[str, tuple[InputSpec, ...]]:
+        """The inputs of every function, by its name."""
+        main = dict.fromkeys(PADDED if self.kind == "decoder" else [FORWARD], self.inputs)
+        return ({ENCODE: self.encoder_inputs} if self.encoder else {}) | (self.programs or {}) | main
 
 
 @dataclass(frozen=True)

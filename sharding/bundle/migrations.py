@@ -16,7 +16,8 @@ _WITH_PTX_FLAG = ("sm_89", "sm_120", "sm_121")
 
 
 def migrate(manifest: Manifest) -> Manifest:
-    return _from_version_1(manifest) if manifest.version == 1 else manifest
+    """Versions 1 and 2 stay without `step`, which the runtime then makes of `prefill` and `decode`."""
+    return replace(_from_version_1(manifest) if manifest.version == 1 else manifest, version=VERSION)
 
 
 def _from_version_1(manifest: Manifest) -> Manifest:
@@ -24,7 +25,7 @@ def _from_version_1(manifest: Manifest) -> Manifest:
     model = replace(manifest.model, front_end="module" if manifest.model.factory else "builtin")
     stages = list(map(_stage_config, manifest.stages))
     config = {"version": 1, "dtype": model.dtype, "limits": manifest.limits, "stages": stages}
-    return with_devices(replace(manifest, version=VERSION, model=model, config=config), _with_folded_experts)
+    return with_devices(replace(manifest, model=model, config=config), _with_folded_experts)
 
 
 def _stage_config(stage: Stage) -> dict[str, Any]:

@@ -11,11 +11,10 @@ from typing import Any
 
 import msgspec
 
-from sharding.bundle.manifest import FUNCTIONS, MANIFEST, VERSION, Device, File, Manifest
+from sharding.bundle.manifest import MANIFEST, VERSION, Device, File, Manifest
 from sharding.bundle.migrations import migrate
 from sharding.bundle.repeats import MAX_UNFOLDED, unfold, unfold_experts, unfolded_count
 from sharding.errors import InputError
-from sharding.ir.encoder import ENCODE
 from sharding.ir.paging import PAGES, POOLS, SLOTS
 
 _COPY_AGAIN = "copy the bundle again, or export it again"
@@ -129,7 +128,7 @@ def _layout_faults(manifest: Manifest) -> Iterator[str]:
 
 def _flow_faults(manifest: Manifest) -> Iterator[str]:
     model = manifest.model
-    for function, given in ((ENCODE, model.encoder_inputs), (FUNCTIONS[model.kind][0], model.inputs)):
+    for function, given in model.functions.items():
         inputs, handed = {spec.name for spec in given}, set[str]()
         for index, stage in enumerate(manifest.stages):
             if signature := stage.signature(function):

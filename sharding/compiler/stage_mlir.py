@@ -1,11 +1,11 @@
 """From a plan to the MLIR of each rank: cutting, partitioning and lowering."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 
 import torch
 
-from sharding.bundle.manifest import FUNCTIONS, InputSpec, Signature, TensorSpec
+from sharding.bundle.manifest import InputSpec, Signature
 from sharding.compiler.iree.flags import Machine
 from sharding.compiler.kernels.cpu.launches import CpuKernels
 from sharding.compiler.kernels.cpu.vectors import VectorUnit
@@ -13,14 +13,25 @@ from sharding.compiler.kernels.gpu.cards import Card
 from sharding.compiler.kernels.gpu.launches import GpuKernels
 from sharding.compiler.kernels.interface import Kernels
 from sharding.compiler.lower.module import ModuleText, Program, write_module
+from sharding.compiler.lower.step import StepProgram
 from sharding.compiler.record import RankRecord, StageRecord
-from sharding.ir.encoder import ENCODE
-from sharding.ir.graph import Collective, Graph, LayerCall, ModelGraph, Value, dtype_name
+from sharding.compiler.signatures import (
+    CHOICES,
+    padded_inputs,
+    padded_signature,
+    spec_of,
+    specs_of,
+    with_choosing,
+)
+from sharding.ir.functions import PADDED, STEP
+from sharding.ir.graph import ALL_GATHER, CHOOSE_TOKENS, Collective, Graph, LayerCall, ModelGraph, Value
 from sharding.ir.outline import Outline
 from sharding.ir.programs import programs
-from sharding.partition.partitioner import partition
+from sharding.partition.partitioner import Partitioned, partition
 from sharding.partition.stages import StageGraph, cut
+from sharding.partition.step_parts import split_head
 from sharding.plan.types import Plan, Stage
+from sharding.theta import Lazy
 from sharding.trace.ops import look_up
 
 aten = torch.ops.aten
@@ -29,31 +40,39 @@ _KEEPING_VALUES = {aten.view.default, aten._to_copy.default, aten.clone.default,
 
 
 class StageMlir:
+    """Writes the modules of a plan's stages. Each has a function for every program that goes through it."""
+
     def __init__(self, model: ModelGraph, plan: Plan) -> None:
-        entries = [(ENCODE,)] * bool(model.encoder) + [FUNCTIONS[plan.outline.kind]]
-        traces = dict(zip(entries, programs(model), strict=True))
-        self._graphs = {own: cut(it, [stage.layers for stage in plan.stages]) for own, it in traces.items()}
-        self._inputs = {name: _inputs(it, plan.outline) for own, it in traces.items() for name in own}
+        traces, layers = programs(model), [stage.layers for stage in plan.stages]
+        self._graphs = {name: cut(trace, layers) for name, trace in traces.items()}
+        self._inputs = {name: _inputs(trace, plan.outline) for name, trace in traces.items()}
+        if STEP in traces:
+            self._inputs[STEP] += tuple(InputSpec(**vars(spec)) for spec in CHOICES)
+            self._inputs |= dict.fromkeys(PADDED, padded_inputs(self._inputs[STEP]))
 
     def of(self, stage: Stage, machine: Machine) -> tuple[StageRecord, list[ModuleText]]:
-        graphs = {own: graph for own, each in self._graphs.items() if (graph := each[stage.index])}
+        graphs = {name: graph for name, each in self._graphs.items() if (graph := each[stage.index])}
+        signatures = {name: _signature(name, graph, stage) for name, graph in graphs.items()}
+        if STEP in graphs:
+            signatures |= dict.fromkeys(PADDED, padded_signature(signatures[STEP], self._inputs[STEP]))
         placements = {name: it.sharded.placement for name, it in stage.weights.items()} | {**stage.states}
         sources, ranks = [], []
         for rank in range(len(stage.devices)):
-            cuts = [partition(graph, placements, rank, len(stage.devices)) for graph in graphs.values()]
-            written = [
-                _program(stage, rank, *named, own.program)
-                for named, own in zip(graphs.items(), cuts, strict=True)
-            ]
+            cuts = {
+                name: partition(graph, placements, rank, len(stage.devices), _logits(name, graph))
+                for name, graph in graphs.items()
+            }
+            written = [_program(stage, name, graphs[name], own, signatures) for name, own in cuts.items()]
             sources.append(source := write_module(written, _kernels_for(machine)))
             held = (next(filter(None, each)) for each in zip(*(it.states for it in written), strict=True))
-            caches = _specs(dict(zip(stage.states, held, strict=True)))
+            caches = specs_of(dict(zip(stage.states, held, strict=True)))
             ranks.append(RankRecord(source.digest, source.parameters, caches))
         gathers = (
-            (it.weight, it.location.function if it.location else "") for own in cuts for it in own.gathers
+            (it.weight, it.location.function if it.location else "")
+            for own in cuts.values()
+            for it in own.gathers
         )
-        collectives = Counter(name for own in cuts for name in _collectives(own.program))
-        signatures = {name: _signature(graph, stage) for own, graph in graphs.items() for name in own}
+        collectives = Counter(name for program in written for name in _collectives_of_a_call(program))
         record = StageRecord(
             self._inputs,
             signatures,
@@ -68,27 +87,41 @@ def _inputs(trace: ModelGraph, outline: Outline) -> tuple[InputSpec, ...]:
     states, bounds = {state.name for state in outline.states}, _row_counts(trace.program)
     return tuple(
         InputSpec(
-            **vars(_spec(name, value)), below=bounds.get(value), default=outline.input_defaults.get(name)
+            **vars(spec_of(name, value)), below=bounds.get(value), default=outline.input_defaults.get(name)
         )
         for name, value in trace.inputs.items()
         if name not in states
     )
 
 
-def _signature(graph: StageGraph, stage: Stage) -> Signature:
+def _logits(name: str, graph: StageGraph) -> Value | None:
+    """Those from which this stage chooses tokens."""
+    return graph.results.get("logits") if name == STEP else None
+
+
+def _signature(name: str, graph: StageGraph, stage: Stage) -> Signature:
     arguments = {name: value for name, value in graph.arguments.items() if name not in stage.states}
-    return Signature(_specs(arguments), _specs(graph.results))
+    signature = Signature(specs_of(arguments), specs_of(graph.results))
+    return with_choosing(signature) if _logits(name, graph) else signature
 
 
-def _program(stage: Stage, rank: int, entries: Sequence[str], whole: StageGraph, own: Graph) -> Program:
-    local = dict(zip(whole.program.inputs, own.inputs, strict=True))
+def _program(
+    stage: Stage, name: str, whole: StageGraph, own: Partitioned, signatures: Mapping[str, Signature]
+) -> Program:
+    local = dict(zip(whole.program.inputs, own.program.inputs, strict=True))
     # A tied weight has several names and one value; the partitioner goes by the first.
-    weights = {
-        local[value]: (name, stage.weights[name].sharded.shards[rank])
-        for name, value in reversed([*whole.weights.items()])
-    }
-    states = [local[whole.arguments[name]] if name in whole.arguments else None for name in stage.states]
-    return Program(own, dict(reversed(weights.items())), states, entries)
+    weights: dict[Value, tuple[str, Lazy]] = {}
+    for weight, value in whole.weights.items():
+        weights.setdefault(local[value], (weight, stage.weights[weight].sharded.shards[own.index]))
+    states = [local[whole.arguments[it]] if it in whole.arguments else None for it in stage.states]
+    if name != STEP:
+        return Program(name, own.program, weights, states)
+    arguments = {it: local[value] for it, value in whole.arguments.items() if it not in stage.states}
+    layers, head = own.program, None
+    if logits := _logits(name, whole):
+        layers, head = split_head(own, arguments["wanted"], logits.shape[1])
+    step = StepProgram(layers, head, arguments, signatures[STEP], signatures[PADDED[0]])
+    return Program(name, step, weights, states)
 
 
 def vector_unit_of(machine: Machine) -> VectorUnit:
@@ -102,13 +135,12 @@ def _kernels_for(machine: Machine) -> Kernels:
     return GpuKernels(Card(machine.record.driver, machine.record.architecture))
 
 
-def _spec(name: str, value: Value) -> TensorSpec:
-    shape = tuple(size if isinstance(size, int) else str(size) for size in value.shape)
-    return TensorSpec(name, dtype_name(value.dtype), shape)
-
-
-def _specs(values: Mapping[str, Value]) -> tuple[TensorSpec, ...]:
-    return tuple(_spec(name, value) for name, value in values.items())
+def _collectives_of_a_call(program: Program) -> Iterator[str]:
+    """Of a `step`, those of a call that keeps no whole logits."""
+    if not isinstance(step := program.graph, StepProgram):
+        return _collectives(step)
+    graphs = [step.layers, *((step.head.logits, step.head.choosing) if step.head else ())]
+    return (name for graph in graphs for name in _collectives(graph))
 
 
 def _collectives(program: Graph) -> Iterator[str]:
@@ -117,6 +149,8 @@ def _collectives(program: Graph) -> Iterator[str]:
             yield from _collectives(node.op.body)
         elif isinstance(node.op, Collective):
             yield node.op.name
+        elif node.op is CHOOSE_TOKENS and node.arguments["ranks"] > 1:
+            yield from (ALL_GATHER.name, ALL_GATHER.name)
 
 
 def _row_counts(program: Graph) -> dict[Value, int]:

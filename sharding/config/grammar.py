@@ -112,6 +112,8 @@ _LIMITS = MapOf(
         "batch": f"The most rows in a batch; {DEFAULT_LIMITS['batch']} by default.",
         "context": f"The most tokens in a row; {DEFAULT_LIMITS['context']} by default, or the model's own.",
         "tokens": "The cache, as one pool for all rows; `fill` takes what `memory` leaves.",
+        "step": "The most tokens in one step; 256 by default, or 2048 if every target is a GPU.",
+        "snapshots": "The recurrent or windowed states that prefix caching keeps; `batch` by default.",
     },
 )
 

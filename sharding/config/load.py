@@ -171,7 +171,8 @@ def _check_limits(top: Values) -> None:
     inputs = top["model"]["inputs"] if "model" in top else ()
     dynamic = {size: entry for entry in inputs for size in entry.value["shape"] if isinstance(size, str)}
     names = [*DEFAULT_LIMITS, *(size for size in dynamic if size not in DEFAULT_LIMITS)]
-    names += ["tokens"] * ("model" not in top)
+    if "model" not in top:
+        names += ["tokens", "step", "snapshots"]
     for limit in top["limits"]:
         if limit.value == FILL and (limit.name != "tokens" or "model" in top):
             raise InputError(

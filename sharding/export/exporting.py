@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from importlib import metadata
 from pathlib import Path
+from typing import TypeVar
 
 from sharding.bundle import manifest
 from sharding.bundle.folder import check_destination, write_manifest, writing
@@ -18,13 +19,15 @@ from sharding.config.types import Config, Factory
 from sharding.errors import InputError
 from sharding.export.modules import BuiltStage, Options, build_stages
 from sharding.export.prepare import Prepared
-from sharding.ir.encoder import ENCODE
+from sharding.ir.functions import ENCODE, FORWARD, PADDED, PREFILL
 from sharding.ir.paging import PAGE_SIZE
 from sharding.plan import check_budget
 from sharding.plan.estimates import estimate_speed
 from sharding.plan.matching import generalise
 from sharding.plan.types import Stage
 from sharding.theta.checkpoint import HUB_PREFIX
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -79,7 +82,7 @@ def build(prepared: Prepared, options: Options, report: Callable[[str], None]) -
         shardc=metadata.version("shardc"),
         iree=metadata.version("iree-base-compiler"),
         model=_model(prepared, built[-1].record),
-        limits=dict(plan.limits),
+        limits=plan.all_limits,
         weights=describe_weights(prepared.theta, plan.outline, None),
         stages=tuple(map(partial(_stage, files), plan.stages, machines, built)),
         config=resolved_config(plan.config, plan.limits, (it.spec for it in plan.stages)),
@@ -119,16 +122,28 @@ def _stage(files: dict[str, bytes], stage: Stage, machine: Machine, built: Built
         (stage.layers[0], stage.layers[-1]),
         tuple(f"comm.{name}" for name in record.collectives),
     )
-    main = next((it for name, it in record.signatures.items() if name != ENCODE), manifest.Signature((), ()))
-    encode = record.signatures.get(ENCODE)
+    signatures = record.signatures
+    main = signatures.get(FORWARD) or signatures.get(PREFILL) or manifest.Signature((), ())
     return manifest.Stage(
-        layers, machine.record, main.arguments, main.results, imports, tuple(devices), encode
+        layers,
+        machine.record,
+        main.arguments,
+        main.results,
+        imports,
+        tuple(devices),
+        signatures.get(ENCODE),
+        _further(signatures),
     )
+
+
+def _further(functions: dict[str, T]) -> dict[str, T] | None:
+    """Those for which the manifest has no fields of their own."""
+    return {name: it for name, it in functions.items() if name not in (FORWARD, ENCODE, *PADDED)} or None
 
 
 def _model(prepared: Prepared, last: StageRecord) -> manifest.Model:
     outline = prepared.plan.outline
-    function = manifest.FUNCTIONS[outline.kind][0]
+    function = PREFILL if outline.kind == "decoder" else FORWARD
     return manifest.Model(
         family=outline.family,
         kind=outline.kind,
@@ -143,6 +158,7 @@ def _model(prepared: Prepared, last: StageRecord) -> manifest.Model:
         minimums=dict(outline.minimums) or None,
         window=outline.kept_window or None,
         front_end=prepared.front_end.name,
+        programs=_further(last.model_inputs),
     )
 
 

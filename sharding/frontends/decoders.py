@@ -1,13 +1,15 @@
-"""How every decoder is called: the signature of `prefill` and `decode`."""
+"""How every decoder is traced: as one row that holds all the tokens of a step."""
 
 from collections.abc import Callable, Sequence
 
-import torch
 from torch import Tensor, nn
 
 from sharding.config.types import InputSpec
+from sharding.ir.batch import BATCH_SHAPES, Batch
+from sharding.ir.functions import STEP
 from sharding.ir.outline import State
-from sharding.ir.paging import POOLS, SLOTS
+from sharding.ir.paging import POOLS
+from sharding.trace.ops import look_up
 from sharding.trace.tracer import Traceable
 
 UNLIMITED = 2**20  # the code holds for every size, so `limits` are no part of its modules
@@ -17,25 +19,23 @@ def traceable_decoder(
     module: nn.Module,
     layers: Sequence[nn.Module],
     states: tuple[State, ...],
-    logits_of: Callable[[dict[str, Tensor]], Tensor],
+    logits_of: Callable[[Batch[Tensor], list[Tensor]], Tensor],
+    *,
     refills: bool = False,
     has_slots: bool = False,
     keeps_windows: bool = False,
     further: Sequence[InputSpec] = (),
 ) -> Traceable:
-    """`logits_of` takes the inputs and the states by name, and gives those of each row's last token."""
-    rows = ["start", "count", *["total"] * refills, *[SLOTS] * has_slots]
-    tables = ["page_table", *["window_table"] * keeps_windows]
-    inputs = (
-        InputSpec("tokens", ("batch", "length"), "int32"),
-        *(InputSpec(name, ("batch",), "int32") for name in rows),
-        *(InputSpec(name, ("batch", "table"), "int32") for name in tables),
-        *further,
-    )
-    shared = tuple(spec.name for spec in inputs[1:])
-    return Traceable(
-        module, layers, inputs, unlimited(inputs), lambda given: {"logits": logits_of(given)}, shared, states
-    )
+    """`logits_of` takes a batch and the states, and gives the wanted tokens' logits [outputs, vocab]."""
+    optional = {"total": refills, "slots": has_slots, "window_table": keeps_windows}
+    usual = (InputSpec(name, shape, "int32") for name, shape in BATCH_SHAPES.items())
+    inputs = (*(spec for spec in usual if optional.get(spec.name, True)), *further)
+
+    def call(given: dict[str, Tensor]) -> dict[str, Tensor]:
+        return {"logits": logits_of(Batch.among(given), [given[state.name] for state in states])}
+
+    shared = tuple(spec.name for spec in inputs if spec.name != "tokens")
+    return Traceable(module, layers, inputs, unlimited(inputs), call, shared, states, name=STEP)
 
 
 def unlimited(inputs: Sequence[InputSpec]) -> dict[str, int]:
@@ -43,12 +43,6 @@ def unlimited(inputs: Sequence[InputSpec]) -> dict[str, int]:
     return dict.fromkeys([*named, *POOLS], UNLIMITED)
 
 
-def positions_from(start: Tensor, length: int) -> Tensor:
-    """[batch, length]: where in its row each token of the step is."""
-    return start.unsqueeze(1) + torch.arange(length, dtype=torch.int32, device=start.device)
-
-
-def last_position(hidden: Tensor, count: Tensor) -> Tensor:
-    """[batch, hidden]: each row's last real token. Unlike a gather, a mask needs no 64-bit index."""
-    ordinals = torch.arange(1, hidden.shape[1] + 1, dtype=torch.int32, device=count.device)
-    return torch.where((ordinals == count.unsqueeze(1)).unsqueeze(-1), hidden, 0.0).sum(1)
+def wanted_rows(hidden: Tensor, batch: Batch[Tensor]) -> Tensor:
+    """[outputs, width], out of [1, step, width]."""
+    return look_up(hidden.flatten(0, 1), batch.wanted)

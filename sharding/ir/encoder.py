@@ -5,8 +5,6 @@ from typing import Literal
 
 from sharding.ir.paging import pages_for
 
-ENCODE = "encode"  # the modules' function for it
-
 
 @dataclass(frozen=True)
 class Encoder:

@@ -47,6 +47,9 @@ ALL_REDUCE = Collective("all_reduce")
 ALL_GATHER = Collective("all_gather")  # the result has a new leading dimension, over the ranks
 
 
+CHOOSE_TOKENS = "choose_tokens"  # from the ranks' shares of the logits, with two exchanges among them
+
+
 @dataclass(frozen=True, eq=False)
 class LayerCall:
     """One repeated layer, applied to the argument `inputs`."""
@@ -112,8 +115,9 @@ class Graph:
 
 @dataclass(frozen=True)
 class ModelGraph:
-    """A whole model, with names for what goes in and out."""
+    """One of a model's programs, with names for what goes in and out. The main one holds the others."""
 
+    name: str  # of its function
     program: Graph
     inputs: Mapping[str, Value]  # its state too
     weights: Mapping[str, Value]  # those that are read, by their names in the state dict
@@ -122,7 +126,7 @@ class ModelGraph:
     shared: tuple[str, ...]  # the inputs that the host gives to any stage that wants them
     states: tuple[State, ...]
     minimums: Mapping[str, int] = field(default_factory=dict)  # of the dynamic sizes that cannot be 1
-    encoder: ModelGraph | None = None  # the program of `encode`
+    programs: Mapping[str, ModelGraph] = field(default_factory=dict)  # the others, over the same layers
 
 
 def _describe(op: Op) -> object:

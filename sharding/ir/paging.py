@@ -1,4 +1,4 @@
-"""How a model's state is shared out among the rows of a batch."""
+"""How a model's state, and the tokens of a step, are shared out among sequences."""
 
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -6,8 +6,10 @@ from typing import NamedTuple
 PAGE_SIZE = 16  # tokens
 # The names of a state's first dimension, whose size the host chooses.
 PAGES, SLOTS, WINDOW_PAGES, SOURCE_PAGES = POOLS = "pages", "slots", "window_pages", "source_pages"
-CHUNK_TOKENS = 256  # in one call of `prefill`, over all its rows; this bounds the activations' memory
-SHORTEST_CHUNK = 64  # below this, a call spends its time on reading the weights
+CHUNK_TOKENS = 256  # of a prompt, for which each row has room among the pages of its sliding windows
+CPU_STEP, GPU_STEP = 256, 2048  # the default `limits.step`: more tokens make such a device no faster
+SCORED_TOKENS = 128  # of a prompt, whose logits a step holds at once
+SHORTEST_CHUNK = 64  # below this, a step spends its time on reading the weights
 PROMPT_TOKENS = 512  # of the prompts that estimates and `bench` take
 _CHUNKS_A_STAGE = 4  # while a pipeline fills and empties, some stages are idle
 
@@ -26,16 +28,19 @@ def pages_for(tokens: int) -> int:
 
 
 def ring_pages(window: int) -> int:
-    """So many pages, used in turn, hold a row's window for every token of a chunk."""
+    """So many pages hold a row's window for every token of a chunk."""
     return pages_for(window + CHUNK_TOKENS) + 1
 
 
-def chunk_tokens(tokens: int, depth: int) -> int:
-    """How many of so many prompt tokens a call should take, in a pipeline of this depth."""
+def window_pool(window: int, pages: int, batch: int, snapshots: int) -> int:
+    """The pages of layers that keep only their window: for the rows that run, and for snapshots."""
+    return min(pages, batch * ring_pages(window) + snapshots * pages_for(window))
+
+
+def chunk_tokens(tokens: int, depth: int, step: int) -> int:
+    """How many of so many prompt tokens a step should take, in a pipeline of this depth."""
     even = tokens // (_CHUNKS_A_STAGE * depth)
-    return (
-        CHUNK_TOKENS if depth == 1 else min(CHUNK_TOKENS, max(SHORTEST_CHUNK, (1 << even.bit_length()) // 2))
-    )
+    return step if depth == 1 else min(step, max(SHORTEST_CHUNK, (1 << even.bit_length()) // 2))
 
 
 def estimated_load(context: int, batch: int, cache_tokens: int) -> tuple[int, int]:

@@ -6,13 +6,13 @@ from functools import cache
 from sharding.ir.graph import Graph, LayerCall, ModelGraph, Node, Value, needed_for
 
 
-def programs(model: ModelGraph) -> list[ModelGraph]:
-    """Its encoder's, if it has one, and then its own."""
-    return [_pruned(model.encoder), model] if model.encoder else [model]
+def programs(model: ModelGraph) -> dict[str, ModelGraph]:
+    """By the names of their functions. The main one is last."""
+    return {name: _pruned(it) for name, it in model.programs.items()} | {model.name: model}
 
 
 def _pruned(trace: ModelGraph) -> ModelGraph:
-    """`encode` goes through the decoder's layers only for the state that they write."""
+    """A program such as `encode` may go through some layers only for the state that they write."""
     wanted, kept, only_writing = set(trace.outputs.values()), list[Node](), cache(_only_writing)
     for node in reversed(trace.program.nodes):
         if not wanted.intersection(node.results):
@@ -32,7 +32,7 @@ def _pruned(trace: ModelGraph) -> ModelGraph:
 
 
 def _only_writing(body: Graph) -> tuple[Graph, list[int]]:
-    """With the places of the inputs that it still reads."""
+    """With the indices of the inputs that it still reads."""
     nodes = needed_for((), body.nodes)
     read: set[Value] = {operand for node in nodes for operand in node.operands}
     taken = [at for at, value in enumerate(body.inputs) if value in read]

@@ -31,7 +31,7 @@ def assigned_layers(trace: ModelGraph) -> dict[Node, int]:
 def layers_needing(model: ModelGraph) -> dict[str, tuple[int, ...]]:
     """For each weight, the layers whose stages read it."""
     needed: dict[str, set[int]] = {}
-    for trace in programs(model):
+    for trace in programs(model).values():
         readers: dict[Value, set[int]] = {output: {trace.layers[-1]} for output in trace.outputs.values()}
         for node, layer in assigned_layers(trace).items():
             for operand in node.operands:

@@ -14,8 +14,11 @@ from sharding.theta.placement import Placement, Replicated, Split
 
 @dataclass(frozen=True)
 class Partitioned:
-    program: Graph  # the stage's inputs and outputs, in the same order; the outputs are whole
+    program: Graph  # the stage's inputs and outputs, in the same order
     gathers: tuple[Gather, ...]  # those that a better split would spare
+    index: int
+    width: int
+    logits: Placement  # of that output, where there is one; all others are whole
 
 
 @dataclass(frozen=True)
@@ -24,8 +27,17 @@ class _Body:
     results: list[Shard]
 
 
-def partition(graph: StageGraph, placements: Mapping[str, Placement], index: int, width: int) -> Partitioned:
-    """The program of one of `width` ranks. An input that `placements` does not name is replicated."""
+def partition(
+    graph: StageGraph,
+    placements: Mapping[str, Placement],
+    index: int,
+    width: int,
+    logits: Value | None = None,
+) -> Partitioned:
+    """The program of one of `width` ranks. An input that `placements` does not name is replicated.
+
+    The output `logits` stays split, if each rank has one range of the vocabulary.
+    """
     rank = RankGraph(index, width)
     for name, value in (*graph.arguments.items(), *graph.weights.items()):
         # A tied weight has several names and one value; the first with a placement decides.
@@ -37,8 +49,18 @@ def partition(graph: StageGraph, placements: Mapping[str, Placement], index: int
     inputs = tuple(rank.shards[value].value for value in graph.program.inputs)
     _run(graph.program, rank, {})
     gathers = tuple(dict.fromkeys(rank.gathers))
-    outputs = tuple(rank.take(value, Replicated()) for value in graph.program.outputs)
-    return Partitioned(Graph(inputs, needed_for(outputs, rank.nodes), outputs), gathers)
+    kept = (
+        rank.placement(logits) if logits and _is_by_ranges(rank.placement(logits), logits) else Replicated()
+    )
+    outputs = tuple(rank.take(it, kept if it is logits else Replicated()) for it in graph.program.outputs)
+    return Partitioned(Graph(inputs, needed_for(outputs, rank.nodes), outputs), gathers, index, width, kept)
+
+
+def _is_by_ranges(placement: Placement, logits: Value) -> bool:
+    if not isinstance(placement, Split) or placement.dim != 1 or any(len(it) != 1 for it in placement.ranges):
+        return False
+    starts, stops = zip(*(own for (own,) in placement.ranges), strict=True)
+    return (*starts, logits.shape[1]) == (0, *stops)
 
 
 @cache  # every layer and every rank asks about the same few splits

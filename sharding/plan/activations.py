@@ -4,7 +4,6 @@ import math
 from collections.abc import Iterable, Mapping
 
 from sharding.ir.outline import Outline
-from sharding.ir.paging import CHUNK_TOKENS
 from sharding.plan.types import PlacedWeight
 from sharding.theta.layout import with_item
 from sharding.theta.placement import Split
@@ -29,17 +28,18 @@ def activation_bytes(
     batch, context, hidden = limits["batch"], limits["context"], outline.sizes.get("hidden", 0)
     tokens, widest, logits = batch * context, 0, 0
     if outline.kind == "decoder":
-        tokens = min(tokens, max(CHUNK_TOKENS, batch))
+        tokens = min(tokens, max(limits["step"], batch))
     positions, encoding = outline.encoder.most_positions(context) if outline.encoder else 0, 0
     for placed in weights:
         shape, weight = local_shape(placed, rank), placed.weight
         if weight.layer is not None and outline.is_encoders(weight) and len(shape) == 2:
             encoding = max(encoding, positions * (4 * max(shape) + _HIDDEN_STATES * min(weight.tensor.shape)))
         elif weight.name == outline.head:
-            logits = batch * weight.tensor.shape[0] * 3  # the product's two results, and the host's copy
+            # The matmul's two results and a copy: of this rank's share, or of whole logits for each row.
+            logits = 3 * max(limits["outputs"] * shape[0], batch * weight.tensor.shape[0])
         elif weight.layer is not None and len(shape) == 2 + weight.stacked:
             # Gate and up run at once, and each has its sums so far beside its result.
             widest = max(widest, 4 * max(shape[-2:]) * (outline.chosen_experts if weight.stacked else 1))
-    if outline.kind != "decoder":  # it holds its attention's scores, and their shares
+    if outline.kind != "decoder":  # it holds its attention's scores, and their probabilities
         widest = max(widest, 2 * context * outline.sizes.get("heads", 0))
     return int(max(encoding, tokens * (widest + _HIDDEN_STATES * hidden) + logits) * _FLOAT_BYTES * _ROOM)

@@ -155,7 +155,7 @@ def estimate_speed(plan: Plan) -> Estimate | None:
         return np.sum(each, 0), max(each, key=sum)
 
     # The engine cuts a prompt into chunks that follow one another through the stages.
-    chunk = min(prompt, chunk_tokens(prompt, len(clocks)))
+    chunk = min(prompt, chunk_tokens(prompt, len(clocks), plan.step_limits["step"]))
     first, slowest = through(1, chunk, (prompt - chunk) // 2)
     first += slowest * (prompt / chunk - 1)
     if (encoder := plan.outline.encoder) and encoder.leaves_state:

@@ -11,7 +11,7 @@ from typing import Any, cast
 
 from sharding.config.types import STATE_BYTES
 from sharding.ir.outline import Outline, State, Weight
-from sharding.ir.paging import PoolSizes, pages_for, pool_pages, ring_pages
+from sharding.ir.paging import PoolSizes, pages_for, pool_pages, ring_pages, window_pool
 from sharding.plan.layout import Layout
 from sharding.theta.placement import Split
 
@@ -22,13 +22,24 @@ def state_bytes(state: State, pools: PoolSizes, dtype: str) -> int:
     return entries * math.prod(state.shape) * STATE_BYTES[state.dtype or dtype]
 
 
-def pool_sizes(outline: Outline, limits: Mapping[str, int]) -> PoolSizes:
-    """As the engine makes it."""
-    pages, ring = pool_pages(limits), ring_pages(outline.kept_window)
-    has_rings = ring < pages_for(limits["context"]) or any(it.kind == "per_row" for it in outline.states)
-    batch, encoder = limits["batch"], outline.encoder
-    sources = encoder.pages(batch, limits["context"]) if encoder else 0
-    return PoolSizes(pages, batch, min(pages, batch * ring) if has_rings else pages, sources)
+def needs_snapshots(outline: Outline, limits: Mapping[str, int]) -> bool:
+    """Whether some layers keep less than all of a row's tokens."""
+    window = outline.kept_window
+    is_passed = window > 0 and ring_pages(window) < pages_for(limits["context"])
+    return is_passed or any(it.kind == "per_row" for it in outline.states)
+
+
+def pool_sizes(outline: Outline, limits: Mapping[str, int], snapshots: int = 0) -> PoolSizes:
+    """As the engine makes them."""
+    pages, batch, encoder = pool_pages(limits), limits["batch"], outline.encoder
+    windows = (
+        window_pool(outline.kept_window, pages, batch, snapshots)
+        if needs_snapshots(outline, limits)
+        else pages
+    )
+    return PoolSizes(
+        pages, batch + snapshots, windows, encoder.pages(batch, limits["context"]) if encoder else 0
+    )
 
 
 class _Tally:
@@ -77,9 +88,9 @@ class Footprint:
         self._outline, self._layout, self._dtype = outline, layout, dtype
         self.states = self.states_under(limits)
 
-    def states_under(self, limits: Mapping[str, int]) -> _Tally:
+    def states_under(self, limits: Mapping[str, int], snapshots: int = 0) -> _Tally:
         outline, layout = self._outline, self._layout
-        states, pools = _Tally(outline.layers, layout.width), pool_sizes(outline, limits)
+        states, pools = _Tally(outline.layers, layout.width), pool_sizes(outline, limits, snapshots)
         for state in outline.states:
             held = [state_bytes(state, pools, self._dtype)] * layout.width
             if isinstance(placement := layout.states[state.name], Split):

@@ -18,6 +18,7 @@ from sharding.plan.footprint import Footprint
 from sharding.plan.layout import Layout, lay_out
 from sharding.plan.matching import match_overrides
 from sharding.plan.splits import Splits
+from sharding.plan.step_limits import step_limit_choices
 from sharding.plan.types import Device, PlacedWeight, Plan, Stage
 from sharding.plan.widths import check_width
 from sharding.theta.placement import Placement
@@ -94,13 +95,25 @@ class Planner:
     def loads(self, width: int, experts: bool) -> Loads:
         return self._shape(width, experts).footprint.loads
 
-    def plan(self, specs: Sequence[StageSpec], pinned: Sequence[Mapping[str, Placement]] = ()) -> Plan:
-        """`pinned` gives, for each stage, placements that stand in for the rules'."""
+    def plan(
+        self,
+        specs: Sequence[StageSpec],
+        pinned: Sequence[Mapping[str, Placement]] = (),
+        *,
+        least: bool = False,
+    ) -> Plan:
+        """`pinned` gives, for each stage, placements that stand in for the rules'.
+
+        With `least`, the step and the snapshots take as little memory as the config allows.
+        """
         for spec in specs:
             check_width(self._outline, len(spec.devices), spec.experts, spec.devices_at, spec.experts_at)
-        stages = tuple(
-            self._stage(index, spec, pinned[index] if pinned else {}) for index, spec in enumerate(specs)
-        )
+        bare = [self._stage(index, spec, pinned[index] if pinned else {}) for index, spec in enumerate(specs)]
+        choices = list(step_limit_choices(self._outline, self._limits, (spec.target for spec in specs)))
+        for step_limits in choices[-1:] if least else choices:
+            stages = tuple(self._with_step(*it, step_limits) for it in bare)
+            if all(it.peak_bytes <= (it.memory or it.peak_bytes) for stage in stages for it in stage.devices):
+                break
         plan = Plan(
             self._config,
             self._outline,
@@ -112,13 +125,14 @@ class Planner:
                 *warnings.big_copies(stages),
                 *warnings.no_room(stages),
             ),
+            step_limits,
         )
         check_coverage(plan)
         return plan
 
     def tokens_that_fit(self, specs: Sequence[StageSpec]) -> int:
         """The largest pool that leaves every device room for its activations, and that the rows can use."""
-        stages, at = self.plan(specs).stages, self._config.limits_at.get("tokens")
+        stages, at = self.plan(specs, least=True).stages, self._config.limits_at.get("tokens")
         if not any(spec.memory for spec in specs):
             raise InputError(
                 "`tokens: fill` has no `memory` to fill",
@@ -129,7 +143,10 @@ class Planner:
         def overflows(pages: int) -> bool:
             limits = self._limits | {"tokens": pages * PAGE_SIZE}
             shapes = {(len(it.devices), it.experts) for it in stages}
-            tallies = {shape: self._shape(*shape).footprint.states_under(limits) for shape in shapes}
+            tallies = {
+                shape: self._shape(*shape).footprint.states_under(limits, limits.get("snapshots", 0))
+                for shape in shapes
+            }
             return any(
                 device.memory and device.weight_bytes + device.activation_bytes + cache > device.memory
                 for stage in stages
@@ -179,7 +196,7 @@ class Planner:
             self._splits[experts], layout, Footprint(self._outline, layout, self._limits, self._config.dtype)
         )
 
-    def _stage(self, index: int, spec: StageSpec, pinned: Mapping[str, Placement]) -> Stage:
+    def _stage(self, index: int, spec: StageSpec, pinned: Mapping[str, Placement]) -> tuple[Stage, Footprint]:
         width = len(spec.devices)
         shape = self._new_shape(width, spec.experts, pinned) if pinned else self._shape(width, spec.experts)
         weight_bytes = shape.footprint.weights.total(spec.layers)
@@ -194,24 +211,11 @@ class Planner:
             for weight in self._outline.weights
             if any(layer in spec.layers for layer in weight.needed_at)
         }
-        kinds = {
-            (
-                it.weight.tensor.shape,
-                it.sharded.placement,
-                name if it.weight.layer is None else self._outline.is_encoders(it.weight),
-            ): it
-            for name, it in weights.items()
-        }
-        activations = [
-            activation_bytes(self._outline, kinds.values(), rank, self._limits) for rank in range(width)
-        ]
-        return Stage(
+        stage = Stage(
             index=index,
             layers=spec.layers,
             devices=tuple(
-                Device(
-                    device, index, rank, weight_bytes[rank], cache_bytes[rank], spec.memory, activations[rank]
-                )
+                Device(device, index, rank, weight_bytes[rank], cache_bytes[rank], spec.memory)
                 for rank, device in enumerate(spec.devices)
             ),
             target=spec.target,
@@ -224,6 +228,32 @@ class Planner:
             },
             experts=spec.experts,
         )
+        return stage, shape.footprint
+
+    def _with_step(self, stage: Stage, footprint: Footprint, step_limits: Mapping[str, int]) -> Stage:
+        """With the bytes of each device's activations and snapshots."""
+        outline, limits = self._outline, {**self._limits, **step_limits}
+        kinds = {
+            (
+                it.weight.tensor.shape,
+                it.sharded.placement,
+                name if it.weight.layer is None else outline.is_encoders(it.weight),
+            ): it
+            for name, it in stage.weights.items()
+        }
+        snapshots = step_limits.get("snapshots", 0)
+        states = (footprint.states_under(limits, snapshots) if snapshots else footprint.states).total(
+            stage.layers
+        )
+        devices = (
+            replace(
+                it,
+                activation_bytes=activation_bytes(outline, kinds.values(), it.rank, limits),
+                snapshot_bytes=states[it.rank] - it.cache_bytes,
+            )
+            for it in stage.devices
+        )
+        return replace(stage, devices=tuple(devices))
 
 
 def _limits(config: Config, outline: Outline) -> dict[str, int]:
@@ -234,6 +264,10 @@ def _limits(config: Config, outline: Outline) -> dict[str, int]:
             at=config.limits_at.get("tokens"),
             hint="remove it",
         )
+    for name in ("step", "snapshots") if outline.kind != "decoder" and not config.model else ():
+        if name in limits:
+            message = f"this {outline.family} model generates no tokens, so it has no `{name}`"
+            raise InputError(message, at=config.limits_at.get(name), hint="remove it")
     for name, least in outline.minimums.items():
         if limits[name] < least:
             message = f"a `{name}` of {limits[name]} is less than the model's shortest, {least}"

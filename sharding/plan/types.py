@@ -1,7 +1,7 @@
 """A plan: which device holds which shard of which weight."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from sharding.config.types import Config, Rule, StageSpec
 from sharding.ir.outline import Outline, Weight
@@ -28,6 +28,7 @@ class Device:
     cache_bytes: int
     memory: int | None  # its budget
     activation_bytes: int = 0
+    snapshot_bytes: int = 0  # of the state that prefix caching keeps beside the cache
 
     @property
     def total_bytes(self) -> int:
@@ -35,7 +36,7 @@ class Device:
 
     @property
     def peak_bytes(self) -> int:
-        return self.total_bytes + self.activation_bytes
+        return self.total_bytes + self.activation_bytes + self.snapshot_bytes
 
 
 @dataclass(frozen=True)
@@ -64,6 +65,13 @@ class Plan:
     limits: Mapping[str, int]  # with the defaults filled in
     stages: tuple[Stage, ...]
     warnings: tuple[str, ...] = ()
+    step_limits: Mapping[str, int] = field(
+        default_factory=dict
+    )  # a lock has only those that the config gives
+
+    @property
+    def all_limits(self) -> dict[str, int]:
+        return {**self.limits, **self.step_limits}
 
     @property
     def cache_tokens(self) -> int:

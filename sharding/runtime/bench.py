@@ -7,11 +7,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from sharding.ir.estimate import Estimate
-from sharding.ir.paging import estimated_load
+from sharding.ir.paging import PAGE_SIZE, estimated_load
 from sharding.runtime.engine.capacity import Capacity
 from sharding.runtime.engine.encoder_inputs import random_input
+from sharding.runtime.engine.engine import Engine
 from sharding.runtime.engine.request import Request
-from sharding.runtime.engine.scheduler import Engine
+from sharding.runtime.engine.sampling import Sampler, Sampling
 from sharding.runtime.hosting import Host, Setup, host_job
 
 NEW_TOKENS, REPEATS = 16, 3
@@ -30,7 +31,7 @@ def measure(setup: Setup) -> tuple[Measured, Estimate | None] | None:
     """None in torchrun's followers."""
     manifest = setup.bundle.manifest
     whole = Capacity.of(manifest)
-    prompt, rows = estimated_load(whole.context, whole.batch, whole.pages * whole.page_size)
+    prompt, rows = estimated_load(whole.context, whole.batch, whole.pages * PAGE_SIZE)
     new = max(2, min(NEW_TOKENS, whole.longest - prompt))
     capacity, random = whole.just_for([prompt + new] * rows), np.random.default_rng(0)
     translates = whole.encoder is not None and whole.encoder.leaves_state
@@ -40,7 +41,7 @@ def measure(setup: Setup) -> tuple[Measured, Estimate | None] | None:
         for tokens in random.integers(whole.vocabulary, size=(count, prompt)).tolist():
             source = random_input(manifest.model, prompt, random) if translates else None
             opening = tokens[:1] if translates else tokens
-            engine.add(Request(opening, new, lambda logits: int(logits.argmax()), source=source))
+            engine.add(Request(opening, new, Sampler(Sampling(), opening), source=source))
         began, times = time.perf_counter(), dict[Request, list[float]]()
         while engine.is_busy:
             for event in engine.step():
@@ -52,8 +53,7 @@ def measure(setup: Setup) -> tuple[Measured, Estimate | None] | None:
         return prefilled - began, len(later) / (max(later) - prefilled)
 
     def job(host: Host) -> tuple[Measured, Estimate | None]:
-        with host.launch(capacity.pools) as pipeline, setup.progress() as report:
-            engine = Engine(pipeline, manifest.model, capacity, prompts_first=True)
+        with host.engine(capacity, prompts_first=True) as engine, setup.progress() as report:
             report("measuring one row")
             first, one = map(
                 statistics.median, zip(*(generate(engine, 1) for _ in range(REPEATS)), strict=True)

@@ -9,12 +9,14 @@ from typing import TypeVar
 from sharding.bundle import Bundle
 from sharding.bundle.side_files import SideFiles
 from sharding.frontends.fit import weights_unless_packed
+from sharding.ir.functions import STEP
 from sharding.ir.paging import PoolSizes
 from sharding.runtime.device.assignment import parse_device_map
 from sharding.runtime.distributed.stopping import Stopping
 from sharding.runtime.distributed.world import current_world
-from sharding.runtime.engine.beams import SearchingEngine
 from sharding.runtime.engine.capacity import Capacity
+from sharding.runtime.engine.engine import Engine, Stages
+from sharding.runtime.engine.padded import PaddedStages
 from sharding.runtime.engine.pipeline import Launch, Pipeline, load_pipeline
 from sharding.runtime.engine.service import Service
 from sharding.runtime.inputs.processor import InputProcessor
@@ -65,11 +67,16 @@ class Host:
             yield pipeline
 
     @contextmanager
-    def service(self, capacity: Capacity, prompts_first: bool = False) -> Iterator[Service]:
+    def engine(self, capacity: Capacity, prompts_first: bool = False) -> Iterator[Engine]:
+        model = self.manifest.model
         with self.launch(capacity.pools) as pipeline:
-            engine = SearchingEngine(pipeline, self.manifest.model, capacity, prompts_first)
-            with closing(Service(engine)) as service:
-                yield service
+            stages: Stages = pipeline if STEP in model.functions else PaddedStages(pipeline, capacity)
+            yield Engine(stages, model, capacity, prompts_first)
+
+    @contextmanager
+    def service(self, capacity: Capacity, prompts_first: bool = False) -> Iterator[Service]:
+        with self.engine(capacity, prompts_first) as engine, closing(Service(engine)) as service:
+            yield service
 
 
 def host_job(setup: Setup, job: Callable[[Host], T], stopping: Stopping | None = None) -> T | None:

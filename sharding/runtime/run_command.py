@@ -191,7 +191,7 @@ def converse(setup: Setup, lines: Iterable[str], asked: Asked, show: Show) -> No
                     del turns[:2]
                     host.warn("the conversation is past the context, so its oldest turn is forgotten")
 
-        with host.service(processor.capacity.just_for([processor.capacity.longest])) as service:
+        with host.service(processor.capacity.just_for([processor.capacity.longest], snapshots=2)) as service:
             for line in filter(str.strip, lines):
                 before = list(turns)
                 try:

@@ -69,7 +69,7 @@ def _linear_by_expert(node: Node) -> ShardingRule:
 
 
 def _scan(node: Node) -> ShardingRule:
-    """The heads are dimension 2 of every operand and result."""
+    """The heads are dimension 2 of every float operand and result."""
     tensors = {name: it for name, it in node.arguments.items() if isinstance(it, Value)}
     return {
         name: [2 if dim == 2 and size != 1 else None for dim, size in enumerate(it.shape)]

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from sharding.config.types import InputSpec
 from sharding.errors import InputError, ShardcError
+from sharding.ir.functions import FORWARD
 from sharding.ir.graph import Graph, ModelGraph, needed_for
 from sharding.ir.outline import State
 from sharding.ir.source_location import refusal
@@ -36,11 +37,12 @@ class Traceable:
     minimums: Mapping[str, int] = field(default_factory=dict)  # of the sizes that cannot be 1
     drops_unread: bool = False  # a layer's call takes only what the layer reads, not all that it is passed
     span: range | None = None  # of the layers, those that `call` goes through; by default all
-    encoder: "Traceable | None" = None  # how to call the same module for `encode`
+    name: str = FORWARD  # of the function that it becomes
+    programs: Mapping[str, "Traceable"] = field(default_factory=dict)  # other ways to call the same module
 
 
 def trace(traceable: Traceable, dtype: str) -> ModelGraph:
-    """ModelGraph with float weights and inputs in `dtype`, for every size up to the limits."""
+    """The graph, with float weights and inputs in `dtype`, for every size up to the limits."""
     try:
         result, sizes = _trace(traceable, getattr(torch, dtype))
     except InputError as failure:  # perhaps the example sizes are too short for its convolutions
@@ -57,8 +59,8 @@ def trace(traceable: Traceable, dtype: str) -> ModelGraph:
         if other is None or other.program.digest != result.program.digest:
             cause = f"it tests {branch.condition}, and does something else at {describe(branch.otherwise_at)}"
             raise refusal(cause, branch.location, DYNAMIC_HINT)
-    encoder = trace(traceable.encoder, dtype) if traceable.encoder else None
-    return replace(result, minimums=minimums, encoder=encoder)
+    others = {name: trace(replace(it, name=name), dtype) for name, it in traceable.programs.items()}
+    return replace(result, minimums=minimums, programs=others)
 
 
 def _trace_long(traceable: Traceable, dtype: torch.dtype, failure: InputError) -> tuple[ModelGraph, Sizes]:
@@ -118,7 +120,7 @@ def _trace(
         (*traceable.states, *declared.states.values()),
     )
     span = traceable.span or range(len(traceable.layers))
-    return ModelGraph(program, inputs, used, outputs, span, shared, every_state), sizes
+    return ModelGraph(traceable.name, program, inputs, used, outputs, span, shared, every_state), sizes
 
 
 def _floats_as(tensor: Tensor, dtype: torch.dtype) -> Tensor:
@@ -131,6 +133,6 @@ def _layers_replaced(layers: Sequence[nn.Module], calls: LayerCalls) -> Iterator
     for index, layer in enumerate(layers):
         indices.setdefault(layer, []).append(index)
     with ExitStack() as changes:
-        for layer, places in indices.items():
-            changes.enter_context(replaced(layer, CALL, calls.stand_in(layer, places)))
+        for layer, numbers in indices.items():
+            changes.enter_context(replaced(layer, CALL, calls.stand_in(layer, numbers)))
         yield

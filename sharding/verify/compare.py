@@ -13,9 +13,11 @@ from sharding.errors import CheckError
 from sharding.frontends import front_end_named
 from sharding.frontends.fit import open_weights
 from sharding.frontends.pretrained import transformers_reference
+from sharding.ir.batch import Choices
 from sharding.ir.paging import PoolSizes
 from sharding.runtime.device.assignment import bind_device, parse_device_map
 from sharding.runtime.device.threaded_stage import load_stage
+from sharding.runtime.engine.padded import chosen_on_host
 from sharding.runtime.inputs.forward import check_inputs
 from sharding.runtime.tensor_files import read_inputs
 from sharding.theta.layout import Array
@@ -107,7 +109,7 @@ def verify_bundle(
         report(f"running stage {index}{' on its packed weights' if bundle.packed else ''}")
         with load_stage(bundle, index, None if bundle.packed else theta, device_map, pools) as loaded:
             handed = [
-                loaded.call(it.function, it.inputs | before)
+                loaded.call(it.function, {**it.inputs, **before})
                 for it, before in zip(trials, handed, strict=True)
             ]
         errors: dict[tuple[str, str], float] = {}
@@ -129,11 +131,15 @@ def _errors(
     """One token's huge activations would hide every other's errors, so rows of `widths` count singly."""
     for name in (name for name in got if name in wanted):
         mine, theirs = got[name], wanted[name]
-        if trial.rows and mine.ndim == 3:
-            real = np.arange(mine.shape[1]) < trial.inputs["count"][:, None]
-            mine, theirs = mine[real], theirs[real]
+        if trial.computed and mine.ndim == 3:
+            mine = mine.reshape(-1, mine.shape[-1])
         error = relative_error(mine, theirs, -1 if mine.ndim and mine.shape[-1] in widths else None)
         yield name, max(error, float(name in exact and not np.array_equal(mine.ravel(), theirs.ravel())))
+    if trial.answered and "next_tokens" in got and np.isfinite(got["logits"].max(1)).all():
+        # Rounding may change which token is the likeliest, so the module's choice is held to its own logits.
+        own = chosen_on_host(list(got["logits"]), Choices.among(trial.inputs))
+        yield "next_tokens", float(not np.array_equal(got["next_tokens"], own.next_tokens))
+        yield "logprobs", float(np.nan_to_num(np.abs(got["logprobs"] - own.logprobs), nan=np.inf).max())
 
 
 def relative_error(got: Array, wanted: Array, axis: int | None) -> float:

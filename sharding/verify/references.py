@@ -11,6 +11,8 @@ from torch import Tensor, nn
 from sharding.bundle import Bundle
 from sharding.errors import InputError
 from sharding.frontends.protocol import Reference
+from sharding.ir.batch import Batch
+from sharding.ir.functions import ENCODE
 from sharding.ir.paging import pages_for
 from sharding.ir.stage_assignment import layer_result_name
 from sharding.theta.layout import Array
@@ -21,7 +23,6 @@ from sharding.verify.streaming import as_torch, streamed
 
 Expected = dict[str, Array]
 
-_SHORT = 256  # tokens
 _LARGEST = {
     "float32": 1e15,
     "bfloat16": 1e4,
@@ -30,73 +31,69 @@ _LARGEST = {
 
 
 def expected_of_decoder(bundle: Bundle, reference: Reference, passage: Passage) -> list[Expected]:
-    """Rows are run from their first token, so the reference keeps no state between calls."""
-    encodings = [expected_of_encoder(bundle, reference, it.inputs) for it in passage.trials if not it.rows]
-    trials, length = passage.trials[len(encodings) :], passage.tokens.shape[1]
-    ends = [
-        list(zip(it.rows, (it.inputs["start"] + it.inputs["count"]).tolist(), strict=True)) for it in trials
-    ]
-    # The logits after a prompt's earlier chunks are never used.
-    answers = [any(it.inputs["start"] + it.inputs["count"] == it.inputs["total"]) for it in trials]
-    runs = [run for own, is_used in zip(ends, answers, strict=True) if is_used for run in own]
-    logits, hidden = {}, {}
-    # Long rows go one at a time, to spare memory.
-    for group in [runs] if length <= _SHORT else [[run] for run in runs]:
-        found, seen = _run_rows(bundle, reference, passage, group)
-        for place, (row, end) in enumerate(group):
-            logits[row, end] = found[place]
-            # A later run of a row goes further, and so replaces an earlier one.
-            hidden[row] = {
-                name: it[place]
+    """Rows are run whole, from their first token, so the reference keeps no state between calls."""
+    asked = sorted({token for trial in passage.trials for token in trial.answered})
+    logits: dict[tuple[int, int], Array] = {}
+    hidden: list[Expected] = []
+    for row in range(len(passage.tokens)):
+        own = [token for token in asked if token[0] == row]
+        found, seen = _run_row(bundle, reference, passage, row, [position for _, position in own])
+        logits.update(zip(own, found, strict=True))
+        hidden.append(
+            {
+                name: it[0]
                 for name, it in seen.items()
-                if it.shape[:2] == (len(group), length) and it.ndim < 4
+                if it.ndim == 3 and it.shape[:2] == (1, passage.tokens.shape[1])
             }
-    expected = []
-    for trial, own, is_used in zip(trials, ends, answers, strict=True):
-        positions = (trial.inputs["start"][:, None] + np.arange(trial.inputs["tokens"].shape[1])).clip(
-            max=length - 1
         )
-        handed = {
-            name: np.stack([hidden[row][name][at] for row, at in zip(trial.rows, positions, strict=True)])
-            for name in hidden[0]
-        }
-        expected.append(handed | ({"logits": np.stack([logits[run] for run in own])} if is_used else {}))
-    return encodings + expected
+
+    def expected(trial: Trial) -> Expected:
+        if trial.function == ENCODE:
+            return expected_of_encoder(bundle, reference, trial.inputs)
+        handed = {name: np.stack([hidden[row][name][at] for row, at in trial.computed]) for name in hidden[0]}
+        return handed | (
+            {"logits": np.stack([logits[it] for it in trial.answered])} if trial.answered else {}
+        )
+
+    return list(map(expected, passage.trials))
 
 
 def expected_of_encoder(bundle: Bundle, reference: Reference, inputs: Mapping[str, Array]) -> Expected:
-    assert reference.traceable.encoder
     with _watching(bundle, reference) as seen:
-        results = reference.traceable.encoder.call({name: as_torch(it) for name, it in inputs.items()})
+        results = reference.traceable.programs[ENCODE].call(
+            {name: as_torch(it) for name, it in inputs.items()}
+        )
     # A layer's further results, such as a position bias, have another form in the bundle.
     hidden = {name: it for name, it in seen.items() if name.endswith(".0")}
     return hidden | {name: it.numpy() for name, it in results.items()}
 
 
-def _run_rows(
-    bundle: Bundle, reference: Reference, passage: Passage, runs: Sequence[tuple[int, int]]
+def _run_row(
+    bundle: Bundle, reference: Reference, passage: Passage, row: int, wanted: Sequence[int]
 ) -> tuple[Array, Expected]:
-    """Each run is a row and how far to take it. The result is their logits, and what the layers handed on."""
-    chosen, ends = torch.tensor(runs, dtype=torch.int32).T.contiguous()
-    rows = torch.from_numpy(passage.tokens)[chosen]
-    table = torch.arange(len(rows) * pages_for(rows.shape[1]), dtype=torch.int32).view(len(rows), -1)
-    given = {
-        "tokens": rows,
-        "start": ends * 0,
-        "count": ends,
-        "total": ends,
-        "page_table": table,
-        "window_table": table,
-        "slots": torch.arange(len(rows), dtype=torch.int32),
-    }
+    """The logits after the wanted positions, and what the layers handed on."""
+    tokens, zero = torch.from_numpy(passage.tokens[row]), torch.zeros(1, dtype=torch.int32)
+    table = torch.arange(pages_for(len(tokens)), dtype=torch.int32)[None]
+    given = Batch(
+        tokens,
+        positions=torch.arange(len(tokens), dtype=torch.int32),
+        offsets=zero,
+        start=zero,
+        count=zero + len(tokens),
+        page_table=table,
+        wanted=torch.tensor(wanted, dtype=torch.int32),
+        total=torch.full_like(tokens, len(tokens)),
+        slots=zero,
+        window_table=table,
+    ).named()
     if source := passage.image.source if passage.image else passage.source:
         given |= {name: as_torch(it) for name, it in source.inputs.items()}
     if passage.image:
-        given["image_ends"] = torch.zeros_like(rows)
-        given["image_ends"][:, passage.image.at] = passage.image.end
+        given["image_ends"] = torch.zeros_like(tokens)
+        given["image_ends"][passage.image.at] = passage.image.end
     for state in reference.traceable.states:
         given[state.name] = torch.zeros(()).expand(
-            table.numel() if state.kind == "paged" else len(rows), *state.shape
+            table.numel() if state.kind == "paged" else 1, *state.shape
         )
     with _watching(bundle, reference) as seen:
         return reference.traceable.call(given)["logits"].numpy(), seen

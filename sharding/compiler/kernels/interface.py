@@ -9,21 +9,14 @@ from typing import Protocol
 
 from sharding.compiler.kernels.executable import Kernel
 from sharding.compiler.kernels.formula import Formula
+from sharding.compiler.kernels.rows import Row
 from sharding.compiler.kernels.weight_parts import WeightParts
 from sharding.compiler.mlir import Register, Size, Tensor, static
+from sharding.ir.batch import Rows
 
 # The score of a hidden key. It is finite, so that a page of hidden keys gives no NaN; the first real score
-# then fades what such a page added to nothing.
+# then rescales what such a page added to nothing.
 LOWEST = -1e30
-
-
-@dataclass(frozen=True)
-class Rows:
-    """Where a step's tokens stand in the cache."""
-
-    start: Tensor
-    count: Tensor
-    page_table: Tensor
 
 
 @dataclass(frozen=True)
@@ -70,9 +63,12 @@ class Attending:
             found = kernel.buffer(self.distance_bias).vector((head, first), lanes)
             yield found.shuffle(found, range(queries)[::-1]) if queries else found
 
-    def last(self, kernel: Kernel, row: Register, start: Register, token: Register) -> Register:
-        """The last position that a token of the step sees."""
-        return kernel.buffer(self.last_seen)[row, token].to_index() if self.last_seen else start + token
+    def last(self, kernel: Kernel, row: Row, token: Register) -> Register:
+        """The last position that a token of the row sees."""
+        if not self.last_seen:
+            return row.start + token
+        at = (row.number,) if len(self.last_seen.shape) == 1 else (0, row.offset + token)
+        return kernel.buffer(self.last_seen)[at].to_index()
 
     def oldest(self, query: Register) -> Register:
         """The first position that a query sees."""
@@ -80,7 +76,7 @@ class Attending:
         return (query + 1 - self.window).max(first) if self.window else first
 
     def before_any_key(self, kernel: Kernel, head: Register) -> list[Register]:
-        """The highest score of a running softmax, and the sum of its shares."""
+        """The running maximum of a softmax, and the sum of its probabilities."""
         if self.sinks:
             return [kernel.buffer(self.sinks)[head,], kernel.code.constant(1, "f32")]
         return [kernel.code.constant(LOWEST, "f32"), kernel.code.constant(0, "f32")]
@@ -105,7 +101,7 @@ def lanes_along(kernels: "Kernels", size: int) -> int:
 
 
 class Kernels(Protocol):
-    """See `sharding.trace.ops` for what they mean. Products take and give any float type up to float32."""
+    """See `sharding.trace.ops` for what they mean. Matmuls take and give any float type up to float32."""
 
     lanes: int  # how many float32 values a thread takes at once
 
@@ -125,10 +121,10 @@ class Kernels(Protocol):
     def linear_by_expert(self, x: Tensor, chosen: Tensor, weight: WeightParts, shared_by: int) -> Tensor:
         """Row p is x[p // shared_by] by expert chosen[p]. It is undefined where that is negative."""
 
-    def write_cache(self, cache: Tensor, planes: Sequence[Tensor], rows: Rows) -> Tensor: ...
+    def write_cache(self, cache: Tensor, planes: Sequence[Tensor], rows: Rows[Tensor]) -> Tensor: ...
 
     def attend(
-        self, queries: Tensor, cache: Tensor, kv_head_of: Tensor, rows: Rows, how: Attending
+        self, queries: Tensor, cache: Tensor, kv_head_of: Tensor, rows: Rows[Tensor], how: Attending
     ) -> Tensor: ...
 
 

@@ -10,6 +10,10 @@ from sharding.theta import Quantization
 
 VIEW = "!hal.buffer_view"
 
+_ELEMENTS = {f"float{bits}": (f"f{bits}", bits // 8) for bits in (16, 32, 64)}
+_ELEMENTS |= {f"int{bits}": (f"i{bits}", bits // 8) for bits in (8, 16, 32, 64)}
+_ELEMENTS |= {"bfloat16": ("bf16", 2), "uint8": ("i8", 1), "bool": ("i1", 1)}
+
 Operand = Tensor | Register
 
 
@@ -46,7 +50,35 @@ class Reference:
     handles: tuple[Register, ...]
 
 
-def define_entry(name: str, arguments: Sequence[Operand], results: Sequence[Tensor], code: Code) -> str:
+def imported(view: Register, shape: Sequence[Size], element: str) -> Tensor:
+    take = f"hal.tensor.import {ON_THE_DEVICE} {view.name} : {VIEW}"
+    return view.code.tensor(shape, element, lambda it: f"{take} -> {it.sized_type}", "outside")
+
+
+def exported(tensor: Tensor) -> Register:
+    return tensor.code.value(f"hal.tensor.export {tensor.name} : {tensor.sized_type} -> {VIEW}", VIEW)
+
+
+def dimension(view: Register, dim: int) -> Register:
+    return view.code.value(f"hal.buffer_view.dim<{view.name} : {VIEW}>[{dim}] : index", "index")
+
+
+def view_of(view: Register, shape: Sequence[Size], dtype: str) -> Register:
+    """The first bytes of a view's buffer, under another shape and one of numpy's types."""
+    code, (element, width) = view.code, _ELEMENTS[dtype]
+    buffer = code.value(f"hal.buffer_view.buffer<{view.name} : {VIEW}> : !hal.buffer", "!hal.buffer")
+    kind = code.value(f"hal.element_type<{element}> : i32", "i32")
+    encoding = code.value("hal.encoding_type<dense_row_major> : i32", "i32")
+    sizes = names(map(code.index, shape))
+    bounds = names(map(code.index, [0, code.product([width, *shape])]))
+    return code.value(
+        f"hal.buffer_view.create buffer({buffer.name} : !hal.buffer)[{bounds}] shape([{sizes}])"
+        f" type({kind.name}) encoding({encoding.name}) : {VIEW}",
+        VIEW,
+    )
+
+
+def define_entry(name: str, arguments: Sequence[Operand], results: Sequence[Operand], code: Code) -> str:
     returned = f"{names(results)} : {types(results)}" if results else ""
     return (
         f"util.func public @{name}({formals(arguments)}) -> ({types(results)}) {{\n"
@@ -54,7 +86,7 @@ def define_entry(name: str, arguments: Sequence[Operand], results: Sequence[Tens
     )
 
 
-def define_inner(name: str, arguments: Sequence[Operand], results: Sequence[Tensor], code: Code) -> str:
+def define_inner(name: str, arguments: Sequence[Operand], results: Sequence[Operand], code: Code) -> str:
     """A function that is never inlined, and whose signature IREE leaves alone.
 
     IREE's interprocedural pass merges two parameters once a later call gives both the same value, which
@@ -69,7 +101,7 @@ def define_inner(name: str, arguments: Sequence[Operand], results: Sequence[Tens
     )
 
 
-def call_inner(code: Code, name: str, arguments: Sequence[Operand], results: Sequence[Tensor]) -> None:
+def call_inner(code: Code, name: str, arguments: Sequence[Operand], results: Sequence[Operand]) -> None:
     token = code.index(0)
     given: list[Operand] = [token, *arguments]
     taken: list[Operand] = [code.fresh("index"), *results]
@@ -78,5 +110,5 @@ def call_inner(code: Code, name: str, arguments: Sequence[Operand], results: Seq
     )
 
 
-def _tied(token: Register, results: Sequence[Tensor]) -> str:
+def _tied(token: Register, results: Sequence[Operand]) -> str:
     return ", ".join([token.name, *(result.type for result in results)])

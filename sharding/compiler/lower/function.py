@@ -65,6 +65,7 @@ class Function:
         self.kernels = kernels
         self.code = Code()
         self.calls_layers = False
+        self.collectives: set[str] = set()  # the names of those that it calls
         self.uses: Counter[Value] = Counter()
         self.values: dict[Value, Lowered] = {}
         self.references: dict[Value, Reference] = {}

@@ -2,8 +2,9 @@
 
 import hashlib
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 from sharding.compiler.kernels.interface import Kernels
 from sharding.compiler.lower.calls import (
@@ -15,15 +16,19 @@ from sharding.compiler.lower.calls import (
     call_inner,
     define_entry,
     define_inner,
+    dimension,
+    exported,
+    imported,
 )
 from sharding.compiler.lower.function import Function, Lowered, UnsupportedError, element_of
 from sharding.compiler.lower.fusion import fuse
 from sharding.compiler.lower.operations import LOWERINGS, constant, shortcut
 from sharding.compiler.lower.parameter_names import loader, parameter_at
+from sharding.compiler.lower.step import Part, StepFunctions, StepProgram
 from sharding.compiler.lower.torch_dialect import lower_with_torch
-from sharding.compiler.mlir import Tensor, quoted
+from sharding.compiler.mlir import Code, Register, Tensor, quoted
 from sharding.compiler.record import Slot
-from sharding.ir.graph import Collective, Constant, Graph, LayerCall, Node, Table, Value, needed_for
+from sharding.ir.graph import Constant, Graph, LayerCall, Node, Table, Value, needed_for
 from sharding.ir.source_location import SourceLocation, refusal
 from sharding.theta import Lazy
 
@@ -55,12 +60,12 @@ class ModuleText:
 
 @dataclass(frozen=True)
 class Program:
-    """Each of `entries` takes the graph's inputs that are neither weights nor states, then the states."""
+    """A function takes its graph's inputs that are neither weights nor states, and then the states."""
 
-    graph: Graph
+    name: str
+    graph: Graph | StepProgram
     weights: Mapping[Value, tuple[str, Lazy]]
     states: Sequence[Value | None]  # all of the device's; None for one that it does not touch
-    entries: Sequence[str]
 
 
 def write_module(programs: Sequence[Program], kernels: Kernels) -> ModuleText:
@@ -93,19 +98,37 @@ class _Module:
         )
 
     def _entries(self, program: Program) -> list[str]:
-        function, graph = Function(self._kernels), program.graph
-        given = [
-            value for value in graph.inputs if value not in program.weights and value not in program.states
+        if isinstance(program.graph, StepProgram):
+            functions = StepFunctions(program.graph, len(program.states), partial(self._part, program))
+            return functions.definitions(self._kernels)
+        function = Function(self._kernels)
+        arguments = _take_tensors(function, _given(program, program.graph))
+        arguments += _take_states(function, program.states)
+        return [
+            define_entry(program.name, arguments, self._body(function, program, program.graph), function.code)
         ]
-        arguments = _take_arguments(function, given, program.states)
+
+    def _part(self, program: Program, name: str, graph: Graph, takes_states: bool) -> Part:
+        """IREE types a tensor by who owns its memory, so a part, which has several callers, takes views."""
+        function, given = Function(self._kernels), _given(program, graph)
+        arguments = _take_views(function, given) + _take_states(
+            function, program.states if takes_states else ()
+        )
+        results = list(map(exported, self._body(function, program, graph)))
+        self._functions.append(define_inner(name, arguments, results, function.code))
+
+        def call(code: Code, views: Sequence[Register]) -> list[Register]:
+            call_inner(code, name, views, taken := [code.fresh(VIEW) for _ in results])
+            return taken
+
+        return Part(given, call)
+
+    def _body(self, function: Function, program: Program, graph: Graph) -> list[Tensor]:
+        read = {*graph.outputs, *(operand for node in graph.nodes for operand in node.operands)}
         for value, (name, shard) in program.weights.items():
-            function.references[value] = self._list_weight(function, name, shard)
-        results, body = self._lower(function, graph.nodes, graph.outputs), function.code
-        if program.entries[1:]:  # they share one copy of it
-            self._functions.append(define_inner("stage", arguments, results, body))
-            body = body.sibling()
-            call_inner(body, "stage", arguments, results)
-        return [define_entry(entry, arguments, results, body) for entry in program.entries]
+            if value in read:
+                function.references[value] = self._list_weight(function, name, shard)
+        return self._lower(function, graph.nodes, graph.outputs)
 
     def _number(self, key: object, slot: Slot, size: int) -> int:
         if key not in self._parameters:
@@ -157,6 +180,7 @@ class _Module:
         for state in (function.tensor(value) for value in written if value not in function.uses):
             # Nothing reads it here, so IREE would drop the write, or return before it is done.
             code.value(f"util.optimization_barrier {state.name} : {state.type}", state.type)
+        self._imports |= function.collectives
         return list(map(function.handed_out, outputs))
 
     def _location(self, location: SourceLocation | None) -> str:
@@ -173,8 +197,6 @@ class _Module:
             return [parameter_at(code, code.index(number), [len(op.values)], "i32")]
         if isinstance(op, Constant):
             return [constant(code, op)]
-        if isinstance(op, Collective):
-            self._imports.add(op.name)
         if lowered := shortcut(function, node) or fuse(function, node):
             return [lowered]
         if op in LOWERINGS and (made := LOWERINGS[op](function, node)):
@@ -227,29 +249,47 @@ class _Module:
         self._functions.append(define_inner(name, arguments, results, code))
 
 
-def _take_arguments(
-    function: Function, given: Sequence[Value], states: Sequence[Value | None]
-) -> list[Operand]:
-    """The host's arguments, from whose shapes the dynamic sizes are read."""
-    code, unknown = function.code, function.code.fresh("index")
-    arguments: list[Operand] = []
+def _given(program: Program, graph: Graph) -> list[Value]:
+    return [value for value in graph.inputs if value not in program.weights and value not in program.states]
 
-    def read_sizes(value: Value, how: str) -> None:
-        for dim, size in enumerate(value.shape):
-            if not isinstance(size, int) and size not in function.sizes:
-                function.sizes[size] = code.value(how.format(dim=dim, index=code.index(dim).name), "index")
 
+def _read_sizes(function: Function, value: Value, read: Callable[[int], Register]) -> None:
+    """The dynamic sizes come from the shapes of the host's arguments."""
+    for dim, size in enumerate(value.shape):
+        if not isinstance(size, int) and size not in function.sizes:
+            function.sizes[size] = read(dim)
+
+
+def _tensor_dimension(tensor: Tensor, dim: int) -> Register:
+    code = tensor.code
+    return code.value(f"tensor.dim {tensor.name}, {code.index(dim).name} : {tensor.type}", "index")
+
+
+def _take_tensors(function: Function, given: Sequence[Value]) -> list[Operand]:
+    code, unknown, arguments = function.code, function.code.fresh("index"), list[Operand]()
     for value in given:
-        tensor = code.fresh_tensor(
-            [it if isinstance(it, int) else unknown for it in value.shape], element_of(value.dtype)
-        )
-        read_sizes(value, f"tensor.dim {tensor.name}, {{index}} : {tensor.type}")
+        shape = [it if isinstance(it, int) else unknown for it in value.shape]
+        arguments.append(tensor := code.fresh_tensor(shape, element_of(value.dtype)))
+        _read_sizes(function, value, partial(_tensor_dimension, tensor))
         function.values[value] = replace(tensor, shape=function.shape(value), origin="outside")
-        arguments.append(tensor)
+    return arguments
+
+
+def _take_views(function: Function, given: Sequence[Value]) -> list[Operand]:
+    arguments = list[Operand]()
+    for value in given:
+        arguments.append(view := function.code.fresh(VIEW))
+        _read_sizes(function, value, partial(dimension, view))
+        function.values[value] = imported(view, function.shape(value), element_of(value.dtype))
+    return arguments
+
+
+def _take_states(function: Function, states: Sequence[Value | None]) -> list[Operand]:
+    arguments = list[Operand]()
     for state in states:
-        arguments.append(view := code.fresh(VIEW))
+        arguments.append(view := function.code.fresh(VIEW))
         if state:
-            read_sizes(state, f"hal.buffer_view.dim<{view.name} : {VIEW}>[{{dim}}] : index")
+            _read_sizes(function, state, partial(dimension, view))
             function.references[state] = Reference(StateForm(), (view,))
     return arguments
 

@@ -1,19 +1,20 @@
 """The operators that shardc lowers itself: those on weights and state, reshapes and collectives."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import fields, replace
 from functools import partial
 
 import torch
 
-from sharding.compiler.kernels import convolution, recurrent, selection, serial
-from sharding.compiler.kernels.interface import Attending, Rows
+from sharding.compiler.kernels import convolution, recurrent, sampling, selection, serial
+from sharding.compiler.kernels.interface import Attending
 from sharding.compiler.kernels.weight_parts import WeightParts
-from sharding.compiler.lower.calls import VIEW
+from sharding.compiler.lower.calls import VIEW, exported, imported
 from sharding.compiler.lower.function import Function, Lowered, element_of
-from sharding.compiler.mlir import ON_THE_DEVICE, Code, Tensor
-from sharding.ir.graph import ALL_GATHER, ALL_REDUCE, Constant, Node, Op, Value
+from sharding.compiler.mlir import Code, Size, Tensor
+from sharding.ir.batch import Rows
+from sharding.ir.graph import ALL_GATHER, ALL_REDUCE, CHOOSE_TOKENS, Collective, Constant, Node, Op, Value
 from sharding.trace.ops import (
     accumulated,
     batch_matmul,
@@ -133,13 +134,13 @@ def _optional(function: Function, node: Node, name: str) -> Tensor | None:
 
 
 def _write_cache(function: Function, node: Node) -> Tensor:
-    cache, *planes, start, count, page_table = map(function.tensor, node.operands)
-    return function.kernels.write_cache(cache, planes, Rows(start, count, page_table))
+    cache, *planes, offsets, start, count, page_table = map(function.tensor, node.operands)
+    return function.kernels.write_cache(cache, planes, Rows(offsets, start, count, page_table))
 
 
 def _attend(function: Function, node: Node) -> Tensor:
     queries, cache, kv_head_of = _tensors(function, node, "queries", "cache", "kv_head_of")
-    rows = Rows(*_tensors(function, node, "start", "count", "page_table"))
+    rows = Rows(*_tensors(function, node, "offsets", "start", "count", "page_table"))
     tensors = {
         name: _optional(function, node, name) for name in ("sinks", "key_bias", "distance_bias", "last_seen")
     }
@@ -157,10 +158,8 @@ def _write_slots(function: Function, node: Node) -> Tensor:
 
 
 def _convolve(function: Function, node: Node) -> list[Tensor]:
-    x, weight, tail, count = map(function.tensor, node.operands)
-    return recurrent.convolve(
-        function.kernels, x, WeightParts.of(weight).transpose().as_tensor(), tail, count
-    )
+    x, weight, *others = map(function.tensor, node.operands)
+    return recurrent.convolve(function.kernels, x, WeightParts.of(weight).transpose().as_tensor(), *others)
 
 
 def _convolution(function: Function, node: Node) -> Tensor | None:
@@ -178,11 +177,12 @@ def _convolution(function: Function, node: Node) -> Tensor | None:
 
 
 def _scan(function: Function, node: Node) -> list[Tensor]:
-    values, queries, keys, decay, memory, count = _tensors(
-        function, node, "values", "queries", "keys", "decay", "memory", "count"
+    tokens = _tensors(function, node, "values", "queries", "keys", "decay")
+    rows = _tensors(function, node, "memory", "offsets", "count")
+    values, queries, keys, decay = tokens
+    return recurrent.scan(
+        function.kernels, values, queries, keys, decay, _optional(function, node, "beta"), *rows
     )
-    beta = _optional(function, node, "beta")
-    return recurrent.scan(function.kernels, values, queries, keys, decay, beta, memory, count)
 
 
 def _largest(function: Function, node: Node) -> list[Tensor]:
@@ -201,13 +201,35 @@ def _scatter_into(function: Function, node: Node) -> Tensor:
     return serial.scatter_into(function.kernels, target, places, values, node.arguments["how"])
 
 
+def _exchange(function: Function, op: Collective, given: Tensor, shape: Sequence[Size]) -> Tensor:
+    function.collectives.add(op.name)
+    answer = function.code.value(
+        f"util.call @comm.{op.name}({exported(given).name}) : ({VIEW}) -> {VIEW}", VIEW
+    )
+    return imported(answer, shape, given.element)
+
+
 def _collective(function: Function, node: Node) -> Tensor:
-    code, shape = function.code, function.shape(node.results[0])
-    given = function.handed_out(node.operands[0])
-    view = code.value(f"hal.tensor.export {given.name} : {given.sized_type} -> {VIEW}", VIEW)
-    answer = code.value(f"util.call @comm.{node.op.name}({view.name}) : ({VIEW}) -> {VIEW}", VIEW)
-    take = f"hal.tensor.import {ON_THE_DEVICE} {answer.name} : {VIEW}"
-    return code.tensor(shape, given.element, lambda it: f"{take} -> {it.sized_type}", "outside")
+    return _exchange(
+        function, node.op, function.handed_out(node.operands[0]), function.shape(node.results[0])
+    )
+
+
+def _choose_tokens(function: Function, node: Node) -> list[Tensor]:
+    kernels, ranks = function.kernels, node.arguments["ranks"]
+    logits, first, temperature, top_p, min_p, top_k, seeds, targets, listed = map(
+        function.tensor, node.operands
+    )
+
+    def of_all_ranks(own: Tensor) -> Tensor:
+        shape = (ranks, *own.shape)
+        return _exchange(function, ALL_GATHER, own, shape) if ranks > 1 else function.code.reshape(own, shape)
+
+    summaries = sampling.summarize(kernels, logits, first, temperature, seeds)
+    notes = sampling.propose(kernels, logits, summaries, first, temperature, top_k, seeds, targets, listed)
+    merged = sampling.merge(kernels, of_all_ranks(notes), temperature, top_k, min_p)
+    weights = sampling.weigh(kernels, logits, summaries, merged, temperature, top_p)
+    return sampling.finish(kernels, merged, of_all_ranks(weights), top_p, targets)
 
 
 def _view(function: Function, node: Node) -> Tensor:
@@ -233,5 +255,6 @@ LOWERINGS: dict[Op, Callable[[Function, Node], Tensor | list[Tensor] | None]] = 
     write_slots: _write_slots,
     ALL_REDUCE: _collective,
     ALL_GATHER: _collective,
+    CHOOSE_TOKENS: _choose_tokens,
     aten.view.default: _view,
 }

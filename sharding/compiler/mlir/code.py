@@ -11,7 +11,7 @@ from typing import Literal
 
 import numpy as np
 
-from sharding.compiler.mlir.values import Number, Origin, Register, Size, Tensor, names, types
+from sharding.compiler.mlir.values import Number, Origin, Register, Size, Tensor, formals, names, types
 
 
 def _literal(number: Number, like: Register) -> str:
@@ -138,6 +138,42 @@ class Code:
         turn, header = self._loop_header(start, stop, step)
         with self.region(f"{names(results)} = {header} iter_args({starts}) -> ({types(carried)})"):
             self.line(f"scf.yield {names(body(turn, inner))} : {types(carried)}")
+        return results
+
+    def repeat(
+        self,
+        goes_on: Callable[[list[Register]], Register],
+        body: Callable[[list[Register]], Sequence[Register]],
+        carried: Sequence[Register],
+    ) -> list[Register]:
+        """A loop that turns while `goes_on` holds for the values that it carries."""
+        results, tested, inner = ([self.fresh(value.type) for value in carried] for _ in range(3))
+        starts = ", ".join(f"{name.name} = {value.name}" for name, value in zip(tested, carried, strict=True))
+        with self.region(
+            f"{names(results)} = scf.while ({starts}) : ({types(carried)}) -> ({types(carried)})"
+        ):
+            self.line(f"scf.condition({goes_on(tested).name}) {names(tested)} : {types(carried)}")
+            self.line("} do {")
+            self.line(f"^bb0({formals(inner)}):")
+            self.line(f"scf.yield {names(body(inner))} : {types(carried)}")
+        return results
+
+    def choose(
+        self,
+        condition: Register,
+        then: Callable[[], Sequence[Register]],
+        otherwise: Callable[[], Sequence[Register]],
+    ) -> list[Register]:
+        """The values of the one branch that runs."""
+        header = len(self._lines)
+        with self.region(""):
+            self.line(f"scf.yield {names(values := then())} : {types(values)}")
+            self.line("} else {")
+            self.line(f"scf.yield {names(otherwise())} : {types(values)}")
+        results = [self.fresh(value.type) for value in values]
+        self._lines[header] = (
+            "  " * self._depth + f"{names(results)} = scf.if {condition.name} -> ({types(values)}) {{"
+        )
         return results
 
     def sum(self, count: Size, term: Callable[[Register], Register]) -> Register:

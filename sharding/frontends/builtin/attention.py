@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor, nn
 
+from sharding.ir.batch import Rows
 from sharding.trace import ops
 
 
@@ -22,22 +23,13 @@ class CachedAttention(nn.Module):
         self.register_buffer("kv_head_of", kv_head_of, persistent=False)
 
     def forward(
-        self,
-        queries: Tensor,
-        keys: Tensor,
-        values: Tensor,
-        cache: Tensor,
-        start: Tensor,
-        count: Tensor,
-        page_table: Tensor,
+        self, queries: Tensor, keys: Tensor, values: Tensor, cache: Tensor, rows: Rows[Tensor]
     ) -> tuple[Tensor, Tensor]:
-        cache = ops.write_cache(cache, keys, values, start, count, page_table)
+        cache = ops.write_cache(cache, keys, values, *rows)
         attended = ops.paged_attention(
             queries,
             cache,
-            start,
-            count,
-            page_table,
+            *rows,
             self.kv_head_of,
             self.scale,
             self.window,

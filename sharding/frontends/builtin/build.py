@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from sharding.config.types import InputSpec
 from sharding.frontends.builtin.settings import Settings
 from sharding.frontends.decoders import UNLIMITED, traceable_decoder
+from sharding.ir.batch import Batch
 from sharding.ir.outline import State
 from sharding.trace.tracer import Traceable
 
@@ -28,14 +29,10 @@ def traceable_family(settings: Settings, states: tuple[State, ...]) -> Traceable
 
     keeps_windows = any(state.keeps_window for state in states)
 
-    def logits_of(given: dict[str, Tensor]) -> Tensor:
-        step = (given[name] for name in ("tokens", "start", "count", "page_table"))
-        optional = {
-            name: given[name] for name in ("total", *["window_table"] * keeps_windows) if name in given
-        }
-        logits: Tensor = model(*step, [given[state.name] for state in states], **optional)[0]
+    def logits_of(batch: Batch[Tensor], caches: list[Tensor]) -> Tensor:
+        logits: Tensor = model(batch, caches)[0]
         return logits
 
     return traceable_decoder(
-        model, layers, states, logits_of, bool(settings.refill_at), keeps_windows=keeps_windows
+        model, layers, states, logits_of, refills=bool(settings.refill_at), keeps_windows=keeps_windows
     )

@@ -13,7 +13,8 @@ from sharding.frontends.builtin.layers import (
     parameter,
     split_heads,
 )
-from sharding.frontends.decoders import last_position, positions_from
+from sharding.frontends.decoders import wanted_rows
+from sharding.ir.batch import Batch, Rows
 
 
 class TransposedLinear(nn.Module):
@@ -34,9 +35,9 @@ class Attention(nn.Module):
         self.c_proj = TransposedLinear(settings.hidden, settings.hidden)
         self.attend = CachedAttention(settings.heads, settings.heads, scale)
 
-    def forward(self, x: Tensor, cache: Tensor, *rows: Tensor) -> tuple[Tensor, Tensor]:
+    def forward(self, x: Tensor, cache: Tensor, rows: Rows[Tensor]) -> tuple[Tensor, Tensor]:
         queries, keys, values = (split_heads(part, self.head_dim) for part in self.c_attn(x).chunk(3, -1))
-        attended, cache = self.attend(queries, keys, values, cache, *rows)
+        attended, cache = self.attend(queries, keys, values, cache, rows)
         return self.c_proj(attended), cache
 
 
@@ -60,10 +61,8 @@ class Layer(nn.Module):
         self.ln_2 = LayerNorm(settings.hidden, settings.layer_norm_epsilon)
         self.mlp = Mlp(settings)
 
-    def forward(
-        self, hidden: Tensor, cache: Tensor, start: Tensor, count: Tensor, page_table: Tensor
-    ) -> tuple[Tensor, Tensor]:
-        attended, cache = self.attn(self.ln_1(hidden), cache, start, count, page_table)
+    def forward(self, hidden: Tensor, cache: Tensor, rows: Rows[Tensor]) -> tuple[Tensor, Tensor]:
+        attended, cache = self.attn(self.ln_1(hidden), cache, rows)
         hidden = hidden + attended
         return hidden + self.mlp(self.ln_2(hidden)), cache
 
@@ -82,24 +81,13 @@ class Body(nn.Module):
 class Model(nn.Module):
     def __init__(self, settings: Gpt2Settings) -> None:
         super().__init__()
-        self.max_position = settings.max_context - 1
         self.transformer = Body(settings)
         self.lm_head = Linear(settings.hidden, settings.vocab)
 
-    def forward(
-        self,
-        tokens: Tensor,
-        start: Tensor,
-        count: Tensor,
-        page_table: Tensor,
-        caches: list[Tensor],
-        total: Tensor | None = None,
-    ) -> tuple[Tensor, list[Tensor]]:
-        # A row's padding may reach past the end of the table.
-        positions = positions_from(start, tokens.shape[1]).clamp(max=self.max_position)
-        hidden = self.transformer.wte(tokens) + self.transformer.wpe(positions)
+    def forward(self, batch: Batch[Tensor], caches: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
+        hidden = self.transformer.wte(batch.tokens[None]) + self.transformer.wpe(batch.positions[None])
         written = []
         for layer, cache in zip(self.transformer.h, caches, strict=True):
-            hidden, cache = layer(hidden, cache, start, count, page_table)
+            hidden, cache = layer(hidden, cache, batch.rows())
             written.append(cache)
-        return self.lm_head(self.transformer.ln_f(last_position(hidden, count))).float(), written
+        return self.lm_head(self.transformer.ln_f(wanted_rows(hidden, batch))).float(), written

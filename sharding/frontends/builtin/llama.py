@@ -8,7 +8,8 @@ from sharding.frontends.builtin.experts import Mixture
 from sharding.frontends.builtin.layers import ACTIVATIONS, Embedding, Linear, RmsNorm, split_heads
 from sharding.frontends.builtin.llama_settings import LlamaSettings
 from sharding.frontends.builtin.rotary import Rotary, rotate
-from sharding.frontends.decoders import last_position, positions_from
+from sharding.frontends.decoders import wanted_rows
+from sharding.ir.batch import Batch, Rows
 
 
 def _norm(settings: LlamaSettings, width: int) -> RmsNorm:
@@ -41,7 +42,7 @@ class Attention(nn.Module):
         )
 
     def forward(
-        self, x: Tensor, cache: Tensor, cos: Tensor, sin: Tensor, *rows: Tensor
+        self, x: Tensor, cache: Tensor, cos: Tensor, sin: Tensor, rows: Rows[Tensor]
     ) -> tuple[Tensor, Tensor]:
         if self.fused:
             projected = self.qkv_proj(x).split(self.sections, -1)
@@ -53,7 +54,7 @@ class Attention(nn.Module):
         if self.pairs_are_neighbours:
             queries, keys = (torch.cat([it[..., ::2], it[..., 1::2]], -1) for it in (queries, keys))
         queries, keys = rotate(queries, cos, sin, self.unrotated), rotate(keys, cos, sin, self.unrotated)
-        attended, cache = self.attend(queries, keys, values, cache, *rows)
+        attended, cache = self.attend(queries, keys, values, cache, rows)
         return self.o_proj(attended), cache
 
 
@@ -89,18 +90,9 @@ class Layer(nn.Module):
             self.post_feedforward_layernorm = _norm(settings, settings.hidden)
 
     def forward(
-        self,
-        hidden: Tensor,
-        cache: Tensor,
-        cos: Tensor,
-        sin: Tensor,
-        start: Tensor,
-        count: Tensor,
-        page_table: Tensor,
+        self, hidden: Tensor, cache: Tensor, cos: Tensor, sin: Tensor, rows: Rows[Tensor]
     ) -> tuple[Tensor, Tensor]:
-        attended, cache = self.self_attn(
-            self.input_layernorm(hidden), cache, cos, sin, start, count, page_table
-        )
+        attended, cache = self.self_attn(self.input_layernorm(hidden), cache, cos, sin, rows)
         if self.gemma:
             hidden = hidden + self.post_attention_layernorm(attended)
             update = self.post_feedforward_layernorm(self.mlp(self.pre_feedforward_layernorm(hidden)))
@@ -130,31 +122,19 @@ class Model(nn.Module):
         local = settings.local_rope_parameters
         self.local_rotary = Rotary(local, settings.head_dim) if local else None
 
-    def forward(
-        self,
-        tokens: Tensor,
-        start: Tensor,
-        count: Tensor,
-        page_table: Tensor,
-        caches: list[Tensor],
-        total: Tensor | None = None,
-        window_table: Tensor | None = None,
-    ) -> tuple[Tensor, list[Tensor]]:
-        hidden = self.model.embed_tokens(tokens)
+    def forward(self, batch: Batch[Tensor], caches: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
+        hidden = self.model.embed_tokens(batch.tokens[None])
         if self.settings.gemma:
             hidden = hidden * self.settings.hidden**0.5
-        positions = positions_from(start, tokens.shape[1])
-        angles = self.rotary(positions, total)
-        local_angles = self.local_rotary(positions, total) if self.local_rotary else angles
+        angles = self.rotary(batch.positions, batch.total)
+        local_angles = self.local_rotary(batch.positions, batch.total) if self.local_rotary else angles
         written = []
         for index, (layer, cache) in enumerate(zip(self.model.layers, caches, strict=True)):
-            cos, sin = local_angles if self.settings.window_of(index) else angles
-            table = (
-                window_table if window_table is not None and self.settings.window_of(index) else page_table
-            )
-            hidden, cache = layer(hidden, cache, cos, sin, start, count, table)
+            windowed = bool(self.settings.window_of(index))
+            cos, sin = local_angles if windowed else angles
+            hidden, cache = layer(hidden, cache, cos, sin, batch.rows(windowed=windowed))
             written.append(cache)
-        logits = self.lm_head(self.model.norm(last_position(hidden, count))).float()
+        logits = self.lm_head(self.model.norm(wanted_rows(hidden, batch))).float()
         if cap := self.settings.final_logit_softcapping:
             logits = torch.tanh(logits / cap) * cap
         return logits, written

@@ -9,7 +9,7 @@ from sharding.frontends.builtin.rotary_settings import Rope
 
 
 class Rotary(nn.Module):
-    """Positions [batch, length] to their angles' float32 cosines and sines [batch, length, 1, pairs]."""
+    """Positions [step] to their angles' float32 cosines and sines [1, step, 1, pairs]."""
 
     frequencies: Tensor
     long_frequencies: Tensor
@@ -30,15 +30,15 @@ class Rotary(nn.Module):
         frequencies = self.frequencies
         if self.long_past:
             assert total is not None, "longrope needs each row's total length"
-            is_long = (total > self.long_past)[:, None, None, None]
+            is_long = (total > self.long_past)[None, :, None, None]
             frequencies = torch.where(is_long, self.long_frequencies, frequencies)
-        angles = positions.float()[:, :, None, None] * frequencies
+        angles = positions.float()[None, :, None, None] * frequencies
         cos, sin = angles.cos(), angles.sin()
         return (cos, sin) if self.gain == 1 else (cos * self.gain, sin * self.gain)
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor, unrotated: int) -> Tensor:
-    """Turn the pairs of x [batch, length, heads, head_dim]; the last `unrotated` dimensions pass through."""
+    """Turn the pairs of x [1, step, heads, head_dim]; the last `unrotated` dimensions pass through."""
     pairs = cos.shape[-1]
     first, second, *rest = torch.split(x.float(), [pairs, pairs, *([unrotated] if unrotated else [])], -1)
     return torch.cat([first * cos - second * sin, second * cos + first * sin, *rest], -1).to(x.dtype)

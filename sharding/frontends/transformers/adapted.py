@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from sharding.config import Config
 from sharding.errors import InputError
-from sharding.frontends.decoders import last_position, traceable_decoder
+from sharding.frontends.decoders import traceable_decoder, wanted_rows
 from sharding.frontends.transformers.analysis.findings import Recipe
 from sharding.frontends.transformers.encoders import traceable_encoder
 from sharding.frontends.transformers.layers import quirks, recurrent, rotary
@@ -33,7 +33,9 @@ from sharding.frontends.transformers.loading.building import (
 from sharding.frontends.transformers.loading.conversion import Recipes, find_recipes
 from sharding.frontends.transformers.multimodal.parts import CrossAttended, Part, PositionsByRow
 from sharding.frontends.transformers.multimodal.towers import tower_of
+from sharding.ir.batch import Batch
 from sharding.ir.encoder import Encoder
+from sharding.ir.functions import ENCODE
 from sharding.ir.outline import Caching
 from sharding.theta import Theta
 from sharding.trace.layer_number import LayerNumber
@@ -138,38 +140,27 @@ def _decoder(model: Any, part: Part | None, refill_at: int | None, caching: Cach
     functions = {**recurrent.STAND_INS, **quirks.FUNCTIONS.get(model.config.get_text_config().model_type, {})}
     head, embedding = model.get_output_embeddings(), model.get_input_embeddings()
 
-    def logits_of(given: dict[str, Tensor]) -> Tensor:
-        tokens, count = given["tokens"], given["count"]
-        step = Step(
-            given["start"],
-            count,
-            given["page_table"],
-            embedding.weight.dtype,
-            caching.dtype,
-            given["slots"],
-            given.get("total"),
-            given.get("window_table"),
-            image_ends=given["image_ends"] if part and part.encoder.is_seen_whole else None,
-            source=SourcePages(given["source_count"], given["source_table"])
-            if "source_table" in given
-            else None,
-        )
+    def logits_of(batch: Batch[Tensor], _: list[Tensor]) -> Tensor:
+        source = None
+        if batch.source_count is not None and batch.source_table is not None:
+            source = SourcePages(batch.source_count, batch.source_table)
+        sees_whole_images = bool(part and part.encoder.is_seen_whole)
+        step = Step(batch, embedding.weight.dtype, caching.dtype, sees_whole_images, source)
+        narrowed = []
 
-        def only_the_last(_: nn.Module, arguments: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-            return (last_position(arguments[0], count)[:, None], *arguments[1:])
+        def only_the_wanted(_: nn.Module, arguments: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+            narrowed.append(True)
+            return (wanted_rows(arguments[0], batch)[None], *arguments[1:])
 
-        positions = step.positions(tokens.shape[1])
-        plain = nullcontext({"input_ids": tokens.long(), "position_ids": positions})
+        plain = nullcontext({"input_ids": batch.tokens[None].long(), "position_ids": step.positions()})
         with (
             step.current(),
             library.functions_replaced(model, functions),
-            (head or nn.Identity()).register_forward_pre_hook(only_the_last),
-            part.decoding(given, positions) if part else plain as arguments,
+            (head or nn.Identity()).register_forward_pre_hook(only_the_wanted),
+            part.decoding(batch) if part else plain as arguments,
         ):
             logits: Tensor = model(**arguments, use_cache=False).logits
-        return (
-            logits.squeeze(1) if isinstance(logits.shape[1], int) else last_position(logits, count)
-        ).float()
+        return (logits.flatten(0, 1) if narrowed else wanted_rows(logits, batch)).float()
 
     before = part.layers if part else ()
     layers = [*before, *repeated_layers(model)]
@@ -183,6 +174,5 @@ def _decoder(model: Any, part: Part | None, refill_at: int | None, caching: Cach
         keeps_windows=caching.keeps_windows,
         further=part.decoder_inputs if part else (),
     )
-    return replace(
-        traceable, span=range(len(before), len(layers)), encoder=part.traceable(layers) if part else None
-    )
+    programs = {ENCODE: part.traceable(layers)} if part else {}
+    return replace(traceable, span=range(len(before), len(layers)), programs=programs)

@@ -15,6 +15,7 @@ from sharding.frontends.transformers.analysis.findings import Converted, Recipe
 from sharding.frontends.transformers.encoders import traceable_encoder
 from sharding.frontends.transformers.loading.building import build_model, generates, repeated_layers
 from sharding.frontends.transformers.loading.conversion import find_recipes
+from sharding.ir.functions import ENCODE
 from sharding.theta import Theta
 from sharding.theta.source import HUB_PREFIX
 from sharding.trace.tracer import Traceable
@@ -67,10 +68,10 @@ def _reference(model: Any, theta: Theta, config: Config, weights: Mapping[str, R
     part = part_of(model, config)
 
     def call(given: dict[str, Tensor]) -> dict[str, Tensor]:
-        arguments = part.as_arguments(given) if part else {"input_ids": given["tokens"].long()}
+        arguments = part.as_arguments(given) if part else {"input_ids": given["tokens"][None].long()}
         logits = model(**arguments, use_cache=False).logits
-        return {"logits": logits[torch.arange(len(logits)), given["count"] - 1]}
+        return {"logits": logits[0, given["wanted"].long()]}
 
     layers = [*(part.layers if part else ()), *repeated_layers(model)]
-    encoder = Traceable(model, layers, (), {}, part.unchanged_results) if part else None
-    return Reference(Traceable(model, layers, (), {}, call, encoder=encoder), weights)
+    programs = {ENCODE: Traceable(model, layers, (), {}, part.unchanged_results)} if part else {}
+    return Reference(Traceable(model, layers, (), {}, call, programs=programs), weights)

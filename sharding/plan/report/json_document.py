@@ -14,6 +14,7 @@ def plan_document(plan: Plan) -> dict[str, Any]:
         "family": plan.outline.family,
         "dtype": plan.config.dtype,
         "limits": dict(plan.limits),
+        **({"step_limits": dict(plan.step_limits)} if plan.step_limits else {}),
         "parts": {name: list(layers) for name, layers in plan.outline.parts.items()},
         "stages": [
             {"layers": list(stage.layers), "devices": [device.id for device in stage.devices]}
@@ -28,6 +29,7 @@ def plan_document(plan: Plan) -> dict[str, Any]:
                 "weight_bytes": device.weight_bytes,
                 "cache_bytes": device.cache_bytes,
                 "activation_bytes": device.activation_bytes,
+                "snapshot_bytes": device.snapshot_bytes,
                 "memory_bytes": device.memory,
             }
             for device in plan.devices

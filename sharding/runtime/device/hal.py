@@ -51,7 +51,7 @@ class DeviceBinding:
     unit: str  # what it computes on; stages on the same unit gain nothing from working at once
     path: str = ""  # a GPU's index among the driver's devices
     threads: int = 1  # of `local-task`
-    pool: int = 0  # seats with the same number share those threads
+    pool: int = 0  # bindings with the same number share those threads
     has_own_core: bool = True  # or shares one with another rank of its stage
 
 
@@ -156,7 +156,9 @@ class Hardware:
 
     def upload(self, array: Array, element: int | None = None) -> Any:
         """A new buffer view with the array's content."""
-        if self.is_cpu:
+        if not array.size:
+            buffer = self.on_device(_LEAST_BUFFER)
+        elif self.is_cpu:
             buffer = self._allocator.allocate_buffer(_ON_DEVICE, _FOR_HOST_TOO, array.nbytes)
             np.ndarray(array.shape, array.dtype, buffer.map())[...] = array
         else:
@@ -166,6 +168,8 @@ class Hardware:
 
     def peek(self, view: Any, dtype: DType) -> Array:
         """A buffer view's content, in memory that the module or the next `peek` may write again."""
+        if not view.byte_length:
+            return np.empty(view.shape, dtype)
         if self.is_cpu:
             return np.ndarray(view.shape, dtype, view.map())
         staging = self._staging.of(view.get_buffer().byte_length())
@@ -178,12 +182,26 @@ class Hardware:
         view = iree.HalBufferView(
             self.on_device(math.prod(shape) * dtype.itemsize), shape, element_type(dtype)
         )
-        self.clear(view)
-        return view
-
-    def clear(self, view: Any) -> None:
         buffer, commands = view.get_buffer(), iree.HalCommandBuffer(self.device)
         commands.fill(buffer, bytes(math.gcd(buffer.byte_length(), 4)), end=True)
+        self._execute(commands)
+        return view
+
+    def copy_within(self, views: Sequence[Any], source: int | None, target: int) -> None:
+        """In each view, copy one index of the first dimension to another. Without a source, that is zeroed."""
+        if not views:
+            return
+        commands = iree.HalCommandBuffer(self.device)
+        for view in views:
+            buffer, size = view.get_buffer(), view.byte_length // view.shape[0]
+            if source is None:
+                commands.fill(buffer, bytes(math.gcd(size, 4)), target * size, size)
+            else:
+                commands.copy(buffer, buffer, source * size, target * size, size)
+        commands.end()
+        self._execute(commands)
+
+    def _execute(self, commands: Any) -> None:
         done = self.device.create_semaphore(0)
         self.device.queue_execute(commands, [], [(done, 1)])
         done.wait(1)

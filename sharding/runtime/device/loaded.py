@@ -9,10 +9,9 @@ import iree.runtime as iree
 import numpy as np
 
 from sharding.bundle import Bundle
-from sharding.bundle.manifest import FUNCTIONS, Device, Stage
+from sharding.bundle.manifest import Device, Stage
 from sharding.errors import ShardcError
-from sharding.ir.encoder import ENCODE
-from sharding.ir.paging import PoolSizes
+from sharding.ir.paging import POOLS, PoolSizes
 from sharding.runtime.device import nccl
 from sharding.runtime.device.collectives import Abandoned, Collectives, Exchange
 from sharding.runtime.device.compatibility import check_sizes
@@ -24,10 +23,17 @@ from sharding.theta import Theta
 from sharding.theta.layout import Array, DType
 
 Values = Mapping[str, Array]
-CLEAR = "clear"  # called like a function of the modules, it fills the state with zeros again
+COPY = "copy"  # called like a function of the modules, it copies one page or slot of the state to another
+ZEROS = -1  # as the source of such a copy
+
+
+def copy_inputs(pool: str, source: int, target: int) -> Values:
+    return {COPY: np.array([POOLS.index(pool), source, target], np.int64)}
 
 
 class LoadedDevice:
+    """One rank of a stage, ready to be called."""
+
     def __init__(
         self,
         bundle: Bundle,
@@ -41,9 +47,8 @@ class LoadedDevice:
         self._stage, self._id, self._exchange = stage, device.id, exchange
         self._shared: SharedMemory | None = None
         encoding = [it.encode for it in bundle.manifest.stages if it.encode]
-        self._encoded = [
-            it.name for last in encoding[-1:] for it in last.results
-        ]  # later stages hand them on
+        self._handed_on = [it.name for last in encoding[-1:] for it in last.results]
+        self._pools = [cache.shape[0] for cache in device.caches]
         self._has_own_core = binding.has_own_core
         failing = f"cannot load device {device.id} (target `{stage.target.name}`) on {binding.driver}"
         with explained(failing):
@@ -76,7 +81,7 @@ class LoadedDevice:
         # Set last, so freed last: a worker that let go of numpy's memory would need the interpreter's lock.
         self._parameters = index
         index.check_unchanged()
-        for name in (ENCODE, *FUNCTIONS[bundle.manifest.model.kind]):
+        for name in bundle.manifest.model.functions:
             if stage.signature(name) and name not in functions:
                 raise ShardcError(f"the module of device {device.id} has no function `{name}`")
 
@@ -118,13 +123,14 @@ class LoadedDevice:
 
     def call(self, function: str, values: Values, *, read: bool = True) -> dict[str, Array]:
         """The stage's results. All ranks have the same, so only one needs to `read` them."""
-        if function == CLEAR:
-            with explained(f"device {self._id} failed to clear its state"), self._hardware.current():
-                for state in self._states:
-                    self._hardware.clear(state)
-            return {}
+        if function == COPY:
+            pool, source, target = values[COPY].tolist()
+            states = [it for it, own in zip(self._states, self._pools, strict=True) if own == POOLS[pool]]
+            with explained(f"device {self._id} failed to copy its state"), self._hardware.current():
+                self._hardware.copy_within(states, None if source == ZEROS else source, target)
+            return {COPY: values[COPY]}
         if (signature := self._stage.signature(function)) is None:
-            return {name: values[name] for name in self._encoded if name in values}
+            return {name: values[name] for name in self._handed_on if name in values}
         hardware, specs = self._hardware, signature.results if read else ()
         arrays, dtypes = [values[it.name] for it in signature.arguments], [np.dtype(it.dtype) for it in specs]
         with explained(f"device {self._id} failed in `{function}`"), hardware.current():
@@ -138,10 +144,8 @@ class LoadedDevice:
 
     def _call_plainly(self, function: str, arrays: Sequence[Array], dtypes: Sequence[DType]) -> list[Array]:
         views = self._invoke(function, *map(self._hardware.upload, arrays), *self._states)
-        return [
-            self._hardware.peek(views.get_as_object(at, iree.HalBufferView), dtype).copy()
-            for at, dtype in enumerate(dtypes)
-        ]
+        results = (views.get_as_object(at, iree.HalBufferView) for at in range(len(dtypes)))
+        return [self._hardware.peek(view, dtype).copy() for view, dtype in zip(results, dtypes, strict=True)]
 
 
 def _invoke(

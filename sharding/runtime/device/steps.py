@@ -53,6 +53,10 @@ class Steps:
         taken = self._taken.of(0).map()
         return [np.ndarray(it.shape, it.dtype, taken, it.start).copy() for it in self._results]
 
+    def _copy(self, source: Any, start: int, target: Any, at: int, size: int) -> None:
+        if size:
+            self._invoke("step_copy", source, start, target, at, size)
+
     def _record(
         self, function: str, arrays: Sequence[Array], starts: Sequence[int], wanted: Sequence[DType]
     ) -> None:
@@ -60,11 +64,11 @@ class Steps:
         views = []
         for place, (array, start) in enumerate(zip(arrays, starts, strict=True)):
             buffer = self._arguments[place].of(array.nbytes)
-            self._invoke("step_copy", self._given.of(0), start, buffer, 0, array.nbytes)
+            self._copy(self._given.of(0), start, buffer, 0, array.nbytes)
             views.append(iree.HalBufferView(buffer, array.shape, element_type(array.dtype)))
         returned = self._invoke(function, *views, *self._states)
         results = [returned.get_as_object(at, iree.HalBufferView) for at in range(len(wanted))]
         *places, size = accumulate((aligned(view.byte_length) for view in results), initial=0)
         for view, place in zip(results, places, strict=True):
-            self._invoke("step_copy", view.get_buffer(), 0, self._taken.of(size), place, view.byte_length)
+            self._copy(view.get_buffer(), 0, self._taken.of(size), place, view.byte_length)
         self._results = list(map(_Result, (view.shape for view in results), wanted, places))

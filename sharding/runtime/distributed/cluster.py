@@ -144,7 +144,7 @@ class _Member:
         self._serve(self._load(PoolSizes()))
 
     def _load(self, pools: PoolSizes) -> LoadedDevice:
-        """The leader's `room` counts; until it has checked the request, the others wait here."""
+        """The leader's pool sizes count; until it has checked the request, the others wait here."""
         pools = PoolSizes(*self._calls.exchange(np.array(pools), lambda each: each[LEADER]).tolist())
         stage = self._bundle.manifest.stages[self._index]
         device = stage.devices[self._rank]
@@ -173,9 +173,12 @@ class _Member:
         # All ranks have the same results, so they share the work of handing them on.
         after = [] if is_last else self._stages[index + 1][self._rank :: len(self._stages[index])]
         answers = is_last and self._rank == 0
-        later = [own for it in manifest.stages[index + 1 :] for own in (it, it.encode) if own]
-        given = {spec.name for spec in (*manifest.model.inputs, *manifest.model.encoder_inputs)}
-        passed = given & {spec.name for it in later for spec in it.arguments}
+        functions = manifest.model.functions
+        later = [
+            own for it in manifest.stages[index + 1 :] for name in functions if (own := it.signature(name))
+        ]
+        passed = {spec.name for inputs in functions.values() for spec in inputs}
+        passed &= {spec.name for it in later for spec in it.arguments}
         while (call := self._calls.receive(before[self._rank % len(before)])).fields != _END.fields:
             results = rank.call(call.fields["function"], call.values, read=bool(after) or answers)
             for process in after:

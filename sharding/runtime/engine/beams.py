@@ -1,119 +1,83 @@
-"""Beam search over the engine. Each step of each beam is a request, which finds its past in shared pages."""
+"""Beam search. Each beam is a sequence, and the beams that go on are forks of those that they continue."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 
 from sharding.errors import InputError
-from sharding.runtime.engine.request import Event, Request, Search
-from sharding.runtime.engine.scheduler import Engine
+from sharding.runtime.engine.request import Event, Search
+from sharding.runtime.engine.sampling import FORBIDDEN, log_softmax, score_of
+from sharding.runtime.engine.sequence import Sequence
 from sharding.theta.layout import Array
 
 
 @dataclass(frozen=True, eq=False)
 class _Beam:
     tokens: tuple[int, ...] = ()
-    logits: tuple[Array, ...] = ()  # that each was chosen from
+    logits: tuple[Array, ...] = ()  # that each was chosen from, if the request needs them
     score: float = 0.0
 
 
-class _Searching:
-    def __init__(self, request: Request, search: Search) -> None:
-        self.request, self._search = request, search
-        self.finished: list[_Beam] = []  # the best first
-        self._go_on([_Beam()])
+class BeamSearch:
+    """One request's beams."""
 
-    def _go_on(self, beams: list[_Beam]) -> None:
-        step = replace(self.request, max_new_tokens=0, search=None, is_beam=True)
-        self.steps = {replace(step, prompt=[*step.prompt, *beam.tokens]): beam for beam in beams}
-        self.logits: dict[Request, Array] = {}
+    def __init__(self, first: Sequence, search: Search) -> None:
+        self._request, self._search = first.request, search
+        self._beams = {first: _Beam()}
+        self._logits: dict[Sequence, Array] = {}
+        self._finished: list[_Beam] = []  # the best first
 
-    def advance(self) -> None:
-        """Once every step has its logits. No steps are left when the search is over."""
-        search, request = self._search, self.request
+    def has_all(self, sequence: Sequence, logits: Array) -> bool:
+        """Take a beam's logits, and say whether every beam now has its own."""
+        self._logits[sequence] = logits
+        return len(self._logits) == len(self._beams)
+
+    def advance(self, fork: Callable[[Sequence, int], Sequence]) -> list[Sequence]:
+        """The beams that go on. There are none when the search is over."""
+        search, request, running = self._search, self._request, []
         width = max(2, 1 + len(request.ends)) * search.beams  # so that enough go on, whichever end
-        longer = (it for step in self.steps for it in self._continuations(step, width))
-        best, running = sorted(longer, key=lambda it: -it.score)[:width], []
-        for rank, beam in enumerate(best):
+        longer = ((parent, beam) for parent in self._beams for beam in self._continuations(parent, width))
+        for rank, (parent, beam) in enumerate(sorted(longer, key=lambda it: -it[1].score)[:width]):
             if beam.tokens[-1] not in request.ends and len(beam.tokens) < request.max_new_tokens:
-                running.append(beam)
+                running.append((parent, beam))
             elif rank < search.beams:
-                self.finished.append(
+                self._finished.append(
                     replace(beam, score=beam.score / len(beam.tokens) ** search.length_penalty)
                 )
-        self.finished = sorted(self.finished, key=lambda it: -it.score)[: search.beams]
-        self._go_on(running[: search.beams] if running and self._may_improve(running[0]) else [])
+        self._finished = sorted(self._finished, key=lambda it: -it.score)[: search.beams]
+        running = running[: search.beams] if running and self._may_improve(running[0][1]) else []
+        self._beams, self._logits = {fork(parent, beam.tokens[-1]): beam for parent, beam in running}, {}
+        return list(self._beams)
 
-    def _continuations(self, step: Request, count: int) -> Iterator[_Beam]:
-        beam, logits = self.steps[step], self.logits[step]
-        shifted = logits - logits.max()
-        scores = self._search.adjusted(beam.tokens, shifted - np.log(np.exp(shifted).sum()))
+    def _continuations(self, sequence: Sequence, count: int) -> Iterator[_Beam]:
+        request, beam, logits = self._request, self._beams[sequence], self._logits[sequence]
+        scores = request.sampler.after(beam.tokens, log_softmax(logits))
+        kept = (*beam.logits, logits) if request.keeps_logits or request.logprobs is not None else ()
         for token in np.argpartition(scores, -min(count, len(scores)))[-count:].tolist():
             if scores[token] > -np.inf:
-                yield _Beam((*beam.tokens, token), (*beam.logits, logits), beam.score + float(scores[token]))
+                yield _Beam((*beam.tokens, token), kept, beam.score + float(scores[token]))
 
     def _may_improve(self, best: _Beam) -> bool:
         search = self._search
-        if len(self.finished) < search.beams:
+        if len(self._finished) < search.beams:
             return True
         is_patient = search.early_stopping == "never" and search.length_penalty > 0
-        length = self.request.max_new_tokens if is_patient else len(best.tokens)
+        length = self._request.max_new_tokens if is_patient else len(best.tokens)
         return search.early_stopping is not True and bool(
-            best.score / length**search.length_penalty > self.finished[-1].score
+            best.score / length**search.length_penalty > self._finished[-1].score
         )
 
     def events(self) -> Iterator[Event]:
-        request = self.request
-        if not self.finished:
-            yield Event(
-                request, 0, np.empty(0), error=InputError("the settings for generating forbid every token")
+        """Those of the best beam."""
+        if not self._finished:
+            raise InputError(FORBIDDEN)
+        request, best = self._request, self._finished[0]
+        for at, token in enumerate(best.tokens):
+            event = Event(
+                request, len(request.prompt) + at - 1, token, logits=best.logits[at] if best.logits else None
             )
-            return
-        best = self.finished[0]
-        for count, (token, logits) in enumerate(zip(best.tokens, best.logits, strict=True), start=1):
-            event = Event(request, len(request.prompt) + count - 2, logits, token)
-            is_last = count == len(best.tokens)
+            if request.logprobs is not None:
+                event = event._replace(score=score_of(best.logits[at], token, request.logprobs))
+            is_last = at + 1 == len(best.tokens)
             yield event._replace(finish="stop" if token in request.ends else "length") if is_last else event
-
-
-class SearchingEngine(Engine):
-    """A request with a `search` has all its events at the end."""
-
-    def __init__(self, *arguments: Any, **named: Any) -> None:
-        super().__init__(*arguments, **named)
-        self._searches: dict[Request, _Searching] = {}  # by each of their steps
-
-    def add(self, request: Request) -> None:
-        if request.search is None:
-            super().add(request)
-        else:
-            self._add_steps(_Searching(request, request.search))
-
-    def _add_steps(self, searching: _Searching) -> None:
-        for step in searching.steps:
-            self._searches[step] = searching
-            super().add(step)
-
-    def cancel(self, request: Request) -> None:
-        super().cancel(request)
-        for step in [step for step, it in self._searches.items() if it.request is request]:
-            del self._searches[step]
-            super().cancel(step)
-
-    def step(self) -> list[Event]:
-        return [it for event in super().step() for it in self._outcome(event)]
-
-    def _outcome(self, event: Event) -> Iterator[Event]:
-        if not event.request.is_beam:
-            yield event
-        elif (searching := self._searches.pop(event.request, None)) and event.error:
-            self.cancel(searching.request)
-            yield event._replace(request=searching.request)
-        elif searching:
-            searching.logits[event.request] = event.logits
-            if len(searching.logits) == len(searching.steps):
-                searching.advance()
-                self._add_steps(searching)
-                yield from () if searching.steps else searching.events()

@@ -6,7 +6,16 @@ from dataclasses import dataclass, replace
 from sharding.bundle.manifest import Manifest
 from sharding.errors import InputError
 from sharding.ir.encoder import Encoder
-from sharding.ir.paging import SLOTS, PoolSizes, pages_for, ring_pages
+from sharding.ir.paging import (
+    CPU_STEP,
+    PAGE_SIZE,
+    SCORED_TOKENS,
+    SLOTS,
+    PoolSizes,
+    pages_for,
+    ring_pages,
+    window_pool,
+)
 
 
 class TooLong(InputError):
@@ -23,18 +32,22 @@ def check_decoder(manifest: Manifest) -> None:
 
 @dataclass(frozen=True)
 class Capacity:
+    """The sizes of a decoder's steps and state, and the checks of a request against them."""
+
     batch: int  # rows at a time
     context: int  # tokens in a row
     pages: int  # for all rows
-    page_size: int
     vocabulary: int
+    step: int = CPU_STEP  # tokens in a step
+    outputs: int = SCORED_TOKENS  # of those, the ones that are wanted
+    snapshots: int = 0
     refill_at: int | None = None
-    has_slots: bool = False  # some state sums up a row's past, and so cannot be shared or visited again
+    has_slots: bool = False  # some state sums up a row's past
     window: int = 0  # of the layers that keep only their window
     encoder: Encoder | None = None
     source_vocabulary: int = 0
     feature_width: int = 0  # of an image's token
-    has_places: bool = False
+    has_position_ids: bool = False  # in time, height and width
 
     @classmethod
     def of(cls, manifest: Manifest, cache_tokens: int | None = None) -> "Capacity":
@@ -42,35 +55,33 @@ class Capacity:
         model, limits = manifest.model, manifest.limits
         vocabulary = next(spec.below for spec in model.inputs if spec.name == "tokens")
         assert vocabulary
-        assert model.page_size
         if cache_tokens is not None and cache_tokens < 1:
             raise InputError(f"the cache must hold at least 1 token, not {cache_tokens}")
-        has_slots = any(cache.shape[0] == SLOTS for device in manifest.devices for cache in device.caches)
-        window = model.window or 0
-        has_slots |= window > 0 and ring_pages(window) < pages_for(limits["context"])
-        sizes = cls(
-            limits["batch"],
-            limits["context"],
-            0,
-            model.page_size,
-            vocabulary,
-            model.refill_at,
-            has_slots,
-            window,
-            model.encoder,
-            next((it.below or 0 for it in model.encoder_inputs), 0),
-            next((int(it.shape[-1]) for it in model.inputs if it.name == "image_features"), 0),
-            any(it.name == "places" for it in model.inputs),
-        )
         tokens = cache_tokens or limits.get("tokens")
-        pages = sizes.pages_for(tokens) if tokens else sizes.batch * sizes.pages_for(sizes.context)
-        return replace(sizes, pages=pages)
+        return cls(
+            batch=limits["batch"],
+            context=limits["context"],
+            pages=pages_for(tokens) if tokens else limits["batch"] * pages_for(limits["context"]),
+            vocabulary=vocabulary,
+            step=limits.get("step", CPU_STEP),
+            outputs=limits.get("outputs", max(limits["batch"], SCORED_TOKENS)),
+            snapshots=limits.get("snapshots", 0),
+            refill_at=model.refill_at,
+            has_slots=any(cache.shape[0] == SLOTS for device in manifest.devices for cache in device.caches),
+            window=model.window or 0,
+            encoder=model.encoder,
+            source_vocabulary=next((it.below or 0 for it in model.encoder_inputs), 0),
+            feature_width=next((int(it.shape[-1]) for it in model.inputs if it.name == "image_features"), 0),
+            has_position_ids=any(it.name == "places" for it in model.inputs),
+        )
 
     @property
     def pools(self) -> PoolSizes:
-        window_pages = min(self.pages, self.batch * self.ring) if self.ring else self.pages
+        window_pages = (
+            window_pool(self.window, self.pages, self.batch, self.snapshots) if self.ring else self.pages
+        )
         sources = self.encoder.pages(self.batch, self.context) if self.encoder else 0
-        return PoolSizes(self.pages, self.batch, window_pages if self.window else 0, sources)
+        return PoolSizes(self.pages, self.batch + self.snapshots, window_pages if self.window else 0, sources)
 
     @property
     def source_pages(self) -> int:
@@ -79,21 +90,20 @@ class Capacity:
 
     @property
     def ring(self) -> int:
-        """The most pages that a row's windows take; 0 if they follow its other pages, which can be shared."""
-        return ring_pages(self.window) if self.window and self.has_slots else 0
+        """The pages that the pool has for each row's windows; 0 if it has as many as for the other layers."""
+        ring = ring_pages(self.window)
+        return ring if self.window and (self.has_slots or ring < pages_for(self.context)) else 0
 
     @property
     def longest(self) -> int:
         """A row must fit into the pool by itself."""
-        return min(self.context, self.pages * self.page_size)
+        return min(self.context, self.pages * PAGE_SIZE)
 
-    def pages_for(self, tokens: int) -> int:
-        return -(-tokens // self.page_size)
-
-    def just_for(self, lengths: Iterable[int]) -> "Capacity":
+    def just_for(self, lengths: Iterable[int], snapshots: int = 0) -> "Capacity":
         """With no more room than rows that grow to these lengths can use."""
         longest = sorted(lengths, reverse=True)[: self.batch]
-        return replace(self, batch=len(longest), pages=min(self.pages, sum(map(self.pages_for, longest))))
+        pages = min(self.pages, sum(map(pages_for, longest)))
+        return replace(self, batch=len(longest), pages=pages, snapshots=min(self.snapshots, snapshots))
 
     def check(self, prompt: Sequence[int], new_tokens: int, name: str) -> None:
         if not len(prompt):

@@ -5,10 +5,8 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
-import numpy as np
-
 from sharding.runtime.engine.request import Event, Finish, Request
-from sharding.runtime.engine.sampling import Constraint, Rule, Sampling
+from sharding.runtime.engine.sampling import Constraint, Rule, Sampling, Score
 from sharding.theta.layout import Array
 
 
@@ -35,12 +33,6 @@ class Detokenizer(Protocol):
 
     def rest(self) -> str:
         """The text of the tokens that are not settled yet."""
-
-
-class Score(NamedTuple):
-    token: int
-    logprob: float
-    likeliest: list[tuple[int, float]]
 
 
 class Delta(NamedTuple):
@@ -73,13 +65,13 @@ class Generation:
         self.finish, self.reused = event.finish, event.reused
         if event.token is None:
             return
-        if self._options.logprobs is not None:
-            self._scores.append(_score(event.logits, event.token, self._options.logprobs))
+        if event.score:
+            self._scores.append(event.score)
         if event.position + 1 < len(self.request.prompt):
             return
         self.tokens.append(event.token)
         self.times.append(time.perf_counter())
-        if self._options.keep_logits:
+        if self._options.keep_logits and event.logits is not None:
             self.logits.append(event.logits.copy())
         if self._constraint and self._constraint.is_complete():
             self.finish = "stop"
@@ -112,13 +104,3 @@ def before_any_start(text: str, words: Collection[str]) -> int:
     first = max(0, len(text) - max(map(len, words), default=0))
     starts = (at for at in range(first, len(text)) if any(word.startswith(text[at:]) for word in words))
     return next(starts, len(text))
-
-
-def _score(logits: Array, token: int, count: int) -> Score:
-    """The model's own probabilities, before penalties and temperature."""
-    shifted = logits - logits.max()
-    logprobs = np.maximum(shifted - np.log(np.exp(shifted).sum()), -9999)  # JSON has no infinity
-    count = min(count, len(logits))
-    best = np.argpartition(logits, -count)[-count:].tolist() if count else []
-    best.sort(key=lambda it: (-logits[it], it))
-    return Score(token, float(logprobs[token]), [(it, float(logprobs[it])) for it in best])

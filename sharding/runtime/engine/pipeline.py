@@ -6,9 +6,9 @@ from concurrent.futures import Future
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import accumulate
 
 from sharding.bundle import Bundle
+from sharding.ir.functions import ENCODE
 from sharding.ir.paging import PoolSizes
 from sharding.runtime.device.assignment import DeviceMap, bind_device
 from sharding.runtime.device.loaded import Values
@@ -16,44 +16,50 @@ from sharding.runtime.device.threaded_stage import load_stage
 from sharding.runtime.device.worker import Worker
 from sharding.theta import Theta
 
-Step = Callable[
-    [str, Values], Values
-]  # a function's name, and the model's inputs with the last step's results
+# It takes a function's name, and the model's inputs with the results of the stage before.
+StageCall = Callable[[str, Values], Values]
 
 
 @dataclass(frozen=True)
 class Lane:
-    """Consecutive steps that one thread does in turn."""
+    """Consecutive stages that one thread calls in turn."""
 
-    steps: Sequence[Step]
+    stages: Sequence[StageCall]
     worker: Worker
-
-    def run(self, function: str, inputs: Values, before: Future[Values] | None) -> Values:
-        handed = before.result() if before else {}
-        for step in self.steps:
-            handed = step(function, {**inputs, **handed})
-        return handed
 
 
 @dataclass(frozen=True)
 class Pipeline:
+    """Steps reach every stage in the order given, so each finds the state as the last one left it."""
+
     lanes: Sequence[Lane]
     depth: int  # so many calls keep every stage's hardware busy
+    encoding: Sequence[Lane] = ()  # the lanes of `encode`, if they are others
     _order: threading.Lock = field(default_factory=threading.Lock)
 
     def submit(self, function: str, inputs: Values) -> Future[Values]:
-        """Every stage sees the calls in the order given, so each finds the cache as the last left it."""
-        future = None
+        first, *later = self.encoding if function == ENCODE and self.encoding else self.lanes
+        done: Future[Values] = Future()
+
+        def run(lane: Lane, later: Sequence[Lane], handed: Values) -> None:
+            """A call joins a lane's queue only when it can run there, so it holds up no other."""
+            try:
+                for stage in lane.stages:
+                    handed = stage(function, {**inputs, **handed})
+            except BaseException as error:
+                done.set_exception(error)
+                return
+            if later:
+                later[0].worker.submit(partial(run, later[0], later[1:], handed))
+            else:
+                done.set_result(handed)
+
         with self._order:
-            for lane in self.lanes:
-                future = lane.worker.submit(partial(lane.run, function, inputs, future))
-        assert future is not None
-        return future
+            first.worker.submit(partial(run, first, later, {}))
+        return done
 
 
-Launch = Callable[
-    [PoolSizes], AbstractContextManager[Pipeline]
-]  # loads the model with this much room for state
+Launch = Callable[[PoolSizes], AbstractContextManager[Pipeline]]  # loads the model with pools of these sizes
 
 
 @contextmanager
@@ -74,12 +80,22 @@ def load_pipeline(
             bundle.archive_of(device)
         bundle.checked(device.module)
     with ExitStack() as stack:
-        groups: list[list[Step]] = []
-        for index in range(len(manifest.stages)):
-            if index == 0 or units[index].isdisjoint(units[index - 1]):
+        groups: list[list[int]] = []
+        for index, stage in enumerate(manifest.stages):
+            # An encoder's own stages get a lane of their own, so that steps go on while they work.
+            starts_decoder = index and stage.results and not manifest.stages[index - 1].results
+            if index == 0 or starts_decoder or units[index].isdisjoint(units[index - 1]):
                 groups.append([])
-            groups[-1].append(stack.enter_context(load_stage(bundle, index, theta, device_map, pools)).call)
-        lanes = [Lane(steps, stack.enter_context(closing(Worker("lane")))) for steps in groups]
-        idle = next(at for at, stage in enumerate(manifest.stages) if stage.signature("decode"))
-        stops = accumulate(map(len, groups))  # an encoder's own stages take no part in a step
-        yield Pipeline(lanes, sum(stop > idle for stop in stops))
+            groups[-1].append(index)
+        loaded = [
+            stack.enter_context(load_stage(bundle, at, theta, device_map, pools)) for at in range(len(units))
+        ]
+        # An earlier lane hands work to a later one, so it must end first.
+        workers = [stack.enter_context(closing(Worker("lane"))) for _ in groups][::-1]
+        lanes, encoding = [], []
+        for group, worker in zip(groups, workers, strict=True):
+            if any(manifest.stages[at].results or not manifest.stages[at].encode for at in group):
+                lanes.append(Lane([loaded[at].call for at in group], worker))
+            if encoders := [loaded[at].call for at in group if manifest.stages[at].encode]:
+                encoding.append(Lane(encoders, worker))
+        yield Pipeline(lanes, len(lanes), encoding)

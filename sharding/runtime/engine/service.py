@@ -6,9 +6,9 @@ from functools import partial
 from queue import SimpleQueue
 
 from sharding.errors import InputError
+from sharding.runtime.engine.engine import Engine
 from sharding.runtime.engine.generation import Delta, Generation
 from sharding.runtime.engine.request import Request
-from sharding.runtime.engine.scheduler import Engine
 
 Sink = Callable[[Delta | Exception], None]  # called on the engine's thread; an error ends one generation
 

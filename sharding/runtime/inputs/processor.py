@@ -69,18 +69,20 @@ class InputProcessor:
 
         def generation(stream: int) -> Generation:
             constraint = options.constraint() if options.constraint else None
-            choose = Sampler(sampling, tokens, stream, ends, constraint, budget, options.rule)
-            search = Search(options.beams, choose.after, sampling.length_penalty, sampling.early_stopping)
+            sampler = Sampler(sampling, tokens, stream, ends, constraint, budget, options.rule)
+            search = Search(options.beams, sampling.length_penalty, sampling.early_stopping)
             request = Request(
                 tokens,
                 budget,
-                choose,
+                sampler,
                 ends,
                 options.scores_prompt,
                 name,
                 opening.source,
                 opening.images,
                 search if options.beams > 1 else None,
+                logprobs=options.logprobs,
+                keeps_logits=options.keep_logits,
             )
             # A message stands by itself, where a continuation may begin with a space.
             before = () if is_chat or opening.source else tokens

@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from sharding.runtime.engine.generation import Delta, Score
+from sharding.runtime.engine.generation import Delta
+from sharding.runtime.engine.sampling import Score
 from sharding.runtime.inputs.tokenizer import REPLACEMENT, TextStream, Tokenizer
 from sharding.runtime.server.bodies import ChatBody, TextBody
 from sharding.runtime.server.tool_calls import CallFinder

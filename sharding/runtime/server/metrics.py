@@ -6,8 +6,8 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessColl
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from sharding.runtime.engine.engine import Engine
 from sharding.runtime.engine.generation import Generation
-from sharding.runtime.engine.scheduler import Engine
 
 _SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 150, 600)
 
@@ -42,10 +42,10 @@ class _EngineState(Collector):
         self._engine = engine
 
     def collect(self) -> Iterator[Metric]:
-        engine, pool, totals = self._engine, self._engine.pool, self._engine.totals
+        scheduler, pool, totals = self._engine.scheduler, self._engine.state.pages.pool, self._engine.totals
         for name, text, value in (
-            ("requests_running", "Generations in the batch.", len(engine.running)),
-            ("requests_waiting", "Generations that wait for room.", len(engine.waiting)),
+            ("requests_running", "Generations in the batch.", len(scheduler.running)),
+            ("requests_waiting", "Generations that wait for room.", len(scheduler.waiting)),
             ("pages", "The size of the cache.", pool.size),
             ("pages_used", "Pages that a generation holds.", pool.size - pool.free),
         ):
@@ -54,6 +54,10 @@ class _EngineState(Collector):
             ("prompt_tokens", "Tokens of prompts.", totals.prompt_tokens),
             ("cached_tokens", "Tokens of prompts that were found in the cache.", totals.reused_tokens),
             ("generated_tokens", "New tokens.", totals.generated_tokens),
-            ("preemptions", "Generations that had to give up their pages for a while.", totals.preemptions),
+            (
+                "preemptions",
+                "Generations that had to give up their pages for a while.",
+                scheduler.preemptions,
+            ),
         ):
             yield CounterMetricFamily(f"shardc_{name}", text, value)

@@ -27,3 +27,8 @@ def operation(result: Callable[..., Any]) -> Callable[[Function], Function]:
 
 def like_first(first: Tensor, *_: object) -> Tensor:
     return first.new_empty(first.shape)
+
+
+def real_tokens(offsets: Tensor, count: Tensor) -> list[slice]:
+    """Where in a step each row's real tokens are."""
+    return list(map(slice, offsets.tolist(), (offsets + count).tolist()))

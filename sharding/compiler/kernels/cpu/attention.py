@@ -8,6 +8,7 @@ from sharding.compiler.kernels.buffer import Buffer
 from sharding.compiler.kernels.cpu.vectors import CACHE_LINE, VectorUnit, add_products, sum_each
 from sharding.compiler.kernels.executable import Kernel
 from sharding.compiler.kernels.interface import Attending
+from sharding.compiler.kernels.rows import Row
 from sharding.compiler.mlir import Register, Size, static
 from sharding.ir.paging import PAGE_SIZE
 
@@ -36,28 +37,34 @@ class Attention:
     cache: Buffer
     page_table: Buffer
     result: Buffer
-    row: Register
+    row: Row
     head: Register
     kv_head: Register
-    start: Register
 
-    def attend(self, first: Register, count: Register) -> None:
+    def attend(self, first: Register) -> None:
         code = self.kernel.code
-        end = (first + self.tile).min(self.result.shape[1])
-        last = end.min(count).max(first)
+        end = (first + self.tile).min(self.row.length)
+        last = end.min(self.row.count).max(first)
         with code.when((last - first).compare("ule", FEW_QUERIES)), code.each(first, last) as token:
             self._one_query(token)
         with code.when((last - first).compare("ugt", FEW_QUERIES)):
             self._many_queries(first, last)
         with code.each(last, end) as token, code.each(0, self.how.value_width) as dim:
-            self.result[self.row, token, self.head, dim] = code.constant(0, "f32")
+            self.result[self._at(token, dim)] = code.constant(0, "f32")
+
+    def _at(self, token: Register, dim: Register) -> tuple[Size, ...]:
+        return 0, self.row.offset + token, self.head, dim
+
+    def _filled(self, turn: Register, token: Register) -> Register:
+        """How many of a page's values the token sees. The others may be a former sequence's NaN."""
+        return (self._last(token) + 1 - turn * PAGE_SIZE).min(PAGE_SIZE)
 
     def _pages(self, first: Register, last: Register) -> tuple[Register | int, Register]:
         """The row's pages that the tokens from `first` to before `last` can see."""
-        return self.how.oldest(self.start + first) // PAGE_SIZE, self._last(last - 1) // PAGE_SIZE + 1
+        return self.how.oldest(self.row.start + first) // PAGE_SIZE, self._last(last - 1) // PAGE_SIZE + 1
 
     def _last(self, token: Register) -> Register:
-        return self.how.last(self.kernel, self.row, self.start, token)
+        return self.how.last(self.kernel, self.row, token)
 
     def _value_at(self, page: Register, slot: Register, dim: Register) -> tuple[Size, ...]:
         return page, static(self.cache.shape[1]) - 1, self.kv_head, slot, dim + self.how.value_start
@@ -84,9 +91,9 @@ class Attention:
         per_line = CACHE_LINE * 8 // self.cache.stored_bits
 
         def add_page(turn: Register, running: list[Register]) -> list[Register]:
-            page = self.page_table[self.row, turn].to_index()
+            page = self.page_table[self.row.number, turn].to_index()
             # A head's pages lie apart, so the CPU cannot guess the next.
-            following = self.page_table[self.row, (turn + 1).min(end - 1)].to_index()
+            following = self.page_table[self.row.number, (turn + 1).min(end - 1)].to_index()
             with code.each(0, PAGE_SIZE, 8) as slot:
 
                 def add_dims(dim: Register, sums: list[Register]) -> list[Register]:
@@ -96,15 +103,15 @@ class Attention:
                         self.cache.vector((page, KEYS, self.kv_head, slot + at, dim), lanes)
                         for at in range(8)
                     ]
-                    return add_products(
-                        [self.queries.vector((self.row, token, self.head, dim), lanes)], keys, sums
-                    )
+                    return add_products([self.queries.vector(self._at(token, dim), lanes)], keys, sums)
 
                 probabilities_at[slot,] = sum_each(code.loop(0, self.head_dim, lanes, add_dims, [zero] * 8))
             slots = self._counting_from(turn * PAGE_SIZE, PAGE_SIZE)
-            position, last = (it.cast("index_cast", "i32") for it in (self.start + token, self._last(token)))
+            position, last = (
+                it.cast("index_cast", "i32") for it in (self.row.start + token, self._last(token))
+            )
             biases = self.how.biases(
-                self.kernel, self.head, self.start + token, turn * PAGE_SIZE, keys=PAGE_SIZE
+                self.kernel, self.head, self.row.start + token, turn * PAGE_SIZE, keys=PAGE_SIZE
             )
             scores = self.how.score(probabilities_at.vector([0], PAGE_SIZE), position, slots, last, biases)
             maximum = running[0].max(scores.reduce("maxnumf"))
@@ -120,14 +127,15 @@ class Attention:
                     return add_products([probabilities_at[slot,]], values, sums)
 
                 rescaled = [mixed.vector([dim], lanes) * rescale for dim in dims]
-                for dim, total in zip(dims, code.loop(0, PAGE_SIZE, 1, add_slot, rescaled), strict=True):
+                totals = code.loop(0, self._filled(turn, token), 1, add_slot, rescaled)
+                for dim, total in zip(dims, totals, strict=True):
                     mixed[dim,] = total
             return [maximum, running[1] * rescale + probabilities.reduce("add")]
 
         nothing = self.how.before_any_key(self.kernel, self.head)
         _, total = code.loop(oldest, end, 1, add_page, nothing)
         with code.each(0, width, lanes) as dim:
-            self.result[self.row, token, self.head, dim] = mixed.vector([dim], lanes) / total
+            self.result[self._at(token, dim)] = mixed.vector([dim], lanes) / total
 
     def _many_queries(self, first: Register, last: Register) -> None:
         """The lanes run along the queries, so nothing is summed across them."""
@@ -136,16 +144,16 @@ class Attention:
         probabilities_at = self.kernel.scratch([PAGE_SIZE, tile], "f32")
         zero, depth = code.constant(0, f"vector<{tile}xf32>"), math.gcd(4, width)
         with code.each(0, tile) as lane, code.each(0, self.head_dim) as dim:
-            asked[dim, lane] = self.queries[self.row, (first + lane).min(last - 1), self.head, dim]
+            asked[dim, lane] = self.queries[self._at((first + lane).min(last - 1), dim)]
         with code.each(0, width) as dim:
             mixed[dim, 0] = zero
-        positions = lasts = self._counting_from(self.start + first, tile)
+        positions = lasts = self._counting_from(self.row.start + first, tile)
         if self.how.last_seen:
             each = (self._last((first + lane).min(last - 1)) for lane in range(tile))
             lasts = code.vector([it.cast("index_cast", "i32") for it in each])
 
         def add_page(turn: Register, running: list[Register]) -> list[Register]:
-            page = self.page_table[self.row, turn].to_index()
+            page = self.page_table[self.row.number, turn].to_index()
             with code.each(0, PAGE_SIZE, 4) as begin:
                 slots = [begin + step for step in range(4)]
 
@@ -160,7 +168,7 @@ class Attention:
 
             def score(slot: Register, maximum: list[Register]) -> Sequence[Register]:
                 key, products = turn * PAGE_SIZE + slot, probabilities_at.vector((slot, 0), tile)
-                biases = self.how.biases(self.kernel, self.head, self.start + first, key, queries=tile)
+                biases = self.how.biases(self.kernel, self.head, self.row.start + first, key, queries=tile)
                 probabilities_at[slot, 0] = scores = self.how.score(
                     products, positions, key.cast("index_cast", "i32"), lasts, biases
                 )
@@ -169,13 +177,14 @@ class Attention:
             (maximum,) = code.loop(0, PAGE_SIZE, 1, score, running[:1])
             rescale = (running[0] - maximum).exp()
 
-            def share(slot: Register, total: list[Register]) -> Sequence[Register]:
+            def exponentiate(slot: Register, total: list[Register]) -> Sequence[Register]:
                 probabilities_at[slot, 0] = probabilities = (
                     probabilities_at.vector((slot, 0), tile) - maximum
                 ).exp()
                 return [total[0] + probabilities]
 
-            (total,) = code.loop(0, PAGE_SIZE, 1, share, [running[1] * rescale])
+            (total,) = code.loop(0, PAGE_SIZE, 1, exponentiate, [running[1] * rescale])
+            filled = self._filled(turn, last - 1)
             with code.each(0, width, depth) as begin:
                 dims = [begin + step for step in range(depth)]
 
@@ -184,7 +193,7 @@ class Attention:
                     return add_products(values, [probabilities_at.vector((slot, 0), tile)], sums)
 
                 rescaled = [mixed.vector((dim, 0), tile) * rescale for dim in dims]
-                for dim, mix in zip(dims, code.loop(0, PAGE_SIZE, 1, add_slot, rescaled), strict=True):
+                for dim, mix in zip(dims, code.loop(0, filled, 1, add_slot, rescaled), strict=True):
                     mixed[dim, 0] = mix
             return [maximum, total]
 
@@ -193,4 +202,4 @@ class Attention:
         with code.each(0, width) as dim:
             mixed[dim, 0] = mixed.vector((dim, 0), tile) / total
         with code.each(first, last) as token, code.each(0, width) as dim:
-            self.result[self.row, token, self.head, dim] = mixed[dim, token - first]
+            self.result[self._at(token, dim)] = mixed[dim, token - first]

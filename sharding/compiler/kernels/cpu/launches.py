@@ -12,13 +12,15 @@ from sharding.compiler.kernels.cpu.panels import panel_width
 from sharding.compiler.kernels.cpu.vectors import VectorUnit
 from sharding.compiler.kernels.executable import Executables, Kernel, blocks
 from sharding.compiler.kernels.formula import Formula, Place, Reader
-from sharding.compiler.kernels.interface import Attending, Rows, Task, multiply_with_linalg
+from sharding.compiler.kernels.interface import Attending, Task, multiply_with_linalg
+from sharding.compiler.kernels.rows import row_of_tile, tile_count
 from sharding.compiler.kernels.weight_parts import WeightParts
 from sharding.compiler.mlir import Register, Size, Tensor, static
+from sharding.ir.batch import Rows
 from sharding.ir.paging import PAGE_SIZE
 
 ROWS_PER_WORKGROUP = 264  # a multiple of every tile's height
-WORKGROUPS = 16  # that a product aims at
+WORKGROUPS = 16  # that a matmul aims at
 OUTPUTS_PER_WORKGROUP = 256
 CHOICES_PER_SCAN = 1024
 ELEMENTS_PER_WORKGROUP = 16384
@@ -119,27 +121,25 @@ class CpuKernels:
         product = Matmul(kernel, words, laid_out, target, partial, min(outputs, width), first, last)
         return product, results, max(1, outputs // share)
 
-    def write_cache(self, cache: Tensor, planes: Sequence[Tensor], rows: Rows) -> Tensor:
-        kernel, (batch, length, heads, head_dim) = Kernel(), planes[0].shape
-        code, row, first = kernel.code, kernel.workgroup(1), kernel.workgroup(0) * PAGE_SIZE
-        start, count = _of_row(kernel, row, [rows.start, rows.count])
-        with code.each(first, (first + PAGE_SIZE).min(count)) as token, code.each(0, heads) as head:
-            page = kernel.buffer(rows.page_table)[row, (start + token) // PAGE_SIZE].to_index()
+    def write_cache(self, cache: Tensor, planes: Sequence[Tensor], rows: Rows[Tensor]) -> Tensor:
+        kernel, (_, step, heads, head_dim) = Kernel(), planes[0].shape
+        code, (row, first) = kernel.code, row_of_tile(kernel, rows, step, PAGE_SIZE, kernel.workgroup(0))
+        with code.each(first, (first + PAGE_SIZE).min(row.count)) as token, code.each(0, heads) as head:
+            position = row.start + token
+            page = kernel.buffer(rows.table)[row.number, position // PAGE_SIZE].to_index()
             for plane, source in enumerate(planes):
-                stored = kernel.buffer(source).vector((row, token, head, 0), static(head_dim))
-                kernel.buffer(cache)[page, plane, head, (start + token) % PAGE_SIZE, 0] = stored
-        return self._executables.launch(
-            "write_cache", kernel, (blocks(length, PAGE_SIZE), batch), cache, in_place=True
-        )
+                stored = kernel.buffer(source).vector((0, row.offset + token, head, 0), static(head_dim))
+                kernel.buffer(cache)[page, plane, head, position % PAGE_SIZE, 0] = stored
+        grid = [tile_count(rows, step, PAGE_SIZE)]
+        return self._executables.launch("write_cache", kernel, grid, cache, in_place=True)
 
     def attend(
-        self, queries: Tensor, cache: Tensor, kv_head_of: Tensor, rows: Rows, how: Attending
+        self, queries: Tensor, cache: Tensor, kv_head_of: Tensor, rows: Rows[Tensor], how: Attending
     ) -> Tensor:
-        kernel, (batch, length, heads, head_dim) = Kernel(), queries.shape
-        tile = queries_per_tile(self._unit, max(static(head_dim), how.value_width))
-        row, head = kernel.workgroup(2), kernel.workgroup(1)
-        result = queries.code.fresh_tensor((batch, length, heads, how.value_width), queries.element)
-        start, count = _of_row(kernel, row, [rows.start, rows.count])
+        kernel, (_, step, heads, head_dim) = Kernel(), queries.shape
+        tile, head = queries_per_tile(self._unit, max(static(head_dim), how.value_width)), kernel.workgroup(1)
+        result = queries.code.fresh_tensor((1, step, heads, how.value_width), queries.element)
+        row, first = row_of_tile(kernel, rows, step, tile, kernel.workgroup(0))
         attention = Attention(
             kernel,
             self._unit,
@@ -148,16 +148,11 @@ class CpuKernels:
             tile,
             queries=kernel.buffer(queries),
             cache=kernel.buffer(cache),
-            page_table=kernel.buffer(rows.page_table),
+            page_table=kernel.buffer(rows.table),
             result=kernel.buffer(result),
             row=row,
             head=head,
             kv_head=kernel.buffer(kv_head_of)[head,].to_index(),
-            start=start,
         )
-        attention.attend(kernel.workgroup(0) * tile, count)
-        return self._executables.launch("attend", kernel, (blocks(length, tile), heads, batch), result)
-
-
-def _of_row(kernel: Kernel, row: Size, tensors: Sequence[Tensor]) -> list[Register]:
-    return [kernel.buffer(tensor)[row,].to_index() for tensor in tensors]
+        attention.attend(first)
+        return self._executables.launch("attend", kernel, (tile_count(rows, step, tile), heads), result)

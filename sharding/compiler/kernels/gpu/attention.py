@@ -11,12 +11,14 @@ from sharding.compiler.kernels.gpu.matrices import Matrix, read_for
 from sharding.compiler.kernels.gpu.matrix_units import BLOCK, LANES_OF_A_ROW, MatrixUnit, Plain, Sums
 from sharding.compiler.kernels.gpu.tiles import Share, Tile
 from sharding.compiler.kernels.gpu.workgroup import Workgroup, power_of_two_from
-from sharding.compiler.kernels.interface import LOWEST, Attending, Rows
+from sharding.compiler.kernels.interface import LOWEST, Attending
+from sharding.compiler.kernels.rows import Row
 from sharding.compiler.mlir import Register, Size, Tensor, static
+from sharding.ir.batch import Rows
 from sharding.ir.paging import PAGE_SIZE
 
 KEYS = 32  # of a tile
-NOTES = 2  # after a part's values: its highest score, and the sum of its shares
+NOTES = 2  # after a part's values: its maximum score, and the sum of its probabilities
 
 
 @dataclass(frozen=True)
@@ -24,21 +26,17 @@ class Operands:
     queries: Tensor
     cache: Tensor
     kv_head_of: Tensor
-    rows: Rows
+    rows: Rows[Tensor]
     how: Attending
 
 
 class Head:
-    """One head of one row, for products in `element`."""
+    """One head of one row, for matmuls in `element`."""
 
-    def __init__(
-        self, kernel: Workgroup, given: Operands, row: Register, head: Register, element: str
-    ) -> None:
+    def __init__(self, kernel: Workgroup, given: Operands, row: Row, head: Register, element: str) -> None:
         self.kernel, self.how, self.number = kernel, given.how, head
         self._given, self._row, self._element = given, row, element
-        self.start, self.count = (
-            kernel.buffer(it)[row,].to_index() for it in (given.rows.start, given.rows.count)
-        )
+        self.start, self.count = row.start, row.count
         self._kv_head = kernel.buffer(given.kv_head_of)[head,].to_index()
         self.width = static(given.queries.shape[-1])
         self.run = kernel.run_of(
@@ -49,9 +47,9 @@ class Head:
         asked = self.kernel.buffer(self._given.queries)
 
         def read(token: Register, at: Register, lanes: int) -> Register:
-            return read_for(self._element, asked, (self._row, token, self.number, at), lanes)
+            return read_for(self._element, asked, (0, self._row.offset + token, self.number, at), lanes)
 
-        return Matrix(self.kernel, asked.shape[1], self.width, read, run=self.run)
+        return Matrix(self.kernel, self._row.length, self.width, read, run=self.run)
 
     def keys(self, end: Register) -> Matrix:
         return Matrix(self.kernel, end, self.width, lambda *place: self._held(0, *place), run=self.run)
@@ -60,13 +58,13 @@ class Head:
         return self._held(static(self._given.cache.shape[1]) - 1, key, at + self.how.value_start, lanes)
 
     def _held(self, plane: int, key: Register, at: Register, lanes: int) -> Register:
-        page = self.kernel.buffer(self._given.rows.page_table)[self._row, key // PAGE_SIZE].to_index()
+        page = self.kernel.buffer(self._given.rows.table)[self._row.number, key // PAGE_SIZE].to_index()
         place = (page, plane, self._kv_head, key % PAGE_SIZE, at)
         return read_for(self._element, self.kernel.buffer(self._given.cache), place, lanes)
 
     def last(self, token: Register) -> Register:
         """The last key that it sees. Padding stands for the row's last token."""
-        return self.how.last(self.kernel, self._row, self.start, token.min(self.count - 1).max(0))
+        return self.how.last(self.kernel, self._row, token.min(self.count - 1).max(0))
 
     def score(self, product: Register, token: Register, key: Register, end: Register) -> Register:
         """Keys from `end` on are hidden."""
@@ -189,7 +187,7 @@ def attend_to_part(
     def visit(start: Register, running: Sums) -> Sums:
         maximum, total, *mixed = running
         keys = [start + group + groups * it for it in range(at_once)]
-        # A key past the end reads the last one's value, and gets no share.
+        # A key past the end reads the last one's value, and gets no probability.
         held, products = (
             [own(values, key) for key in keys],
             [_dot(query, own(head.keys(end), key), zero) for key in keys],

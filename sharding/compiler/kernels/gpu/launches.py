@@ -5,6 +5,7 @@ Where the best kernel depends on a size, all are launched, and those that are no
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 
 from sharding.compiler.kernels.executable import Executables, blocks
 from sharding.compiler.kernels.formula import Formula, Place, Reader
@@ -12,12 +13,14 @@ from sharding.compiler.kernels.gpu import attention, rows
 from sharding.compiler.kernels.gpu.cards import Card
 from sharding.compiler.kernels.gpu.matmul_launches import BUSY, Matmuls, into
 from sharding.compiler.kernels.gpu.workgroup import THREADS, Workgroup, grid
-from sharding.compiler.kernels.interface import Attending, Rows, Task, multiply_with_linalg
+from sharding.compiler.kernels.interface import Attending, Task, multiply_with_linalg
+from sharding.compiler.kernels.rows import row_numbered, row_of_tile, row_of_token, tile_count
 from sharding.compiler.kernels.weight_parts import WeightParts
 from sharding.compiler.mlir import Code, Register, Size, Tensor
+from sharding.ir.batch import Rows
 from sharding.ir.paging import PAGE_SIZE
 
-FEW_TOKENS = 4  # up to here, each token attends by itself
+FEW_TOKENS = 4  # in a row of up to so many, each token attends by itself
 KEYS_PER_PART, MOST_PARTS = 128, 32
 
 
@@ -96,61 +99,70 @@ class GpuKernels:
     def linear_by_expert(self, x: Tensor, chosen: Tensor, weight: WeightParts, shared_by: int) -> Tensor:
         return self._matmuls.linear_by_expert(x, chosen, weight, shared_by)
 
-    def write_cache(self, cache: Tensor, planes: Sequence[Tensor], rows: Rows) -> Tensor:
-        with self._each_element(cache.code, planes[0].shape) as (kernel, (row, token, head, dim), workgroups):
-            start, count = (kernel.buffer(it)[row,].to_index() for it in (rows.start, rows.count))
-            with kernel.code.when(token.compare("ult", count)):
-                page = kernel.buffer(rows.page_table)[row, (start + token) // PAGE_SIZE].to_index()
+    def write_cache(self, cache: Tensor, planes: Sequence[Tensor], rows: Rows[Tensor]) -> Tensor:
+        with self._each_element(cache.code, planes[0].shape[1:]) as (kernel, (index, head, dim), workgroups):
+            row, token = row_of_token(kernel, rows, planes[0].shape[1], index)
+            with kernel.code.when(token.compare("ult", row.count)):
+                position = row.start + token
+                page = kernel.buffer(rows.table)[row.number, position // PAGE_SIZE].to_index()
                 for plane, source in enumerate(planes):
-                    stored = kernel.buffer(source)[row, token, head, dim]
-                    kernel.buffer(cache)[page, plane, head, (start + token) % PAGE_SIZE, dim] = stored
+                    stored = kernel.buffer(source)[0, index, head, dim]
+                    kernel.buffer(cache)[page, plane, head, position % PAGE_SIZE, dim] = stored
         return self._launch("write_cache", kernel, workgroups, cache, in_place=True)
 
     def attend(
-        self, queries: Tensor, cache: Tensor, kv_head_of: Tensor, rows: Rows, how: Attending
+        self, queries: Tensor, cache: Tensor, kv_head_of: Tensor, rows: Rows[Tensor], how: Attending
     ) -> Tensor:
-        given, (batch, length, heads, _) = (
-            attention.Operands(queries, cache, kv_head_of, rows, how),
-            queries.shape,
-        )
-        is_few = queries.code.index(length).compare("ule", FEW_TOKENS)
-        result = self._attend_by_token(given, is_few)
+        """The short rows of a step go token by token, and the long ones in tiles."""
+        given, (_, step, heads, _) = attention.Operands(queries, cache, kv_head_of, rows, how), queries.shape
+        longest = queries.code.index(step) + 1 - rows.offsets.shape[0]  # that a row can be
+        result = self._attend_by_token(given, longest.min(FEW_TOKENS))
         blocked = attention.Blocked(self._card.unit_for(queries.element), how.value_width)
         kernel = Workgroup(self._card, blocked.threads, queries.code)
-        shape = (batch, blocks(length, blocked.queries), heads, blocks(how.value_width, blocked.piece))
-        with kernel.one_of(shape) as (row, tile, head, piece):
+        shape = (tile_count(rows, step, blocked.queries), heads, blocks(how.value_width, blocked.piece))
+        with kernel.one_of(shape) as (tile, head, piece):
+            row, first = row_of_tile(kernel, rows, step, blocked.queries, tile)
             blocked.attend(
                 attention.Head(kernel, given, row, head, blocked.unit.element),
-                tile * blocked.queries,
+                first.where(row.length.compare("ugt", FEW_TOKENS), row.length),
                 piece * blocked.piece,
-                into(kernel, result, lambda token: (row, token, head)),
+                into(kernel, result, lambda token: (0, row.offset + token, head)),
             )
-        return self._launch("attend_tiles", kernel, shape, result, is_few.compare("eq", 0), in_place=True)
+        wanted = longest.compare("ugt", FEW_TOKENS)
+        return self._launch("attend_tiles", kernel, shape, result, wanted, in_place=True)
 
-    def _attend_by_token(self, given: attention.Operands, wanted: Register) -> Tensor:
+    def _attend_by_token(self, given: attention.Operands, few: Register) -> Tensor:
         """Few tokens would leave most of a card idle, so each one's keys are cut into parts."""
-        caller, how, (batch, length, heads, _) = given.queries.code, given.how, given.queries.shape
-        seen = caller.index(given.rows.page_table.shape[1]) * PAGE_SIZE
+        caller, how, rows, (_, step, heads, _) = few.code, given.how, given.rows, given.queries.shape
+        batch, seen = rows.offsets.shape[0], caller.index(rows.table.shape[1]) * PAGE_SIZE
         parts = caller.index(blocks(seen.min(how.window) if how.window else seen, KEYS_PER_PART))
-        parts = (
-            parts.min(caller.index(16 * BUSY) // caller.product([batch, length, heads]))
-            .min(MOST_PARTS)
-            .max(1)
-        )
-        shape = (batch, caller.index(length).where(wanted, 1), parts, heads)
+        parts = parts.min(caller.index(16 * BUSY) // caller.product([batch, heads])).min(MOST_PARTS).max(1)
+        shape = (batch, few, parts, heads)
         notes = caller.fresh_tensor((*shape, how.value_width + attention.NOTES), "f32")
         kernel = Workgroup(self._card, THREADS, caller)
         with kernel.one_of(shape) as place:
-            (row, token, part, head), target = place, kernel.buffer(notes)
-            own = attention.Head(kernel, given, row, head, "f32")
+            (number, token, part, head), target = place, kernel.buffer(notes)
+            row = row_numbered(kernel, rows, step, number)
+            row = replace(row, count=row.count.where(row.length.compare("ule", FEW_TOKENS), 0))
             attention.attend_to_part(
-                own, token, part, kernel.size(parts), lambda at, value: target.put_bits((*place, at), value)
+                attention.Head(kernel, given, row, head, "f32"),
+                token,
+                part,
+                kernel.size(parts),
+                lambda at, value: target.put_bits((*place, at), value),
             )
-        notes = self._launch("attend_parts", kernel, shape, notes, wanted)
-        result = caller.fresh_tensor((batch, length, heads, how.value_width), given.queries.element)
-        with self._each_element(caller, result.shape) as (kernel, (row, token, head, at), workgroups):
-            noted = kernel.buffer(notes)
-            kernel.buffer(result)[row, token, head, at] = attention.join_parts(
-                kernel, how, head, at, kernel.size(parts), lambda part, at: noted[row, token, part, head, at]
-            )
-        return self._launch("join_parts", kernel, workgroups, result, wanted)
+        notes = self._launch("attend_parts", kernel, shape, notes)
+        result = caller.fresh_tensor((1, step, heads, how.value_width), given.queries.element)
+        each = (batch, few, heads, how.value_width)
+        with self._each_element(caller, each) as (kernel, (number, token, head, at), workgroups):
+            noted, row = kernel.buffer(notes), row_numbered(kernel, rows, step, number)
+            with kernel.code.when(token.compare("ult", row.length) & row.length.compare("ule", FEW_TOKENS)):
+                kernel.buffer(result)[0, row.offset + token, head, at] = attention.join_parts(
+                    kernel,
+                    how,
+                    head,
+                    at,
+                    kernel.size(parts),
+                    lambda part, at: noted[number, token, part, head, at],
+                )
+        return self._launch("join_parts", kernel, workgroups, result)

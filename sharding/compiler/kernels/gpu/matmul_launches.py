@@ -14,7 +14,7 @@ from sharding.compiler.mlir import Code, Register, Size, Tensor, static
 BUSY = 120  # so many workgroups give nearly every multiprocessor of a large card one
 FEW_ROWS = 2  # up to here, each row reads the weight by itself
 
-Locate = Callable[[Register], Sequence[Register]]  # from a row of a product to a tensor's leading indices
+Locate = Callable[[Register], Sequence[Size]]  # from a row of a product to a tensor's leading indices
 
 
 class Matmuls:

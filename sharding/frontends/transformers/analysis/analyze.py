@@ -1,4 +1,4 @@
-"""From a traced model to its survey: the weights that it reads, and how to split them and its state."""
+"""From a traced model to its analysis: the weights that it reads, and how to split them and its state."""
 
 import fnmatch
 import glob
@@ -43,7 +43,7 @@ def analyze(adapted: Adapted, graph: ModelGraph, theta: Theta) -> Analysis:
         check_causality(graph.program)
     paths = {module: path for path, module in model.named_modules()}
     layer_paths = [paths[layer] for layer in adapted.traceable.layers]
-    read = {name: value for trace in programs(graph) for name, value in trace.weights.items()}
+    read = {name: value for trace in programs(graph).values() for name, value in trace.weights.items()}
     weights = tuple(_weights(adapted, read, layers_needing(graph), theta, layer_paths))
     sizes = _sizes(model.config.get_text_config())
     splits = _Splits(model, graph, weights, layer_paths)
@@ -150,7 +150,7 @@ class _Splits:
         self.rules: dict[str, FoundRule] = {}
         self.expert_rules: dict[str, FoundRule] = {}
         # As traced, the encoder's program shows how the keys of a cross-attention reach its result.
-        traces = [graph.encoder, graph] if graph.encoder else [graph]
+        traces = [*graph.programs.values(), graph]
         self.states: dict[str, State] = {it.name: it for trace in traces for it in trace.states}
         names = {value: name for it in traces for name, value in (*it.inputs.items(), *it.weights.items())}
         by_rows = [pattern for pattern, style in (model.tp_plan or {}).items() if "rowwise" in str(style)]

@@ -1,4 +1,4 @@
-"""The proof that a decoder's tokens meet only in shardc's own operators.
+"""The proof that a decoder's tokens mix only in shardc's own operators.
 
 A call holds only some of a row's tokens, beside other rows. Code that mixed tokens in any other way, or
 counted them from 0, would be right for one whole prompt and quietly wrong from then on.
@@ -51,11 +51,13 @@ def _symbols(sizes: Iterable[Size]) -> set[str]:
 
 
 def _mixes_tokens(node: Node) -> bool:
-    if node.op in _REARRANGING or node.op is look_up:
+    if node.op in _REARRANGING:
         return False
+    if node.op is look_up:
+        return bool(_symbols(node.arguments["weight"].shape))
     arguments, shapes = node.arguments, [it.shape for it in node.operands]
     if node.op is aten.arange.start_step:
-        return "length" in _symbols(arguments.values())
+        return "step" in _symbols(arguments.values())
     if not any(map(_symbols, shapes)):
         return False
     if node.op in (linear, batch_matmul):

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple, NoReturn, Self
 import torch
 from torch import Tensor
 
-from sharding.frontends.decoders import positions_from
 from sharding.frontends.transformers.layers.step import Step, current_step, state_for, unsupported
 from sharding.frontends.transformers.loading import library
+from sharding.ir.batch import Rows
 from sharding.ir.paging import PAGE_SIZE, PAGES, SOURCE_PAGES, WINDOW_PAGES
 from sharding.trace.declared_state import Need
 from sharding.trace.ops import paged_attention, write_cache
@@ -79,7 +79,7 @@ def attend(
     position_bias: object = None,
     **others: object,
 ) -> tuple[Tensor, None]:
-    """Takes [batch, heads, length, width], and gives [batch, length, heads, width]."""
+    """Takes [1, heads, step, width], and gives [1, step, heads, width]."""
     if unknown := sorted(
         name for name, it in others.items() if it is not None and name not in _WITHOUT_EFFECT
     ):
@@ -104,25 +104,24 @@ def attend(
     if step.phase == "remembering":
         return queries, None  # nothing reads it
     if scale_queries := getattr(module, "scale_queries", None):
-        queries = scale_queries(queries, step.positions(queries.shape[1]))
+        queries = scale_queries(queries, step.positions())
     bias_of = getattr(module, "key_bias", lambda positions: None)
-    key_bias = bias_of(torch.arange(step.page_table.shape[1] * PAGE_SIZE, dtype=torch.int32))
+    key_bias = bias_of(torch.arange(step.batch.page_table.shape[1] * PAGE_SIZE, dtype=torch.int32))
 
     def over_cache(queries: Tensor, planes: list[Tensor], value_start: int, value_width: int) -> Tensor:
         (kv_heads, width), shared = planes[0].shape[2:], _shared_as(module)
         window = attention_mask.window or attention_mask.chunk
-        has_ring, shape = window and step.window_table is not None, (len(planes), kv_heads, PAGE_SIZE, width)
-        pool, table = (WINDOW_PAGES, step.window_table) if has_ring else (PAGES, step.page_table)
-        assert table is not None
+        batch, shape = step.batch, (len(planes), kv_heads, PAGE_SIZE, width)
+        pool = WINDOW_PAGES if window and batch.window_table is not None else PAGES
         cache = state_for(
             Need(shared or "cache", "paged", shape, step.cache_dtype, bool(shared), window, pool)
         )
-        rows, written = (step.start, step.count, table), [it.to(step.dtype) for it in planes]
+        rows, written = batch.rows(windowed=bool(window)), [it.to(step.dtype) for it in planes]
         cache = write_cache(cache, written[0], written[1] if written[1:] else None, *rows)
         scoring = (float(scale), attention_mask.window, attention_mask.chunk, float(softcap or 0))
         last_seen = None
-        if step.image_ends is not None:
-            last_seen = torch.maximum(positions_from(step.start, queries.shape[1]), step.image_ends - 1)
+        if step.sees_whole_images and batch.image_ends is not None:
+            last_seen = torch.maximum(batch.positions, batch.image_ends - 1)[None]
         extras = (value_start, value_width, sinks, key_bias, by_distance, last_seen)
         settings: tuple[Any, ...] = (*rows, _kv_head_of(queries, cache), *scoring, *extras)
         return paged_attention(queries, cache, *settings)
@@ -156,14 +155,12 @@ def _over_source(
         raise unsupported("its attention is not causal")
     label = "encoder.cache" if is_encoders else "source"
     cache = state_for(Need(label, "paged", shape, is_shared=is_encoders, pool=SOURCE_PAGES))
-    start = source.count * 0
-    if step.phase != "decoding":
-        cache = write_cache(
-            cache, keys.to(step.dtype), values.to(step.dtype), start, source.count, source.table
-        )
-    last_seen = (source.count - 1)[:, None].expand(-1, queries.shape[1]).contiguous()
-    rows = (start, step.count, source.table)
-    settings: tuple[Any, ...] = (*rows, _kv_head_of(queries, cache), *scoring, last_seen)
+    if step.phase == "decoding":
+        rows = Rows(step.batch.offsets, source.count * 0, step.batch.count, source.table)
+    else:
+        rows = source.rows()
+        cache = write_cache(cache, keys.to(step.dtype), values.to(step.dtype), *rows)
+    settings: tuple[Any, ...] = (*rows, _kv_head_of(queries, cache), *scoring, source.count - 1)
     return paged_attention(queries, cache, *settings)
 
 
@@ -209,6 +206,6 @@ class KeepsLatent:
 
 
 def _by_head(x: Tensor, matrices: Tensor) -> Tensor:
-    """x [batch, length, heads, inputs] by matrices [heads, inputs, outputs]."""
+    """x [1, step, heads, inputs] by matrices [heads, inputs, outputs]."""
     products = x.flatten(0, 1).transpose(0, 1) @ matrices.to(x.dtype)
     return products.transpose(0, 1).reshape(*x.shape[:-1], matrices.shape[-1])

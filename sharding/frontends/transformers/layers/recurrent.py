@@ -14,13 +14,16 @@ from sharding.trace.declared_state import Need
 from sharding.trace.ops import causal_convolution, read_slots, scan, write_slots
 
 
-def _carried(need: Need, run: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]) -> Tensor:
-    """`run` takes what each row left in its slot and the counts, and gives its result and what to leave."""
-    step = current_step.get()
-    assert step.slots is not None
-    state, before = read_slots(state_for(need), step.slots, step.start)
-    result, after = run(before, step.count)
-    write_slots(state, step.slots, after)
+def _carried(need: Need, run: Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]) -> Tensor:
+    """`run` takes what each row left in its slot, the offsets and the counts.
+
+    It gives its result, and what to leave in the slots.
+    """
+    batch = current_step.get().batch
+    assert batch.slots is not None
+    state, before = read_slots(state_for(need), batch.slots, batch.start)
+    result, after = run(before, batch.offsets, batch.count)
+    write_slots(state, batch.slots, after)
     return result
 
 
@@ -32,16 +35,12 @@ def convolve(
     dilation: int = 1,
     **_: object,
 ) -> Tensor:
-    """[batch, channels, length] in and out."""
+    """[1, channels, step] in and out."""
     if dilation != 1:
         raise unsupported("its convolution takes `dilation`, which is not implemented")
     x, (channels, taps) = hidden_states.transpose(1, 2).to(current_step.get().dtype), weight.shape
     need = Need("convolution", "per_row", (taps - 1, channels))
-    result = (
-        _carried(need, lambda tail, count: causal_convolution(x, weight, tail, count))
-        if taps > 1
-        else x * weight[:, 0]
-    )
+    result = _carried(need, partial(causal_convolution, x, weight)) if taps > 1 else x * weight[:, 0]
     result = result if bias is None else result + bias
     activated: Tensor = ACT2FN[activation](result) if activation else result
     return activated.to(hidden_states.dtype).transpose(1, 2)

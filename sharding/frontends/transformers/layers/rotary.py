@@ -44,7 +44,7 @@ class ByRow(nn.Module):
         short = super().forward(*arguments)
         if layer_type not in self.long_frequencies:
             return short
-        (limit, frequencies), total = self.long_frequencies[layer_type], current_step.get().total
+        (limit, frequencies), total = self.long_frequencies[layer_type], current_step.get().batch.total
         assert total is not None
         name = f"{layer_type}_inv_freq" if layer_type else "inv_freq"
         usual = getattr(self, name)
@@ -52,5 +52,5 @@ class ByRow(nn.Module):
         long = super().forward(*arguments)
         setattr(self, name, usual)
         return tuple(
-            torch.where((total > limit)[:, None, None], *pair) for pair in zip(long, short, strict=True)
+            torch.where((total > limit)[None, :, None], *pair) for pair in zip(long, short, strict=True)
         )

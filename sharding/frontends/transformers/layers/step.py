@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from sharding.errors import InputError
-from sharding.frontends.decoders import positions_from
+from sharding.ir.batch import Batch, Rows
 from sharding.ir.source_location import refusal
 from sharding.trace.declared_state import Need, declare_state
 from sharding.trace.source_locations import innermost
@@ -27,25 +27,29 @@ class SourcePages:
     count: Tensor
     table: Tensor
 
+    def rows(self) -> Rows[Tensor]:
+        """Of the one source that `encode` takes."""
+        zero = self.count * 0
+        return Rows(zero, zero, self.count, self.table)
+
 
 @dataclass(frozen=True)
 class Step:
-    start: Tensor
-    count: Tensor
-    page_table: Tensor
+    """The call that is being traced: a decoder's `step`, or an `encode`, which has no batch."""
+
+    decoded: Batch[Tensor] | None
     dtype: torch.dtype
     cache_dtype: str | None = None
-    slots: Tensor | None = None
-    total: Tensor | None = None
-    window_table: Tensor | None = None
-    image_ends: Tensor | None = None  # for each token, where the image ends that it sees whole; else 0
+    sees_whole_images: bool = False
     source: SourcePages | None = None
     # `encode` runs the encoder, and then the decoder, whose cross-attention remembers what it is given.
     phase: Literal["encoding", "remembering", "decoding"] = "decoding"
 
-    @classmethod
-    def over(cls, source: SourcePages, dtype: torch.dtype) -> "Step":
-        return cls(source.count, source.count, source.table, dtype, source=source, phase="encoding")
+    @property
+    def batch(self) -> Batch[Tensor]:
+        if self.decoded is None:
+            raise unsupported("its encoder has a layer that keeps state")
+        return self.decoded
 
     @contextmanager
     def current(self) -> Iterator[None]:
@@ -55,10 +59,11 @@ class Step:
         finally:
             current_step.reset(token)
 
-    def positions(self, length: int) -> Tensor:
-        """Padding repeats a row's last position, so that it stays within any table of positions."""
-        positions, last = positions_from(self.start, length), (self.start + self.count - 1)[:, None]
-        return torch.where(positions < last, positions, last).long()
+    def positions(self) -> Tensor:
+        """[1, step]. While the decoder only remembers its source, it is given one token."""
+        if self.decoded is None:
+            return torch.zeros((1, 1), dtype=torch.long)
+        return self.decoded.positions[None].long()
 
 
 current_step: ContextVar[Step] = ContextVar("current_step")

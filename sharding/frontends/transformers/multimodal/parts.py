@@ -16,6 +16,7 @@ from sharding.frontends.decoders import unlimited
 from sharding.frontends.transformers.layers.step import SourcePages, Step, current_step
 from sharding.frontends.transformers.loading import library
 from sharding.frontends.transformers.loading.building import layers_in
+from sharding.ir.batch import Batch
 from sharding.ir.encoder import Encoder
 from sharding.trace.tracer import Traceable
 
@@ -36,7 +37,7 @@ class Part(ABC):
 
     @contextmanager
     @abstractmethod
-    def decoding(self, given: Given, positions: Tensor) -> Iterator[dict[str, Any]]:
+    def decoding(self, batch: Batch[Tensor]) -> Iterator[dict[str, Any]]:
         """The model's arguments for one step."""
 
     @abstractmethod
@@ -49,14 +50,15 @@ class Part(ABC):
 
     def traceable(self, layers: Sequence[nn.Module]) -> Traceable:
         """`layers` are the whole model's."""
-        places = (InputSpec("source_count", (1,), "int32"), InputSpec("source_table", (1, "table"), "int32"))
+        pages = (InputSpec("source_count", (1,), "int32"), InputSpec("source_table", (1, "table"), "int32"))
 
         def call(given: dict[str, Tensor]) -> dict[str, Tensor]:
             source = SourcePages(given["source_count"], given["source_table"])
-            with Step.over(source, self.model.get_input_embeddings().weight.dtype).current():
+            dtype = self.model.get_input_embeddings().weight.dtype
+            with Step(None, dtype, source=source, phase="encoding").current():
                 return self.encode(given)
 
-        inputs, shared = (*self.inputs, *places), tuple(it.name for it in places)
+        inputs, shared = (*self.inputs, *pages), tuple(it.name for it in pages)
         span = range(len(layers if self.encoder.leaves_state else self.layers))
         return Traceable(
             self.model, layers, inputs, unlimited(inputs), call, shared, drops_unread=True, span=span
@@ -100,25 +102,23 @@ class CrossAttended(Part):
         return {}
 
     @contextmanager
-    def decoding(self, given: Given, positions: Tensor) -> Iterator[dict[str, Any]]:
-        tokens, embedding = given["tokens"], self.model.get_decoder().get_input_embeddings().weight
-        unread = embedding.new_zeros(tokens.shape[0], 1, self.model.config.hidden_size)
-        yield {"decoder_input_ids": tokens.long(), "encoder_outputs": BaseModelOutput(unread)}
+    def decoding(self, batch: Batch[Tensor]) -> Iterator[dict[str, Any]]:
+        embedding = self.model.get_decoder().get_input_embeddings().weight
+        unread = embedding.new_zeros(1, 1, self.model.config.hidden_size)
+        yield {"decoder_input_ids": batch.tokens[None].long(), "encoder_outputs": BaseModelOutput(unread)}
 
     def unchanged_results(self, given: Given) -> dict[str, Tensor]:
         self.model.get_encoder()(**self._source(given))
         return {}
 
     def as_arguments(self, given: Given) -> dict[str, Any]:
-        tokens = given["tokens"].long()
-        ((name, source),) = self._source(given).items()
-        return {"decoder_input_ids": tokens, name: source.expand(len(tokens), *source.shape[1:])}
+        return {"decoder_input_ids": given["tokens"][None].long(), **self._source(given)}
 
 
 class PositionsByRow(nn.Module):
     """An encoder-decoder's decoder counts its positions from the cache's length, one for all rows."""
 
     def forward(self, *arguments: Any, position_ids: Tensor, **named: Any) -> Tensor:
-        positions = current_step.get().positions(position_ids.shape[-1])
+        positions = current_step.get().positions()
         found: Tensor = super().forward(*arguments, position_ids=positions.flatten(), **named)
         return torch.reshape(found, (*positions.shape, found.shape[-1]))

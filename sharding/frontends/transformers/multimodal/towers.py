@@ -17,6 +17,7 @@ from sharding.errors import InputError, Position
 from sharding.frontends.transformers.loading import library
 from sharding.frontends.transformers.loading.building import layers_in
 from sharding.frontends.transformers.multimodal.parts import Given, Part
+from sharding.ir.batch import Batch
 from sharding.ir.encoder import Encoder
 
 _EXPORT_TEXT = "remove `image` from `inputs` to export its text model"
@@ -34,9 +35,9 @@ class Tower(Part):
         self._describe(self.config.vision_config)
         width = self.features_per_token * self.config.get_text_config().hidden_size
         self.decoder_inputs = (
-            InputSpec("image_features", ("batch", "length", width), "float32"),
-            InputSpec("image_ends", ("batch", "length"), "int32"),
-            *[InputSpec("places", ("batch", "length", 3), "int32")] * self.has_places,
+            InputSpec("image_features", ("step", width), "float32"),
+            InputSpec("image_ends", ("step",), "int32"),
+            *[InputSpec("places", ("step", 3), "int32")] * self.has_places,
         )
 
     def _used(self, layers: list[nn.Module]) -> list[nn.Module]:
@@ -73,17 +74,20 @@ class Tower(Part):
         return features
 
     @contextmanager
-    def decoding(self, given: Given, positions: Tensor) -> Iterator[dict[str, Any]]:
-        embedded = self.model.get_input_embeddings()(given["tokens"].long())
-        first, *deeper = given["image_features"].chunk(self.features_per_token, -1)
+    def decoding(self, batch: Batch[Tensor]) -> Iterator[dict[str, Any]]:
+        assert batch.image_features is not None
+        assert batch.image_ends is not None
+        embedded = self.model.get_input_embeddings()(batch.tokens[None].long())
+        first, *deeper = batch.image_features[None].chunk(self.features_per_token, -1)
+        positions = batch.positions[None] if batch.places is None else batch.places[None].permute(2, 0, 1)
 
         def with_deeper(_: nn.Module, arguments: Any, named: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
             return arguments, named | ({"deepstack_visual_embeds": deeper} if deeper else {})
 
         with self.inner.language_model.register_forward_pre_hook(with_deeper, with_kwargs=True):
             yield {
-                "inputs_embeds": torch.where((given["image_ends"] > 0)[..., None], first, embedded),
-                "position_ids": given["places"].long().permute(2, 0, 1) if self.has_places else positions,
+                "inputs_embeds": torch.where((batch.image_ends > 0)[None, :, None], first, embedded),
+                "position_ids": positions.long(),
             }
 
     def _image(self, given: Given) -> dict[str, Tensor]:
@@ -97,12 +101,11 @@ class Tower(Part):
 
     def as_arguments(self, given: Given) -> dict[str, Any]:
         if self.inputs[0].name not in given:
-            return {"input_ids": given["tokens"].long()}
-        is_image = given["image_ends"] > 0
+            return {"input_ids": given["tokens"][None].long()}
+        is_image = given["image_ends"][None] > 0
         tokens = torch.where(is_image, self.config.image_token_id, given["tokens"]).long()
-        image = {name: torch.cat([it] * len(tokens)) for name, it in self._image(given).items()}
         marks = ["mm_token_type_ids"] * self.has_places + ["token_type_ids"] * self.encoder.is_seen_whole
-        return {"input_ids": tokens, **image, **dict.fromkeys(marks, is_image.long())}
+        return {"input_ids": tokens, **self._image(given), **dict.fromkeys(marks, is_image.long())}
 
 
 class Gemma3(Tower):

@@ -1,0 +1,6 @@
+"""The names of a module's functions."""
+
+FORWARD = "forward"  # the one function of a model that is no decoder
+STEP = "step"  # a decoder's, over the tokens of any rows
+PREFILL, DECODE = PADDED = "prefill", "decode"  # wrappers of `step` that take a padded rectangle
+ENCODE = "encode"  # of a text, a sound or an image

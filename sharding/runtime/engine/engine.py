@@ -1,0 +1,181 @@
+"""The engine: add a request, step, cancel. It knows tokens and stages, and nothing of text."""
+
+from collections import deque
+from collections.abc import Iterator
+from concurrent.futures import Future
+from dataclasses import dataclass
+from itertools import count
+from typing import Protocol
+
+from sharding.bundle.manifest import Model
+from sharding.ir.batch import NON_FINITE, Outputs
+from sharding.ir.functions import STEP
+from sharding.runtime.device.loaded import Values
+from sharding.runtime.engine.batching import PreparedStep, Wanted
+from sharding.runtime.engine.beams import BeamSearch
+from sharding.runtime.engine.capacity import Capacity
+from sharding.runtime.engine.non_finite import non_finite_error
+from sharding.runtime.engine.request import Event, Finish, Request
+from sharding.runtime.engine.sampling import Score, listed_score, score_of
+from sharding.runtime.engine.scheduler import Scheduler
+from sharding.runtime.engine.sequence import Sequence
+from sharding.runtime.engine.state.combined import State
+from sharding.theta.layout import Array
+
+
+class Stages(Protocol):
+    """What the engine needs of a `Pipeline`."""
+
+    @property
+    def depth(self) -> int: ...
+
+    def submit(self, function: str, inputs: Values) -> Future[Values]: ...
+
+
+@dataclass
+class Totals:
+    prompt_tokens: int = 0
+    reused_tokens: int = 0
+    generated_tokens: int = 0
+
+
+class Engine:
+    """Submits the scheduler's steps to the stages, and turns their outputs into events."""
+
+    def __init__(self, stages: Stages, model: Model, capacity: Capacity, prompts_first: bool = False) -> None:
+        self.state, self.totals = State(capacity, stages.submit), Totals()
+        self.scheduler = Scheduler(self.state, capacity, stages.depth, prompts_first)
+        self._stages, self._model, self._capacity = stages, model, capacity
+        self._sequences: dict[Request, list[Sequence]] = {}
+        self._searches: dict[Request, BeamSearch] = {}
+        self._in_flight: deque[tuple[PreparedStep, Future[Values]]] = deque()
+        self._arrivals = count()
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._sequences or self._in_flight or self.state.awaited())
+
+    def add(self, request: Request) -> None:
+        self._capacity.check(request.prompt, request.max_new_tokens, request.name)
+        sequence = Sequence(request, next(self._arrivals), self._capacity.refill_at)
+        self._sequences[request] = [sequence]
+        if request.search:
+            self._searches[request] = BeamSearch(sequence, request.search)
+        self.scheduler.waiting.append(sequence)
+        self.totals.prompt_tokens += request.asked_tokens
+
+    def cancel(self, request: Request) -> None:
+        """Its state is free at once, and it has no more events. A finished request is left alone."""
+        self._searches.pop(request, None)
+        self._end(self._sequences.pop(request, []))
+
+    def _end(self, sequences: list[Sequence]) -> None:
+        for sequence in sequences:
+            sequence.is_finished = True
+            self.scheduler.remove(sequence)
+
+    def step(self) -> list[Event]:
+        """Give every stage a step, and wait for the oldest. The next is prepared meanwhile."""
+        encoding = self.state.awaited()
+        while len(self._in_flight) < self._stages.depth and (spans := self.scheduler.next_spans()):
+            self._submit(PreparedStep(spans, self.state))
+        if not self._in_flight:
+            if encoding := encoding or self.state.awaited():
+                encoding.result()
+            elif self.scheduler.running and self.scheduler.waiting:  # beams hold what their last one needs
+                self.scheduler.preempt()
+            return []
+        oldest, future = self._in_flight.popleft()
+        following = self._prepare_after(oldest)
+        results = future.result()
+        self.state.awaited()
+        events = list(self._events(oldest, Outputs.among(results))) if oldest.wanted else []
+        if following:
+            self._submit_what_remains(following)
+        return events
+
+    def _prepare_after(self, oldest: PreparedStep) -> PreparedStep | None:
+        """Only between short steps: before a long one, a request that has just come should get its turn."""
+        if len(oldest.wanted) != sum(span.stop - span.start for span in oldest.spans):
+            return None
+        arriving = {
+            it.sequence
+            for it in oldest.wanted
+            if it.position + 1 < it.sequence.longest and not it.sequence.request.search
+        }
+        spans = self.scheduler.next_spans(arriving) if not self._searches else []
+        return PreparedStep(spans, self.state) if spans else None
+
+    def _submit_what_remains(self, step: PreparedStep) -> None:
+        spans = [span for span in step.spans if span.sequence.is_running]
+        if spans:
+            self._submit(step if len(spans) == len(step.spans) else PreparedStep(spans, self.state))
+
+    def _submit(self, step: PreparedStep) -> None:
+        self._in_flight.append((step, self._stages.submit(STEP, step.inputs())))
+        self.scheduler.submitted(step.spans)
+
+    def _events(self, step: PreparedStep, outputs: Outputs[Array]) -> Iterator[Event]:
+        for index, (wanted, token) in enumerate(zip(step.wanted, outputs.next_tokens.tolist(), strict=True)):
+            sequence, request = wanted.sequence, wanted.sequence.request
+            sequence.awaited -= 1
+            if sequence.is_finished or wanted.position >= sequence.wanted:  # or it has been rolled back
+                continue
+            logits = None if wanted.kept is None else outputs.logits[wanted.kept]
+            if wanted.position + 1 == len(request.prompt) and token != NON_FINITE:
+                self.totals.reused_tokens += sequence.reused
+            try:
+                if token == NON_FINITE:
+                    self._recompute_or_fail(wanted)
+                elif request.search:
+                    assert logits is not None
+                    yield from self._search(self._searches[request], sequence, logits)
+                else:
+                    score = None
+                    if wanted.is_chosen and request.logprobs is not None:
+                        score = listed_score(outputs, index, request.logprobs)
+                    yield self._continue(wanted, token, score, logits)
+            except Exception as error:
+                self.cancel(request)
+                yield Event(request, wanted.position, error=error)
+
+    def _recompute_or_fail(self, wanted: Wanted) -> None:
+        """The NaN may have come with state that another sequence left, so then it tries once without any."""
+        sequence, position = wanted.sequence, wanted.position
+        self.scheduler.restart(sequence, is_spoiled=True)
+        if not (sequence.has_shared and sequence.may_share):
+            what = f"the logits of {sequence.request.name} at position {position} are not finite"
+            raise non_finite_error(what, self._model)
+        sequence.may_share, sequence.wanted = False, position
+
+    def _continue(self, wanted: Wanted, token: int, score: Score | None, logits: Array | None) -> Event:
+        sequence, position, request = wanted.sequence, wanted.position, wanted.sequence.request
+        finish: Finish | None = None
+        if position + 1 < len(request.prompt):
+            return Event(request, position, token, None, score, logits, sequence.reused)
+        if not request.max_new_tokens:
+            self.cancel(request)
+            return Event(request, position, None, "length", None, logits, sequence.reused)
+        if not wanted.is_chosen:
+            assert logits is not None
+            token = request.sampler.choose(logits)
+            score = None if request.logprobs is None else score_of(logits, token, request.logprobs)
+        request.sampler.accept(token)
+        sequence.append(token)
+        self.totals.generated_tokens += 1
+        if token in request.ends or len(sequence.tokens) > sequence.longest:
+            finish = "stop" if token in request.ends else "length"
+            self.cancel(request)
+        elif sequence.is_outgrown:
+            self.scheduler.restart(sequence)
+        return Event(request, position, token, finish, score, logits, sequence.reused)
+
+    def _search(self, search: BeamSearch, sequence: Sequence, logits: Array) -> Iterator[Event]:
+        if not search.has_all(sequence, logits):
+            return
+        parents = self._sequences[sequence.request]
+        self._sequences[sequence.request] = search.advance(self.scheduler.fork)
+        self._end(parents)
+        if not self._sequences[sequence.request]:
+            self.cancel(sequence.request)
+            yield from search.events()
