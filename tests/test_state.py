@@ -26,7 +26,7 @@ def model(tmp_path, monkeypatch):
 @pytest.mark.parametrize(("target", "tensor"), [("cpu", 3), swept("vulkan:llvmpipe", 1)])
 def test_a_write_that_no_output_reads_is_there_for_the_next_call(tmp_path, model, target, tensor):
     bundle = export(tmp_path, "model.safetensors", parallel={"pipeline": 2, "tensor": tensor}, target=target)
-    prompts = prompts_of(1, 70, 5)  # the long one goes in by chunks, beside rows that are padded
+    prompts = prompts_of(1, 70, 5)  # the long one goes in by chunks, beside the others
     rows = [word for prompt in prompts for word in ("--tokens", ",".join(map(str, prompt)))]
     result = shardc("run", bundle, *rows, "--max-new-tokens", 4, "--outputs", tmp_path / "out.safetensors")
     assert result.exit_code == 0, result.output

@@ -5,10 +5,12 @@ import torch
 
 from sharding.frontends.builtin.build import build_model
 from sharding.frontends.builtin.settings import read_settings
+from sharding.ir.batch import Batch
 from sharding.ir.paging import PAGE_SIZE, pages_for
 from sharding.theta import load_theta
 from tests.support.checkpoints import reference_hidden_state, reference_logits
 from tests.support.plans import outline_of
+from tests.support.stepping import flat_tensors
 
 TOKENS = [[(7 * i * i + 13 * row + i) % 101 for i in range(37)] for row in range(2)]
 ROWS = [TOKENS[0], TOKENS[1][:33]]
@@ -44,15 +46,17 @@ def stepped_logits(folder, rows, steps, dtype=torch.float32):
     page_table = torch.arange(len(rows) * pages, dtype=torch.int32).flip(0).view(len(rows), pages)
     shape = (len(rows) * pages, 2, settings.kv_heads, PAGE_SIZE, settings.head_dim)
     caches = [torch.full(shape, torch.nan, dtype=dtype)] * settings.layers
-    total = int32([len(row) for row in rows]) if settings.refill_at else None
-    start = [0] * len(rows)
+    start = np.zeros(len(rows), int)
     for step in steps:
-        chunks = [row[first : first + step] for row, first in zip(rows, start, strict=True)]
-        tokens = int32([chunk + [0] * (step - len(chunk)) for chunk in chunks])
-        count = [len(chunk) for chunk in chunks]
-        logits, caches = model(tokens, int32(start), int32(count), page_table, caches, total)
-        start = [first + added for first, added in zip(start, count, strict=True)]
-        yield from ((row, start[row] - 1, logits[row]) for row in range(len(rows)) if count[row])
+        count = np.minimum(step, [len(row) for row in rows] - start)
+        (going,) = count.nonzero()
+        given = {"wanted": count[going].cumsum() - 1, "total": np.repeat([len(row) for row in rows], count)}
+        inputs = flat_tensors(
+            [rows[it] for it in going], start[going], count[going], page_table[going].numpy(), **given
+        )
+        logits, caches = model(Batch.among(inputs), caches)
+        start += count
+        yield from zip(going.tolist(), (start[going] - 1).tolist(), logits, strict=True)
 
 
 def encode(folder, dtype=torch.float32):

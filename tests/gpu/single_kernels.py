@@ -1,4 +1,4 @@
-"""One operation of the GPU kernels as a module of its own, run on the CPU or on Vulkan."""
+"""One operation of the kernels as a module of its own, run on the CPU or on Vulkan."""
 
 import iree.runtime as iree
 import ml_dtypes
@@ -9,11 +9,13 @@ from sharding.compiler.iree import one_submission
 from sharding.compiler.iree.driver import Compiler
 from sharding.compiler.iree.flags import resolve_target
 from sharding.compiler.iree.module_builder import FLAGS
+from sharding.compiler.kernels.cpu.launches import CpuKernels
 from sharding.compiler.kernels.gpu.cards import Card
 from sharding.compiler.kernels.gpu.launches import GpuKernels
 from sharding.compiler.lower.calls import define_entry
 from sharding.compiler.lower.function import ELEMENTS
 from sharding.compiler.mlir import Code, Tensor
+from sharding.compiler.stage_mlir import vector_unit_of
 from sharding.runtime.device.hal import DeviceBinding, Hardware
 from sharding.targets import parse_target
 from tests.gpu.emulation import CARDS, Emulated, load_plugin
@@ -33,7 +35,10 @@ def compiled(card, operation, examples, dynamic):
     on_vulkan, code, sizes, tensors = card == "vulkan", Code(), {}, []
     if not on_vulkan:
         load_plugin()
-    kernels = GpuKernels(Card("vulkan", "llvmpipe")) if on_vulkan else Emulated(CARDS[card])
+    if card == "cpu":
+        kernels = CpuKernels(vector_unit_of(resolve_target(parse_target("cpu"))))
+    else:
+        kernels = GpuKernels(Card("vulkan", "llvmpipe")) if on_vulkan else Emulated(CARDS[card])
     for example, letters in zip(examples, [*dynamic, *[""] * len(examples)], strict=False):
         letters, name = letters.ljust(example.ndim, "."), code.fresh("").name
         new = {it: code.fresh("index") for it in letters if it not in (".", *sizes)}

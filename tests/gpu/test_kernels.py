@@ -6,8 +6,9 @@ import torch
 
 from sharding.compiler.kernels.formula import Formula
 from sharding.compiler.kernels.gpu import product_launches
-from sharding.compiler.kernels.interface import Attending, Rows
+from sharding.compiler.kernels.interface import Attending
 from sharding.compiler.kernels.weight_parts import WeightParts
+from sharding.ir.batch import Rows
 from sharding.theta import Quantization
 from sharding.theta.formats import FORMATS
 from sharding.trace import ops
@@ -191,17 +192,28 @@ def test_attention(card, dtype, kind):
     optional["distances"] = torch.randn(3, 41)[:, torch.arange(-FLAT_ENDS, 41 + FLAT_ENDS).clamp(0, 40)]
     table = torch.randperm(38, dtype=torch.int32).view(2, 19)
 
-    def step(start, count):
+    def step(start, count, padding=0):
         """Whatever the rows do not hold is NaN."""
         cache = torch.full((38, planes, 2, 16, width), torch.nan, dtype=dtype)
         for pages, first, tokens in zip(table, start, count, strict=True):
             held = torch.arange(first + tokens)
             cache[pages[held // 16], :, :, held % 16] = torch.randn(len(held), planes, 2, width).to(dtype)
-        rows = (torch.tensor(it, dtype=torch.int32) for it in (start, count))
-        ends = torch.tensor(start)[:, None] + torch.tensor(count)[:, None] - 1
-        last_seen = (torch.tensor(start)[:, None] + torch.arange(max(count)) // 24 * 24 + 23).minimum(ends)
-        queries = torch.randn(2, max(count), 3, width).to(dtype)
-        return [queries, cache, *rows, table, kv_head_of, *optional.values(), last_seen.int()]
+        offsets = [0, count[0] + padding]
+        rows = (torch.tensor(it, dtype=torch.int32) for it in (offsets, start, count))
+        last_seen = [
+            (first + torch.arange(tokens + padding) // 24 * 24 + 23).clamp(max=first + tokens - 1)
+            for first, tokens in zip(start, count, strict=True)
+        ]
+        queries = torch.randn(1, sum(count) + 2 * padding, 3, width).to(dtype)
+        return [
+            queries,
+            cache,
+            *rows,
+            table,
+            kv_head_of,
+            *optional.values(),
+            torch.cat(last_seen)[None].int(),
+        ]
 
     def used(tensors):
         return [
@@ -209,15 +221,27 @@ def test_attention(card, dtype, kind):
             for name, tensor in zip([*optional, "ahead"], tensors, strict=True)
         ]
 
-    def attend(kernels, queries, cache, start, count, table, kv_head_of, *further):
+    def attend(kernels, queries, cache, offsets, start, count, table, kv_head_of, *further):
         return kernels.attend(
-            queries, cache, kv_head_of, Rows(start, count, table), Attending(*numbers, *used(further))
+            queries,
+            cache,
+            kv_head_of,
+            Rows(offsets, start, count, table),
+            Attending(*numbers, *used(further)),
         )
 
-    call = compiled(card, attend, step((0, 0), (1, 1)), ["bl", "p", "b", "b", "bt", "", "", "", "", "bl"])
-    for start, count in [((0, 303), (1, 1)), ((46, 130), (4, 2)), ((0, 3), (5, 1)), ((37, 0), (70, 9))]:
-        queries, *others = step(start, count)
-        wanted = ops.paged_attention(queries.float(), *others[:5], *numbers, *used(others[5:]))
+    call = compiled(
+        card, attend, step((0, 0), (1, 1)), [".l", "p", "b", "b", "b", "bt", "", "", "", "", ".l"]
+    )
+    for rows in [
+        ((0, 303), (1, 1)),
+        ((46, 130), (4, 2)),
+        ((0, 3), (5, 1)),
+        ((37, 0), (70, 9)),
+        ((7, 9), (1, 6), 2),
+    ]:
+        queries, *others = step(*rows)
+        wanted = ops.paged_attention(queries.float(), *others[:6], *numbers, *used(others[6:]))
         assert_right(call(queries, *others), wanted, dtype)
 
 

@@ -76,7 +76,7 @@ def test_with_nccl_each_card_waits_once_a_step():
     assert long.by_card("all_reduce") - short.by_card("all_reduce") == dict.fromkeys(
         (0, 1), 20 * (2 * LAYERS + 1)
     )
-    assert long.count("all_gather") - short.count("all_gather") == 2 * 20
+    assert long.count("all_gather") - short.count("all_gather") == 2 * 2 * 20
     assert (long.count("free"), long.count("unpin")) == (long.count("allocate"), long.count("pin"))
 
 
@@ -150,7 +150,7 @@ def test_a_module_of_the_first_release_runs_on_threads(tmp_path):
             3,
             "cannot load device 0 (target `cuda:sm_90`) on cuda: it is out of memory",
         ),
-        ({"STAND_IN_BYTES": "400000"}, [], 3, "device 0 failed in `prefill`: it is out of memory"),
+        ({"STAND_IN_BYTES": "400000"}, [], 3, "device 0 failed in `step`: it is out of memory"),
         ({"STAND_IN_CARDS": ""}, [], 3, "but this machine has no cuda device"),
         ({}, ["--device", "cuda://GPU-0"], 2, "cuda://GPU-0, which is not here"),
     ],

@@ -15,10 +15,11 @@ from tests.support.interpreter import run_plan
 from tests.support.own import own_inputs, own_outputs, write_own
 from tests.support.random_layouts import random_layout
 from tests.support.running import assert_close, prompts_of
+from tests.support.stepping import flat_tensors
 
 TOKENS = torch.tensor(prompts_of(18, 18), dtype=torch.int32)
 COUNT = torch.tensor([18, 5], dtype=torch.int32)
-SIZES = {"batch": 2, "length": 18, "context": 18, "table": 2, "pages": 4}
+SIZES = {"batch": 2, "step": 23, "outputs": 2, "context": 18, "table": 2, "pages": 4}
 
 
 def prepared_with(folder, **config):
@@ -35,8 +36,7 @@ def traceable(family):
         mask = (torch.arange(18) < COUNT[:, None]).int()
         inputs = {"input_ids": TOKENS, "attention_mask": mask, "token_type_ids": TOKENS % 2}
         return folder, traced, inputs, reference_hidden_state(folder, **inputs)
-    table = torch.tensor([[3, 1], [0, 2]], dtype=torch.int32)
-    inputs = {"tokens": TOKENS, "start": COUNT * 0, "count": COUNT, "page_table": table}
+    inputs = flat_tensors(TOKENS, [0, 0], COUNT, [[3, 1], [0, 2]], wanted=[17, 22])
     return folder, traced, inputs, reference_logits(folder, TOKENS)[[0, 1], COUNT - 1]
 
 

@@ -1,193 +1,279 @@
-"""Which calls requests become, seen by a pipeline that only keeps the tokens that it is given."""
+"""Which steps requests become, seen by stages that only keep the tokens that they are given."""
 
 from contextlib import closing
 from dataclasses import replace
-from itertools import pairwise
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
-from sharding.bundle.manifest import Model
 from sharding.errors import InputError, ShardcError
-from sharding.ir.paging import CHUNK_TOKENS, PoolSizes
+from sharding.ir.encoder import Encoder
+from sharding.ir.paging import PoolSizes
 from sharding.runtime.engine.capacity import Capacity
+from sharding.runtime.engine.encoder_inputs import PromptImage, text_input
 from sharding.runtime.engine.generation import Generation, Options
-from sharding.runtime.engine.request import Request
-from sharding.runtime.engine.scheduler import Engine
+from sharding.runtime.engine.request import Search
+from sharding.runtime.engine.sampling import Sampler, Sampling, log_softmax
+from sharding.runtime.engine.sequence import Sequence, Span
 from sharding.runtime.engine.service import Service
+from tests.runtime.fake_stages import POISON, ROOMY, VOCABULARY, FakeStages, logits_after, request
 
-VOCABULARY, PAGE = 23, 16
-ROOMY = Capacity(batch=8, context=2048, pages=1024, page_size=PAGE, vocabulary=VOCABULARY)
-MODEL = Model("llama", "decoder", "float32", {}, (), ())
-
-
-def follower(tokens, is_long=False):
-    """The next token of a model that depends on every token and its position."""
-    return int((np.arange(1, len(tokens) + 1) @ (np.array(tokens) + is_long) + len(tokens)) % VOCABULARY)
+HYBRID = replace(ROOMY, has_slots=True, snapshots=8)
+WINDOWED = replace(ROOMY, window=40, snapshots=8)
+every_kind = pytest.mark.parametrize(
+    "capacity", [ROOMY, HYBRID, WINDOWED], ids=["dense", "hybrid", "windowed"]
+)
 
 
-class Recorder:
-    """Keeps tokens in pages and slots as a module keeps state, and checks what a module would trust."""
-
-    def __init__(self, capacity=ROOMY, depth=1, **options):
-        self.capacity, self.depth, self.calls, self.flying = capacity, depth, [], 0
-        self.cache, self.slots = np.zeros((capacity.pages, PAGE), int), [0] * capacity.batch
-        self.engine = Engine(self, MODEL, capacity, **options)
-
-    def submit(self, function, inputs):
-        self.flying += 1
-        call, capacity = SimpleNamespace(function=function, flying=self.flying, **inputs), self.capacity
-        self.calls.append(call)
-        assert 0 <= call.page_table.min() <= call.page_table.max() < capacity.pages
-        assert len(call.tokens) <= capacity.batch
-        assert call.tokens.size <= CHUNK_TOKENS
-        assert call.start.max() + call.tokens.shape[1] <= capacity.context
-        assert function == "prefill" or (call.tokens.shape[1] == 1 and call.start.min())
-        logits = []
-        for tokens, start, count, total, slot, table in zip(
-            call.tokens, call.start, call.count, call.total, call.slots, call.page_table, strict=True
-        ):
-            assert count >= 1
-            if capacity.has_slots:
-                assert start in (0, self.slots[slot])
-                self.slots[slot] = start + count
-            seen, is_long = np.arange(start + count), total > (capacity.refill_at or total)
-            self.cache[table[seen[start:] // PAGE], seen[start:] % PAGE] = tokens[:count] + is_long
-            logits.append(np.eye(VOCABULARY)[follower(self.cache[table[seen // PAGE], seen % PAGE])])
-        return SimpleNamespace(result=lambda: self._land(logits))
-
-    def _land(self, logits):
-        self.flying -= 1
-        return {"logits": np.float32(logits)}
-
-    def finish(self, *requests):
-        for each in requests:
-            self.engine.add(each)
-        events = []
-        while self.engine.is_busy:
-            events += self.engine.step()
-        return events
-
-
-def request(prompt, new=4, **options):
-    return Request(prompt, new, lambda logits: int(logits.argmax()), **options)
-
-
-def alone(asked, refill_at):
-    """The likeliest token after each position that the request gets logits for."""
-    tokens, is_long = list(asked.prompt), lambda: len(tokens) > (refill_at or len(tokens))
-    likeliest = [follower(tokens[:n], is_long()) for n in range(1, len(tokens)) if asked.scores_prompt]
-    for _ in range(max(asked.max_new_tokens, 1)):
-        likeliest.append(follower(tokens, is_long()))
-        tokens.append(likeliest[-1])
-        if tokens[-1] in asked.ends:
+def alone(asked, sampling, refill_at):
+    """Each event's token and log-probability, with no engine. NaN ends them with None."""
+    tokens, found, sampler = list(asked.prompt), [], Sampler(sampling, asked.prompt)
+    for length in range(
+        1 if asked.scores_prompt else len(tokens), len(tokens) + max(asked.max_new_tokens, 1)
+    ):
+        logits = logits_after(tokens[:length], len(tokens) > (refill_at or len(tokens)))
+        if np.isnan(logits).any():
+            return [*found, None]
+        if length == len(tokens):
+            if not asked.max_new_tokens:
+                break
+            tokens.append(sampler.choose(logits))
+            sampler.accept(tokens[-1])
+        found.append((tokens[length], round(float(log_softmax(logits)[tokens[length]]), 3)))
+        if length >= len(asked.prompt) and tokens[-1] in asked.ends:
             break
-    return likeliest
+    return found
 
 
-@settings(derandomize=True, max_examples=80, deadline=None)
+def searched(asked, refill_at):
+    """Beam search without end tokens."""
+    beams = [(0.0, list(asked.prompt))]
+    for _ in range(asked.max_new_tokens):
+        longer = [
+            (score + float(logprob), [*tokens, token])
+            for score, tokens in beams
+            for token, logprob in enumerate(
+                log_softmax(logits_after(tokens, len(tokens) > (refill_at or 9999)))
+            )
+        ]
+        beams = sorted(longer, reverse=True)[: asked.search.beams]
+    return beams[0][0]
+
+
+def random_request(random, capacity, openings):
+    length = random.integers(1, min(capacity.longest, random.choice([40, 400])))
+    own = random.integers(POISON, size=random.integers(min(length, 20))).tolist()
+    prompt = openings[random.integers(2)][: length - len(own)] + own
+    new, kind = random.integers(min(capacity.longest - length, 40) + 1), random.random()
+    if kind < 0.15 and new:
+        return request(prompt, min(new, 20), search=Search(random.integers(2, 5)), logprobs=0), None
+    if kind < 0.2:
+        prompt[random.integers(length)] = POISON
+    sampling = Sampling(
+        random.choice([0, 0.8]), 0.9, seed=int(length), presence_penalty=random.choice([0, 0, 1])
+    )
+    options = {"ends": range(random.integers(2)), "scores_prompt": random.random() < 0.15, "logprobs": 0}
+    return request(prompt, new, sampling, **options), sampling
+
+
+@settings(derandomize=True, max_examples=50, deadline=None, phases=[Phase.generate])
 @given(
     seed=st.integers(0, 2**32),
     depth=st.integers(1, 4),
     batch=st.integers(1, 8),
-    pages=st.integers(2, 60),
+    pages=st.integers(2, 80),
+    step=st.sampled_from([5, 100, 256, 2048]),
+    snapshots=st.integers(0, 3),
     refill_at=st.none() | st.integers(1, 60),
     has_slots=st.booleans(),
+    window=st.sampled_from([0, 1, 16, 37]),
 )
-def test_rows_that_join_leave_share_and_wait_go_on_as_they_would_alone(
-    seed, depth, batch, pages, refill_at, has_slots
-):
-    capacity = Capacity(batch, 330, pages, PAGE, VOCABULARY, refill_at, has_slots)
-    random, engine = np.random.default_rng(seed), Recorder(capacity, depth).engine
-    openings = random.integers(VOCABULARY, size=(2, 330)).tolist()
-    found, cancelled, finished = {}, set(), set()
-    while len(found) < 20 or engine.is_busy:
-        while len(found) < 20 and random.random() < 0.4:
-            length = random.integers(1, min(capacity.longest, random.choice([40, 330])))
-            own = random.integers(VOCABULARY, size=random.integers(min(length, 20))).tolist()
-            prompt = openings[random.integers(2)][: length - len(own)] + own
-            new = random.integers(min(capacity.longest - length, 40) + 1)
-            asked = request(prompt, new, ends=range(random.integers(2)), scores_prompt=random.random() < 0.15)
+def test_sequences_that_join_leave_share_fork_and_wait_go_on_as_they_would_alone(seed, depth, **sizes):
+    capacity = Capacity(context=420, vocabulary=VOCABULARY, outputs=32, **sizes)
+    random, stages = np.random.default_rng(seed), FakeStages(capacity, depth)
+    openings, engine = random.integers(POISON, size=(2, 420)).tolist(), stages.engine
+    found, samplings, cancelled, finished, idle = {}, {}, set(), set(), 0
+    while len(found) < 16 or engine.is_busy:
+        while len(found) < 16 and random.random() < 0.4:
+            asked, samplings[asked] = random_request(random, capacity, openings)
             engine.add(asked)
             found[asked] = []
-        if found and random.random() < 0.03:
+        if found and random.random() < 0.02:
             engine.cancel(leaving := list(found)[random.integers(len(found))])
             cancelled.add(leaving)
-        for event in engine.step():
-            assert (event.error, event.request in cancelled | finished) == (None, False)
-            found[event.request].append(event.logits.argmax())
-            if event.finish:
+        idle = 0 if (events := engine.step()) else idle + 1
+        assert idle < 20_000
+        for event in events:
+            assert event.request not in cancelled | finished
+            if event.error or event.score:
+                assert not event.error or "are not finite" in str(event.error)
+                found[event.request].append(event.score and (event.token, round(event.score.logprob, 3)))
+            if event.finish or event.error:
                 finished.add(event.request)
     assert cancelled | finished == set(found)
-    for asked, likeliest in found.items():
-        wanted = alone(asked, refill_at)
-        assert likeliest == (wanted if asked in finished else wanted[: len(likeliest)])
-    assert sorted(engine.pool.take() for _ in range(engine.pool.free)) == list(range(pages))
+    for asked, events in found.items():
+        if not asked.search:
+            wanted = alone(asked, samplings[asked], capacity.refill_at)
+            assert events == (wanted if asked in finished else wanted[: len(events)])
+        elif asked in finished:
+            assert sum(it for _, it in events) == pytest.approx(searched(asked, capacity.refill_at), abs=0.02)
+    stages.assert_all_free()
 
 
 @pytest.mark.parametrize("prompts", [[[n] for n in range(6)], [[5] * 1000], [[n] * 128 for n in range(8)]])
 def test_groups_of_rows_and_chunks_keep_every_stage_busy(prompts):
-    recorder = Recorder(depth=3, prompts_first=True)
-    recorder.finish(*(request(prompt, 40 if prompts[1:] else 1) for prompt in prompts))
-    assert np.mean([call.flying == 3 for call in recorder.calls]) > 0.85
+    stages = FakeStages(depth=3, prompts_first=True)
+    stages.finish(*(request(prompt, 40 if prompts[1:] else 1) for prompt in prompts))
+    assert np.mean([step.in_flight == 3 for step in stages.steps]) > 0.85
 
 
 def test_a_long_prompt_holds_up_neither_a_running_row_nor_a_short_prompt():
-    recorder = Recorder()
-    recorder.engine.add(request([1], 50))
-    recorder.engine.step()
+    stages = FakeStages()
+    stages.engine.add(request([1], 50))
+    stages.engine.step()
     long, short = request([2] * 2000), request([3] * 20)
-    order = [event.request for event in recorder.finish(long, short)]
-    assert order.index(short) < 5 < order.index(long)
-    steps = [place for place, call in enumerate(recorder.calls) if call.function == "decode"]
-    between = [sum(call.count.sum() for call in recorder.calls[a + 1 : b]) for a, b in pairwise(steps)]
-    assert (max(between), sum(between) > 1500) == (CHUNK_TOKENS, True)
+    order = [event.request for event in stages.finish(long, short)]
+    assert order.index(short) < 6 < order.index(long)
+    assert [step.start[0] for step in stages.steps] == list(range(50))
+    assert [len(step.tokens) for step in stages.steps].count(ROOMY.step) == 7
 
 
+def test_a_chunk_wants_no_output_unless_its_prompt_is_scored():
+    plain, scored = FakeStages(), FakeStages()
+    plain.finish(request([2] * 600, 1))
+    scored.finish(request([2] * 400, 1, scores_prompt=True))
+    assert [len(step.wanted) for step in plain.steps] == [0, 0, 1]
+    assert [(len(step.tokens), len(step.wanted)) for step in scored.steps] == [(128, 128)] * 3 + [(16, 16)]
+
+
+def test_only_a_row_that_needs_whole_logits_gets_them():
+    stages = FakeStages()
+    samplings = [Sampling(1, 0.9, 40, 0.1), Sampling(repetition_penalty=1.1), Sampling()]
+    stages.finish(*(request([n], 3, sampling, logprobs=5) for n, sampling in enumerate(samplings)))
+    assert [list(step.kept) for step in stages.steps] == [[1]] * 3
+
+
+def test_the_next_step_is_under_way_before_the_last_ones_tokens_are_handed_out():
+    stages = FakeStages()
+    stages.engine.add(request([1], 5))
+    assert [(len(stages.engine.step()), stages.in_flight) for _ in range(5)] == [(1, 1)] * 4 + [(1, 0)]
+
+
+@every_kind
 @pytest.mark.parametrize("together", [False, True])
-def test_an_equal_start_is_computed_once(together):
-    recorder, requests = Recorder(), [request([7] * 100 + [n], 1) for n in range(3)]
-    events = recorder.finish(*requests) if together else [recorder.finish(it)[0] for it in requests]
+def test_an_equal_start_is_computed_once(capacity, together):
+    stages, requests = FakeStages(capacity), [request([7] * 104 + [n], 1) for n in range(3)]
+    events = stages.finish(*requests) if together else [stages.finish(it)[0] for it in requests]
     assert [event.reused for event in events] == [0, 96, 96]
-    assert sum(call.count.sum() for call in recorder.calls) == 101 + 5 + 5
+    assert stages.computed == 105 + 9 + 9
 
 
-def test_the_context_changes_no_call():
-    short, long = Recorder(replace(ROOMY, context=64)), Recorder()
-    for recorder in (short, long):
-        recorder.finish(request([1] * 20, 20))
-    assert [call.page_table.shape for call in short.calls] == [call.page_table.shape for call in long.calls]
+@every_kind
+@pytest.mark.parametrize(("is_respelled", "reused"), [(False, 1488), (True, 1184)])
+def test_a_second_turn_goes_on_from_the_answer_or_from_the_question(capacity, is_respelled, reused):
+    stages, question = FakeStages(replace(capacity, batch=1, snapshots=2)), [n % 19 for n in range(1200)]
+    answer = [event.token for event in stages.finish(request(question, 300))]
+    history = [*question[:-5], 20] if is_respelled else question + answer
+    assert stages.finish(request([*history, 1, 2, 3], 1))[0].reused == reused
+
+
+@every_kind
+def test_a_snapshot_is_made_where_two_prompts_have_parted(capacity):
+    stages, system = FakeStages(replace(capacity, batch=2)), [n % 19 for n in range(700)]
+    events = [stages.finish(request(system + [n] * 900, 1))[0] for n in range(3)]
+    assert events[-1].reused == 688
+    assert not capacity.has_slots or events[1].reused == 512
+
+
+@every_kind
+def test_beams_compute_no_token_twice(capacity):
+    stages = FakeStages(capacity)
+    stages.finish(request([1, 2, 3], 30, search=Search(4)))
+    assert stages.computed == 3 + 4 * 29
+
+
+@every_kind
+def test_a_nan_costs_the_other_rows_nothing(capacity):
+    stages = FakeStages(capacity)
+    good, bad = request([1] * 100, 20), request([2] * 80 + [POISON] * 20, 20)
+    events = stages.finish(good, bad)
+    assert [event.request for event in events if event.error] == [bad]
+    assert stages.computed == 119 + 100
+    assert [stages.finish(request(it.prompt[:99], 1))[0].reused > 0 for it in (good, bad)] == [True, False]
+
+
+@pytest.mark.parametrize(
+    ("capacity", "length", "left"), [(ROOMY, 30, 30), (WINDOWED, 97, 97), (WINDOWED, 30, 0), (HYBRID, 97, 0)]
+)
+def test_state_is_cut_back_where_it_can_be_and_else_dropped(capacity, length, left):
+    stages, sequence = FakeStages(capacity), Sequence(request([1] * 100), 0)
+    state = stages.engine.state
+    assert state.reserve(sequence, 100)
+    state.advance(Span(sequence, 0, 100))
+    state.truncate(sequence, length)
+    assert sequence.computed == left
+    assert state.pages.pool.size - state.pages.pool.free == -(-left // 16)
+    state.release(sequence)
+    stages.assert_all_free()
+
+
+@pytest.mark.parametrize("takes", ["text", "image"])
+def test_rows_go_on_while_a_newcomers_input_is_encoded(takes):
+    stages = FakeStages(replace(ROOMY, encoder=Encoder(takes, 1), feature_width=1))
+
+    def asking(token):
+        source = text_input([token] * 3)
+        given = {"source": source} if takes == "text" else {"images": [PromptImage(source, np.arange(2))]}
+        stages.engine.add(asked := request([token] * 3, 30, **given))
+        return asked
+
+    def encoded(future):
+        future.set_result({"features": np.zeros((2, 1))})
+
+    first = asking(1)
+    stages.engine.scheduler.next_spans()
+    encoded(stages.encodings[0])
+    second = asking(2)
+    assert [event.request for _ in range(20) for event in stages.engine.step()] == [first] * 20
+    encoded(stages.encodings[1])
+    assert [event.request for event in stages.finish()].count(second) == 30
+
+
+def test_a_steps_shapes_seldom_change_and_never_with_the_context():
+    short, long = FakeStages(replace(ROOMY, context=1024)), FakeStages()
+    for stages in (short, long):
+        stages.finish(request([1] * 20, 1000))
+    assert [step.page_table.shape for step in short.steps] == [step.page_table.shape for step in long.steps]
+    assert len({step.page_table.shape for step in long.steps}) == 4
     assert ROOMY.just_for([40]).pools == PoolSizes(pages=3, slots=1)
 
 
 def test_a_row_is_prefilled_again_once_as_it_outgrows_refill_at():
-    recorder = Recorder(replace(ROOMY, refill_at=5))
-    recorder.finish(request([1] * 4, 5))
-    steps = [(call.function, call.start[0], call.total[0]) for call in recorder.calls]
-    assert steps == [
-        ("prefill", 0, 4),
-        ("decode", 4, 5),
-        ("prefill", 0, 6),
-        ("decode", 6, 7),
-        ("decode", 7, 8),
+    stages = FakeStages(replace(ROOMY, refill_at=5))
+    stages.finish(request([1] * 4, 5))
+    assert [(step.start[0], step.total[0]) for step in stages.steps] == [
+        (0, 4),
+        (4, 5),
+        (0, 6),
+        (6, 7),
+        (7, 8),
     ]
 
 
 def test_a_row_that_could_never_fit_the_pool_is_refused():
     with pytest.raises(InputError, match="past the 32 tokens that the cache holds"):
-        Recorder(replace(ROOMY, pages=2)).engine.add(request([1] * 30))
+        FakeStages(replace(ROOMY, pages=2)).engine.add(request([1] * 30))
 
 
 def test_a_failed_device_ends_every_generation_and_refuses_more(monkeypatch):
-    def fail(_):
+    def fail(*_):
         raise ShardcError("device 0 failed")
 
-    recorder = Recorder()
-    monkeypatch.setattr(recorder, "_land", fail)
-    with closing(Service(recorder.engine)) as service:
+    stages = FakeStages()
+    monkeypatch.setattr(stages, "answer", fail)
+    with closing(Service(stages.engine)) as service:
         for _ in range(2):
             with pytest.raises(ShardcError, match="device 0 failed"):
                 list(service.pieces([Generation(request([1]), Options(), None, None)]))

@@ -13,7 +13,6 @@ import sharding
 from sharding.bundle import open_bundle
 from sharding.export.pack import pack
 from sharding.runtime.engine.generation import Options
-from sharding.runtime.engine.scheduler import Engine
 from sharding.runtime.hosting import Host, Setup
 from sharding.theta.storage import FileStorage
 from tests.support.bundles import export, exported
@@ -49,8 +48,7 @@ def crowd(bundle, devices, model):
     rows = processor.prepare_all(prompts, options)
     scored = processor.prepare_all(PROMPTS[:3], replace(options, scores_prompt=True))
     by_request = {row.request: row for row in (*rows, *scored)}
-    with host.launch(processor.capacity.pools) as pipeline:
-        engine = Engine(pipeline, bundle.manifest.model, processor.capacity)
+    with host.engine(processor.capacity) as engine:
         for request in by_request:
             engine.add(request)
         while engine.is_busy:
@@ -58,9 +56,9 @@ def crowd(bundle, devices, model):
                 by_request[event.request].advance(event)
     assert [assert_scored_as(model, row) for row in rows] == [24] * len(rows)
     assert [assert_scored_as(model, row) for row in scored] == [len(it) + 23 for it in PROMPTS[:3]]
-    assert engine.totals.preemptions
-    assert engine.pool.free == engine.pool.size
-    return pipeline.depth, engine.totals.reused_tokens
+    assert engine.scheduler.preemptions
+    assert engine.state.pages.pool.free == engine.state.pages.pool.size
+    return engine.scheduler.depth, engine.totals.reused_tokens
 
 
 @pytest.mark.parametrize(("devices", "depth"), [((), 1), (["local-sync"], 2)])

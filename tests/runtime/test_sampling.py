@@ -11,8 +11,15 @@ LOGITS = np.log(SHARES).astype(np.float32) + 7
 
 
 def draws(sampling, row=0, count=3000):
-    choose = Sampler(sampling, [0], row)
-    return [choose(LOGITS) for _ in range(count)]
+    return chosen(Sampler(sampling, [0], row), LOGITS, count)
+
+
+def chosen(sampler, logits, count):
+    tokens = []
+    for _ in range(count):
+        tokens.append(sampler.choose(logits))
+        sampler.accept(tokens[-1])
+    return tokens
 
 
 @pytest.mark.parametrize(
@@ -62,8 +69,8 @@ def test_a_large_vocabulary_is_cut_and_drawn_from_as_in_transformers(top_k, top_
         ]
     )
     wanted = warpers(None, torch.tensor(logits)[None]).softmax(-1)[0].numpy()
-    choose = Sampler(Sampling(0.8, top_p, top_k, min_p, seed=0), [0])
-    found = np.bincount([choose(logits) for _ in range(3000)], minlength=700) / 3000
+    sampler = Sampler(Sampling(0.8, top_p, top_k, min_p, seed=0), [0])
+    found = np.bincount(chosen(sampler, logits, 3000), minlength=700) / 3000
     np.testing.assert_allclose(found, wanted, atol=0.03)
     assert not found[wanted == 0].any()
     assert found[wanted > 0.005].all()
@@ -74,5 +81,5 @@ def test_openais_penalties_count_only_new_tokens():
     presence, frequency = (
         Sampler(Sampling(**{f"{it}_penalty": 0.6}), [0, 0]) for it in ("presence", "frequency")
     )
-    assert [presence(logits) for _ in range(4)] == [0, 0, 0, 0]
-    assert [frequency(logits) for _ in range(4)] == [0, 0, 1, 0]
+    assert chosen(presence, logits, 4) == [0, 0, 0, 0]
+    assert chosen(frequency, logits, 4) == [0, 0, 1, 0]

@@ -14,7 +14,8 @@ import transformers
 
 from sharding.runtime.distributed.stopping import Stopping
 from sharding.runtime.engine.capacity import Capacity
-from sharding.runtime.engine.scheduler import Engine
+from sharding.runtime.engine.engine import Engine
+from sharding.runtime.engine.padded import PaddedStages
 from sharding.runtime.engine.service import Service
 from sharding.runtime.inputs.processor import InputProcessor
 from sharding.runtime.server import serving
@@ -66,10 +67,10 @@ def served(tmp_path_factory):
     special = ["[TOOL_CALLS]", "[ARGS]", "<|python_tag|>"]
     tokenizer_files.amend(folder, chat_template=TEMPLATE, extra_special_tokens=special)
     puppet, stopping = Puppet(transformers.AutoTokenizer.from_pretrained(folder)), Stopping()
-    capacity = Capacity(1, 1024, 64, 16, len(puppet.tokenizer), has_slots=True)
+    capacity = Capacity(1, 1024, 64, len(puppet.tokenizer), has_slots=True)
     completions = Completions(InputProcessor(files_in(folder), capacity))
     with (
-        closing(Service(Engine(puppet, None, capacity))) as service,
+        closing(Service(Engine(PaddedStages(puppet, capacity), None, capacity))) as service,
         socket.create_server(("127.0.0.1", 0)) as port,
     ):
         api = Api(Decoder(completions, service), Policy("tiny", None, 8), 1024)

@@ -6,10 +6,10 @@ import torch
 from torch import nn
 
 from sharding.config.types import Rule
-from sharding.frontends.decoders import last_position, traceable_decoder
+from sharding.frontends.decoders import traceable_decoder, wanted_rows
 from sharding.frontends.protocol import FrontEnd
 from sharding.ir.outline import Outline, State, StateSplit, Weight
-from sharding.trace.ops import read_slots, write_slots
+from sharding.trace.ops import read_slots, scan, write_slots
 
 VOCAB, HIDDEN, INNER, LAYERS, FADING = 101, 12, 20, 4, 0.8
 
@@ -20,16 +20,21 @@ class Layer(nn.Module):
         self.up = nn.Linear(HIDDEN, INNER, bias=False)
         self.down = nn.Linear(INNER, HIDDEN, bias=False)
 
-    def forward(self, x, state, slots, start, count):
+    def forward(self, x, state, slots, offsets, start, count):
         state, before = read_slots(state, slots, start)
-        steps = torch.arange(x.shape[1], dtype=torch.int32)
-        distance = (steps[:, None] - steps).float()
-        shares = torch.where(distance >= 0, FADING**distance, 0)
-        sums = (shares[..., None] * self.up(x)[:, None]).sum(2) + before[:, None] * FADING ** (
-            steps[:, None] + 1.0
+        one = x.new_ones((*x.shape[:2], 1, 1))
+        sums, after = scan(
+            self.up(x)[..., None],
+            one,
+            one,
+            one * FADING,
+            None,
+            before[:, None, :, None, None],
+            offsets,
+            count,
         )
-        write_slots(state, slots, last_position(sums, count))  # no output depends on this
-        return x + self.down(torch.tanh(sums))
+        write_slots(state, slots, after.flatten(1))  # no output depends on this
+        return x + self.down(torch.tanh(sums.flatten(2)))
 
 
 class Recurrent(nn.Module):
@@ -39,11 +44,11 @@ class Recurrent(nn.Module):
         self.layers = nn.ModuleList(Layer() for _ in range(LAYERS))
         self.head = nn.Linear(HIDDEN, VOCAB, bias=False)
 
-    def forward(self, given):
-        x = self.embed(given["tokens"])
-        for index, layer in enumerate(self.layers):
-            x = layer(x, given[f"sum{index}"], given["slots"], given["start"], given["count"])
-        return self.head(last_position(x, given["count"]))
+    def forward(self, batch, states):
+        x = self.embed(batch.tokens[None])
+        for layer, state in zip(self.layers, states, strict=True):
+            x = layer(x, state, batch.slots, batch.offsets, batch.start, batch.count)
+        return self.head(wanted_rows(x, batch))
 
     @torch.no_grad()
     def token_by_token(self, tokens):

@@ -57,7 +57,7 @@ def test_logits_tokens_and_beams(tmp_path, model_type):
     for flags in ([], ["--reference", "transformers"]):
         verdict = json.loads(shardc("verify", bundle, "--json", *flags).stdout)
         assert verdict["ok"]
-        assert {it["function"] for it in verdict["checks"]} == {"encode", "prefill", "decode"}
+        assert {it["function"] for it in verdict["checks"]} == {"encode", "prefill", "decode", "step"}
 
 
 def test_a_packed_bundle_is_upgraded_and_runs_under_torchrun(tmp_path):

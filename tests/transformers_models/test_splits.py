@@ -10,6 +10,7 @@ from sharding.compiler.stage_mlir import StageMlir
 from sharding.export.prepare import prepare
 from tests.support.interpreter import run_plan
 from tests.support.running import assert_close, prompts_of
+from tests.support.stepping import flat_tensors
 from tests.support.tiny_models import LAYERS, write_tiny
 
 YARN = {"rope_type": "yarn", "rope_theta": 100.0, "factor": 4.0, "original_max_position_embeddings": 64}
@@ -25,9 +26,8 @@ def prepared(folder, **parallel):
 @torch.no_grad()
 def assert_right_without_gathers(export, model):
     tokens, count = torch.tensor(prompts_of(18, 18)), torch.tensor([18, 5]).int()
-    inputs = {"tokens": tokens.int(), "start": count * 0, "count": count, "total": count}
-    inputs |= {"slots": torch.tensor([1, 0]).int(), "page_table": torch.tensor([[3, 1], [0, 2]]).int()}
-    sizes = {"batch": 2, "length": 18, "table": 2, "pages": 4, "slots": 2}
+    inputs = flat_tensors(tokens, [0, 0], count, [[3, 1], [0, 2]], slots=[1, 0], wanted=[17, 22])
+    sizes = {"batch": 2, "step": 23, "outputs": 2, "table": 2, "pages": 4, "slots": 2}
     got, gathers = run_plan(export.plan, export.front_end.graph, inputs, sizes)
     assert_close(got["logits"], model(input_ids=tokens, use_cache=False).logits[[0, 1], count - 1], 1e-4)
     assert not gathers

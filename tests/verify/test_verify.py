@@ -19,11 +19,11 @@ def test_a_right_bundle_passes_at_every_boundary(family, reference):
     result = shardc("verify", exported(family, pipeline=2, tensor=2), "--reference", reference, "--json")
     report = json.loads(result.stdout)
     assert (result.exit_code, report["ok"], report["diverged"]) == (0, True, None)
-    functions = ["forward"] if family == "bert" else ["prefill", "decode"]
-    assert [(it["stage"], it["function"]) for it in report["checks"]] == [
-        (s, f) for s in (0, 1) for f in functions
-    ]
-    assert all(0 < check["error"] < 1e-4 for check in report["checks"])
+    functions = ["forward"] if family == "bert" else ["prefill", "decode", "step"]
+    numbers = [it for it in report["checks"] if it["result"] not in ("next_tokens", "logprobs")]
+    assert [(it["stage"], it["function"]) for it in numbers] == [(s, f) for s in (0, 1) for f in functions]
+    assert all(0 < check["error"] < 1e-4 for check in numbers)
+    assert len(report["checks"]) - len(numbers) == (0 if family == "bert" else 2)
 
 
 @pytest.mark.parametrize("reference", ["torch", "transformers"])

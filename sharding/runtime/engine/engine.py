@@ -98,12 +98,14 @@ class Engine:
         """Only between short steps: before a long one, a request that has just come should get its turn."""
         if len(oldest.wanted) != sum(span.stop - span.start for span in oldest.spans):
             return None
+        if self._searches:  # which beams go on is not known yet
+            return None
         arriving = {
             it.sequence
             for it in oldest.wanted
-            if it.position + 1 < it.sequence.longest and not it.sequence.request.search
+            if it.position + 1 == len(it.sequence.tokens) <= it.sequence.longest
         }
-        spans = self.scheduler.next_spans(arriving) if not self._searches else []
+        spans = self.scheduler.next_spans(arriving)
         return PreparedStep(spans, self.state) if spans else None
 
     def _submit_what_remains(self, step: PreparedStep) -> None:

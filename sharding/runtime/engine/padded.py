@@ -77,7 +77,8 @@ class PaddedStages:
         if self._has_seen_nan:
             self._clear_new_pages(batch)
         calls = [
-            (self._stages.submit(name, given), pieces) for name, given, pieces in padded_calls(batch, self._capacity)
+            (self._stages.submit(name, given), pieces)
+            for name, given, pieces in padded_calls(batch, self._capacity)
         ]
 
         def finish(_: object) -> None:

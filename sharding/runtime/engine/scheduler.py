@@ -18,7 +18,7 @@ class Scheduler:
         self.running: list[Sequence] = []
         self.waiting: deque[Sequence] = deque()
         self.preemptions = 0
-        self._state, self._capacity, self._depth, self._prompts_first = state, capacity, depth, prompts_first
+        self._state, self._capacity, self.depth, self._prompts_first = state, capacity, depth, prompts_first
         self._turns, self._chunks = count(1), 0
 
     def remove(self, sequence: Sequence, *, is_spoiled: bool = False) -> None:
@@ -60,7 +60,7 @@ class Scheduler:
             (prompts if len(sequence.tokens) - sequence.computed > 1 else decoding).append(sequence)
         ready = [it for it in decoding if it.computed < len(it.tokens) or it in arriving]
         # The rows go round in as many groups as the pipeline is deep, so that no stage is idle.
-        most = min(-(-len(decoding) // self._depth), self._capacity.batch, self._capacity.step)
+        most = min(-(-len(decoding) // self.depth), self._capacity.batch, self._capacity.step)
         if len(ready) > most:
             ready.sort(key=lambda it: it.turn)
         if prompts and self._prompts_first and (spans := self._with_chunks([], prompts)):
@@ -111,7 +111,7 @@ class Scheduler:
         capacity, self._chunks = self._capacity, self._chunks + 1
         if self._chunks % 2:  # so that a short prompt does not wait for all of a long one
             prompts.sort(key=lambda it: len(it.tokens) - it.computed)
-        chunk = chunk_tokens(sum(len(it.tokens) for it in self.running), self._depth, capacity.step)
+        chunk = chunk_tokens(sum(len(it.tokens) for it in self.running), self.depth, capacity.step)
         tokens, outputs = min(chunk, capacity.step - len(spans)), capacity.outputs - len(spans)
         being_filled, is_first = set[bytes | None](), True
         for sequence in prompts:
