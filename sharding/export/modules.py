@@ -119,7 +119,7 @@ def _build(
     for device, source in zip(stage.devices, texts, strict=True):
         parameters = listed.of(source.parameters, device.rank)
         listing = names_literal(parameters)
-        module = builder.build(source, listing, machine.flags, f"device {device.id}")
+        module = builder.build(source, listing, machine.flags, machine.record.driver, f"device {device.id}")
         ranks.append(
             BuiltRank(parameters, module, with_names(source.text.encode(), listing) if keep_mlir else None)
         )

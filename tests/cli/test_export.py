@@ -71,7 +71,7 @@ def test_an_unchanged_export_compiles_nothing_and_imports_no_torch(project):
     done = subprocess.run(command, cwd=project, capture_output=True, text=True, check=True)
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert "yaml" in imported
-    assert "torch" not in imported
+    assert not imported & {"torch", "iree.compiler.ir"}
     assert json.loads(done.stdout)["compiled"] == 0
     assert contents(project / "bundle") == before
 

@@ -5,6 +5,7 @@ import re
 
 from iree.runtime.flags import parse_flags
 
+from sharding.compiler.iree.one_submission import in_one_submission
 from sharding.compiler.kernels.gpu.cards import Card
 from sharding.compiler.kernels.gpu.launches import GpuKernels
 from sharding.runtime.device import hal
@@ -86,5 +87,9 @@ def emulate(monkeypatch, card):
     monkeypatch.setattr("sharding.runtime.device.assignment.usable_cores", lambda: 1)
     monkeypatch.setattr("sharding.runtime.device.loaded.share_memory", lambda *_: None)  # a CPU kernel
     monkeypatch.setattr("sharding.compiler.stage_mlir._kernels_for", lambda machine: Emulated(CARDS[card]))
+    monkeypatch.setattr(
+        "sharding.compiler.iree.one_submission.in_one_submission",
+        lambda code, _: in_one_submission(code, CARDS[card].driver),
+    )
     # The flag does nothing but keep each card's stages apart in the compile cache.
     return {"compiler_flags": [f"--iree-scheduling-dump-statistics-file={card}"]}

@@ -45,10 +45,12 @@ def compiled(card, operation, examples, dynamic):
             code.line(f"{size.name} = tensor.dim {name}, {dim.name} : {tensors[-1].type}")
     result = operation(kernels, *tensors)
     source = kernels.definitions() + define_entry("main", tensors, [result], code)
-    flags = [*FLAGS, *resolve_target(parse_target("vulkan:llvmpipe" if on_vulkan else "cpu")).flags]
+    target = resolve_target(parse_target("vulkan:llvmpipe" if on_vulkan else "cpu")).record
+    flags = [*FLAGS, *target.flags]
     with Compiler(1) as compiler:
         text = compiler.run(source.encode(), [*flags, *one_submission.FLAGS, "--compile-to=hal"], card)
-        binary = compiler.run(one_submission.in_one_submission(text), [*flags, "--compile-from=hal"], card)
+        text = one_submission.in_one_submission(text, target.driver)
+        binary = compiler.run(text, [*flags, "--compile-from=hal"], card)
     hardware, instance = (
         Hardware(DeviceBinding("vulkan" if on_vulkan else "local-sync", "")),
         iree.VmInstance(),

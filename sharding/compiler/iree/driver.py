@@ -1,4 +1,4 @@
-"""Runs iree-compile: several at once, and none that outlives shardc."""
+"""Runs iree-compile in subprocesses, which end when shardc does."""
 
 import os
 import subprocess
@@ -12,9 +12,9 @@ from sharding.compiler.iree.diagnostics import failure
 from sharding.errors import ShardcError
 from sharding.targets import iree_program
 
-# The warden leads the process group of every compiler and linker, and ends it when its stdin closes.
+# The watchdog leads the process group of every compiler and linker, and ends it when its stdin closes.
 # The kernel closes that pipe however shardc ends, SIGKILL included.
-_WARDEN = 'read -r _; rm -rf "$1"; kill -s KILL 0'
+_WATCHDOG = 'read -r _; rm -rf "$1"; kill -s KILL 0'
 
 
 def compiler_program() -> Path:
@@ -23,9 +23,10 @@ def compiler_program() -> Path:
 
 
 class Compiler:
-    """Leaving the `with` block ends the compilations that still run, and fails those that wait.
+    """A runner of iree-compile processes, at most `jobs` at once, for use in a `with` block.
 
-    So a thread pool that calls `run` should be entered before it, and thus be left after it.
+    Leaving the block kills the compilations that still run, and fails those that wait. So enter a thread pool
+    that calls `run` first, and it is left last.
     """
 
     def __init__(self, jobs: int) -> None:
@@ -35,8 +36,8 @@ class Compiler:
 
     def __enter__(self) -> Self:
         self._scratch = tempfile.TemporaryDirectory(prefix="shardc-", ignore_cleanup_errors=True)
-        self._warden = subprocess.Popen(
-            ["/bin/sh", "-c", _WARDEN, "shardc-warden", self._scratch.name],
+        self._watchdog = subprocess.Popen(
+            ["/bin/sh", "-c", _WATCHDOG, "shardc-watchdog", self._scratch.name],
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
@@ -48,11 +49,11 @@ class Compiler:
     def __exit__(self, *_: object) -> None:
         with self._starting:
             self._open = False
-        self._warden.communicate()
+        self._watchdog.communicate()
         self._scratch.cleanup()
 
     def run(self, source: bytes, flags: Sequence[str], label: str) -> bytes:
-        """What the compiler makes of MLIR text or bytecode. `label` names the source in errors."""
+        """Compiles MLIR text or bytecode, and gives the output. `label` names the source in errors."""
         with self._slots, self._start(flags, label) as process:
             try:
                 output, log = process.communicate(source)
@@ -72,9 +73,9 @@ class Compiler:
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.PIPE,
-                # Naming the frames of a crash's stack would take longer than most compilations.
+                # Symbolizing a crash's stack trace would take longer than most compilations.
                 env={**os.environ, "TMPDIR": self._scratch.name, "LLVM_DISABLE_SYMBOLIZATION": "1"},
-                process_group=self._warden.pid,
+                process_group=self._watchdog.pid,
             )
 
     def _check_open(self, label: str) -> None:

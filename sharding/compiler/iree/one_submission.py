@@ -1,218 +1,190 @@
-"""Rewrites a compiled module's host code, so that a call is one submission and allocates nothing.
+"""Rewrites a module's host code, so that a call is one submission and takes its memory from a pool.
 
 IREE allocates and submits for each layer, and its CUDA and HIP drivers wait for the card at each allocation.
-Here all commands go into one command buffer, in the order of the program, so no fence is needed. Memory comes
-from a pool, and returns to it after its last use. `step.mlir` has the functions that the new code calls.
+After the rewrite all commands go into one command buffer in program order, so no fence is needed.
+`step_functions.py` has the functions that the new code calls.
 """
 
-import re
-from collections.abc import Iterator
-from functools import cache
-from pathlib import Path
+from collections.abc import Sequence
 
+from iree.compiler import ir
+from iree.compiler.dialects import arith, hal, util
+
+from sharding.compiler.iree import step_functions
+from sharding.compiler.iree.liveness import BUFFER, VIEW, Liveness, holds_memory
 from sharding.errors import ShardcError
-from sharding.files import key_of
 
 # Commands must name their buffers, and be recorded where they stand.
 FLAGS = ("--iree-hal-indirect-command-buffers=false", "--iree-hal-memoization=false")
-_SUPPORT = Path(__file__).with_name("step.mlir").read_text()
 
-_BUFFER, _VIEW, _COMMANDS = "!hal.buffer", "!hal.buffer_view", "!hal.command_buffer"
-_NAME = r"%[\w$.-]+"
-_FUNCTION = re.compile(r"^(  util\.func (public|private) [^\n]*\{)\n(.*?)\n  \}$", re.MULTILINE | re.DOTALL)
-_IMPORT = re.compile(r"util\.func private @comm\.(\w+)\(")
-_STATEMENT = re.compile(rf"\s*(?:((?:{_NAME}(?::\d+)?(?:, )?)+) = )?([\w.]+)(.*)", re.DOTALL)
-_NEEDLESS = ("hal.command_buffer.finalize", "hal.device.queue.barrier", "hal.fence.await")
-_CHECKS = ("util.status.check_ok", "hal.buffer_view.assert")
-_TRANSFERS = {"copy": "copy_buffer", "fill": "fill_buffer", "update": "update_buffer"}
+# No operation whose name starts like this may be left in a function: it would run outside the submission.
+_FORBIDDEN = ("hal.device.queue.", "hal.fence.", "io_parameters.", "flow.", "stream.")
+_TRANSFERS = (hal.DeviceQueueCopyOp, hal.DeviceQueueFillOp, hal.DeviceQueueUpdateOp)
 
 
-@cache
-def digest() -> str:
-    """For the compile cache, since the source does not show what is done to it here."""
-    return key_of(_SUPPORT, Path(__file__).read_text())
+def in_one_submission(code: bytes, driver: str) -> bytes:
+    """Rewrites the text that IREE's `hal` phase gave with `FLAGS`. `driver` is the one that will run it."""
+    with ir.Context(load_on_create_dialects=[]) as context, ir.Location.unknown():
+        context.enable_multithreading(False)  # the builder already works on several modules at once
+        try:
+            module = ir.Module.parse(code)
+            _rewrite_module(module, driver)
+            module.operation.verify()
+        except ir.MLIRError as error:
+            raise _refusal(error.error_diagnostics[0].message) from None
+        return bytes(module.operation.get_asm(binary=True, assume_verified=True))
 
 
-def in_one_submission(module: bytes) -> bytes:
-    """`module` is the text after IREE's `hal` phase."""
-    text = module.decode()
-    rewritten = _FUNCTION.sub(lambda it: f"{it[1]}\n{_rewrite(it[3], it[2] == 'public')}\n  }}", text)
-    body, end, resources_after = rewritten.partition("\n}")
-    driver = "local" if "@step_through_memory(" in text else "hip" if '"rocm-hsaco-fb"' in text else "cuda"
-    collectives = [_collective(name, driver) for name in _IMPORT.findall(text)]
-    return "\n".join([body, _SUPPORT, *collectives, end + resources_after]).encode()
+def _rewrite_module(module: ir.Module, driver: str) -> None:
+    """Initializers stay as they are, since they run once, while the module loads."""
+    declared = {op.sym_name.value: op for op in module.body if isinstance(op, util.FuncOp)}
+    functions = {name: op for name, op in declared.items() if len(op.regions[0].blocks)}
+    imports = [name for name in declared if name not in functions]
+    if not any(map(_is_entry, functions.values())):
+        raise _refusal("it has no public function")
+    for name in imports:
+        if name not in step_functions.COLLECTIVES:
+            raise _refusal(f"it imports `{name}`, which is not a known collective")
+
+    for name, function in functions.items():
+        for op in ir.get_ops_of_type(function):
+            _rewrite_operation(op)
+        _check_rewritten(name, function)
+    liveness = Liveness(functions)
+    # All are analysed before any is changed, as a release would count as a use.
+    releases = [liveness.releases(function) for function in functions.values()]
+    for function, own_releases in zip(functions.values(), releases, strict=True):
+        _count_references(function, own_releases)
+        if _is_entry(function):
+            _bracket_as_step(function)
+    _add_step_functions(module, imports, driver)
 
 
-def _rewrite(body: str, is_entry: bool) -> str:
-    # A dispatch lists its bindings on lines of their own.
-    statements = re.split(r"\n(?! {6,}\(| *\]\))", body)
-    staging = set(re.findall(rf'({_NAME}) = hal\.memory_type<"[^"]*HostLocal', body))
-    # The waits go, and what a collective on the cards gives has no shape.
-    unchecked = set(re.findall(rf"({_NAME}) = (?:hal\.fence\.await|util\.call @comm\.)", body))
-    queued = [
-        new for number, old in enumerate(statements) for new in _queued(old, number, staging, unchecked)
-    ]
-    lines = [_call("enter")] * is_entry
-    for statement, after in zip(queued, _releases(queued), strict=True):
-        if statement.lstrip().startswith("util.return"):
-            kept = [name for name, type in _returned(statement) if type == _BUFFER]
-            lines += [*(_call("retain", it) for it in kept), *after, *[_call("leave")] * is_entry, statement]
-        else:
-            lines += [statement, *after]
-    return "\n".join(lines)
+def _is_entry(function: util.FuncOp) -> bool:
+    """Whether the host calls it. The shared-memory collective is public only so that IREE keeps it."""
+    is_public = function.sym_visibility is None or function.sym_visibility.value == "public"
+    return is_public and function.sym_name.value != step_functions.SHARED_MEMORY_COLLECTIVE
 
 
-def _queued(statement: str, number: int, staging: set[str], unchecked: set[str]) -> Iterator[str]:
-    """What takes a statement's place."""
-    parts = _STATEMENT.fullmatch(statement)
-    result, operation, rest = parts.groups() if parts else (None, "", "")
-    own = f"%step{number}"
+def _rewrite_operation(op: ir.OpView) -> None:
+    """Replaces a queue operation or a fence, and leaves anything else. Deallocations are handled later."""
+    with ir.InsertionPoint(op):
+        match op:
+            case hal.DeviceQueueAllocaOp():
+                _replace(op, _allocate(op))
+            case hal.CommandBufferCreateOp():
+                _replace(op, _step_commands())
+            case hal.DeviceQueueExecuteOp():
+                _call("step_barrier")
+                op.erase()
+            case _ if isinstance(op, _TRANSFERS):
+                _record_transfer(op)
+                _call("step_barrier")
+                op.erase()
+            case hal.CommandBufferFinalizeOp() | hal.DeviceQueueBarrierOp():
+                op.erase()
+            case hal.FenceCreateOp() | hal.FenceJoinOp():
+                _replace(op, util.NullOp(op.result.type).result)
+            case hal.FenceAwaitOp():
+                _replace(op, arith.constant(op.result.type, 0))  # the status OK
+            case util.StatusCheckOkOp() if _is_zero(op.status):
+                op.erase()  # IREE refuses to compile a check that cannot fail
+            case hal.BufferLoadOp() | hal.BufferStoreOp() | hal.BufferViewTraceOp():
+                _call("step_flush")  # the host touches memory, so the commands so far must have run
+            case util.CallOp() if op.callee.value in step_functions.COLLECTIVES:
+                callee = step_functions.COLLECTIVES[op.callee.value]
+                _replace(op, _call(callee, list(op.operands), [BUFFER, VIEW])[1])
+            case hal.BufferViewAssertOp() if _is_collective_result(op.buffer_view):
+                op.erase()
+            case hal.BufferViewDimOp() if _is_collective_result(op.buffer_view):
+                raise _refusal("it reads the shape of a collective's result")
 
-    def operand(key: str) -> str:
-        return str(re.findall(rf"{re.escape(key)}({_NAME}(?:#\d+)?)", rest)[0])
 
-    if operation == "hal.device.queue.alloca":
-        size, type, usage = operand("{"), operand("type("), operand("usage(")
-        if type in staging:
-            call = f"util.call @step_allocate({size}, {type}, {usage})"
-            yield f"{result} = {call} : (index, i32, i32) -> {_BUFFER}"
-        else:
-            yield f"{result} = util.call @step_take({size}) : (index) -> {_BUFFER}"
-    elif operation == "hal.device.queue.dealloca":
-        yield f"// last use of {operand('buffer(')}"
-    elif operation == "hal.command_buffer.create":
-        yield f"{result} = util.global.load @step_commands : {_COMMANDS}"
-    elif operation == "hal.device.queue.execute":
-        yield _call("barrier")
-    elif transfer := _TRANSFERS.get(operation.removeprefix("hal.device.queue.")):
-        yield f"{own} = util.global.load @step_commands : {_COMMANDS}"
-        yield f"hal.command_buffer.{transfer}<{own} : {_COMMANDS}>{re.split(r'signal[(][^)]*[)]', rest)[1]}"
-        yield _call("barrier")
-    elif operation in ("hal.fence.create", "hal.fence.join"):
-        yield f"{result} = util.null : !hal.fence"
-    elif operation == "hal.buffer.load":
-        yield from (_call("flush"), statement)
-    elif operation == "util.call" and (name := re.match(r" @comm\.(\w+)", rest)):
-        call = f"util.call @step_{name[1]}({operand('(')})"
-        yield f"{own}, {result} = {call} : ({_VIEW}) -> ({_BUFFER}, {_VIEW})"
-    elif operation in _NEEDLESS or (operation in _CHECKS and re.findall(_NAME, rest)[0] in unchecked):
-        pass
-    elif operation.startswith(("hal.device.queue.", "hal.fence.")):
-        raise ShardcError(f"the compiler wrote `{operation}`, which shardc cannot put into one submission")
+def _is_zero(value: ir.Value) -> bool:
+    return isinstance(value.owner, arith.ConstantOp) and value.owner.literal_value == 0
+
+
+def _is_collective_result(view: ir.Value) -> bool:
+    """Once the ranks are connected, such a view is plain bytes and lacks the tensor's shape."""
+    call = view.owner
+    return isinstance(call, util.CallOp) and call.callee.value in step_functions.COLLECTIVES.values()
+
+
+def _allocate(op: hal.DeviceQueueAllocaOp) -> ir.Value:
+    memory_type = op.memory_types.owner
+    if not isinstance(memory_type, hal.MemoryTypeOp):
+        raise _refusal("the memory type of an allocation is not a constant")
+    if "HostLocal" in str(memory_type.attributes["type"]):  # staging memory, which the pool does not hold
+        return _call("step_allocate", [op.result_size, op.memory_types, op.buffer_usage], [BUFFER])[0]
+    return _call("step_acquire", [op.result_size], [BUFFER])[0]
+
+
+def _record_transfer(op: ir.OpView) -> None:
+    commands, target = _step_commands(), (op.target_buffer, op.target_offset, op.length)
+    if isinstance(op, hal.DeviceQueueCopyOp):
+        hal.CommandBufferCopyBufferOp(commands, op.source_buffer, op.source_offset, *target, op.flags)
+    elif isinstance(op, hal.DeviceQueueFillOp):
+        hal.CommandBufferFillBufferOp(commands, *target, op.pattern, op.flags)
     else:
-        yield statement
+        size = util.BufferSizeOp(op.source_buffer).result
+        hal.CommandBufferUpdateBufferOp(commands, op.source_buffer, size, op.source_offset, *target, op.flags)
 
 
-def _releases(statements: list[str]) -> list[list[str]]:
-    """For each statement, the calls that give back the buffers which nothing after it uses."""
-    releases: list[list[str]] = [[] for _ in statements]
-    owned: dict[str, list[str]] = {}  # by the name of a call's results
-    sources: dict[str, set[str]] = {}  # the calls whose buffers a value may stand for
-    last_use: dict[str, int] = {}
-    is_straight = not any(it.lstrip().startswith("^") or it.endswith("{") for it in statements)
-    for at, statement in enumerate(statements):
-        parts = _STATEMENT.fullmatch(statement)
-        results = re.findall(_NAME, parts[1] or "") if parts else []
-        used = set().union(*(sources.get(name, ()) for name in re.findall(_NAME, statement)))
-        if parts and parts[2] == "util.call" and results:
-            owned[results[0]] = _buffers_among(parts[1], statement.rpartition("->")[2])
-            sources |= {name: {results[0]} for name in results}
-            last_use[results[0]] = at
-        elif _BUFFER in statement:
-            sources |= dict.fromkeys(results, used)
-        last_use |= dict.fromkeys(used, at)
-    for owner, at in last_use.items():
-        statement = statements[at].lstrip()
-        if statement.startswith("util.return"):
-            # The caller can give back only a block itself. Anything else stays taken until the step ends.
-            names = [name.partition("#")[0] for name, _ in _returned(statement)]
-            can_release = is_straight and all(it == owner or owner not in sources.get(it, ()) for it in names)
-        else:
-            # Where there are branches, only IREE knows that a use is the last.
-            can_release = is_straight or statement == f"// last use of {owner}"
-        releases[at] += [_call("release", buffer) for buffer in owned[owner] if can_release]
-    return releases
+def _check_rewritten(name: str, function: util.FuncOp) -> None:
+    for op in ir.get_ops_of_type(function):
+        kind = op.operation.name
+        if kind.startswith(_FORBIDDEN) and not isinstance(op, hal.DeviceQueueDeallocaOp):
+            raise _refusal(f"`{kind}` is left in `{name}`")
+        if isinstance(op, util.GlobalStoreOp | util.ListSetOp) and holds_memory(op.value):
+            raise _refusal(f"`{name}` keeps a buffer by `{kind}`, but the next step would reuse its memory")
 
 
-def _buffers_among(results: str, types: str) -> list[str]:
-    first, _, count = results.partition(":")
-    names = [f"{first}#{at}" for at in range(int(count))] if count else results.split(", ")
-    # The first result of a layer is tied to an argument, and is written as that argument's name.
-    listed = types.partition(" loc(")[0].strip(" ()").split(", ")
-    return [name for name, type in zip(names, listed, strict=True) if type == _BUFFER]
+def _count_references(function: util.FuncOp, releases: Sequence[tuple[ir.Value, ir.OpView]]) -> None:
+    """Hands the caller a reference to each returned buffer, and drops the function's own references."""
+    for op in ir.get_ops_of_type(function, util.ReturnOp):
+        with ir.InsertionPoint(op):
+            for value in op.operands:
+                if str(value.type) == BUFFER:
+                    _call("step_retain", [value])
+    for buffer, last_use in releases:
+        is_return = isinstance(last_use, util.ReturnOp)
+        with ir.InsertionPoint(last_use) if is_return else ir.InsertionPoint.after(last_use):
+            _call("step_release", [buffer])
+    for op in ir.get_ops_of_type(function, hal.DeviceQueueDeallocaOp):
+        op.erase()
 
 
-def _returned(statement: str) -> list[tuple[str, str]]:
-    names, _, types = statement.strip().removeprefix("util.return").partition(" : ")
-    return list(zip(names.strip().split(", "), types.split(", "), strict=True)) if types else []
+def _bracket_as_step(entry: util.FuncOp) -> None:
+    with ir.InsertionPoint.at_block_begin(entry.regions[0].blocks[0]):
+        _call("step_enter")
+    for op in ir.get_ops_of_type(entry, util.ReturnOp):
+        with ir.InsertionPoint(op):
+            _call("step_leave")
 
 
-def _call(function: str, buffer: str = "") -> str:
-    return f"util.call @step_{function}({buffer}) : ({_BUFFER if buffer else ''}) -> ()"
+def _add_step_functions(module: ir.Module, imports: Sequence[str], driver: str) -> None:
+    # The parser checks symbols, so it is told of those that only the module defines.
+    declarations = step_functions.declarations(imports)
+    parsed = ir.Module.parse("\n".join([*declarations, *step_functions.definitions(imports, driver)]))
+    for op in list(parsed.body)[len(declarations) :]:
+        module.body.append(op)
 
 
-def _without_the_host(name: str, driver: str) -> str:
-    """The commands that fill `%taken`, of `%whole` bytes, from the ranks' `%given`, of `%length`."""
-
-    def collective(operation: str, source: str, length: str, count: str) -> str:
-        return (
-            f"hal.command_buffer.collective<%commands : {_COMMANDS}> channel(%channel : !hal.channel)"
-            f" op(<{operation}>) send({source} : {_BUFFER})[%c0, {length}]"
-            f" recv(%taken : {_BUFFER})[%c0, %whole] count({count})"
-        )
-
-    if driver == "local":
-        address = "\n".join(
-            f"%{it} = util.global.load @step_communicator_{it} : index" for it in ("high", "low")
-        )
-        call = "util.call @step_through_memory(%given, %taken, %length, %whole, %high, %low)"
-        return f"{address}\n{call} : ({_BUFFER}, {_BUFFER}, index, index, index, index) -> ()"
-    if name == "all_reduce":
-        total = collective("all_reduce with sum : f32", "%given", "%length", "%count")
-        return f"%c4 = arith.constant 4 : index\n%count = arith.divui %length, %c4 : index\n{total}"
-    if driver != "hip":
-        return collective("all_gather : ui8", "%given", "%length", "%length")
-    # IREE gives RCCL's gather a wrong address. So the ranks add up their bytes, each set among zeros.
-    return f"""
-  %zero = arith.constant 0 : i8
-  %rank, %all = hal.channel.rank_and_count<%channel : !hal.channel> : i32, i32
-  %own = arith.index_cast %rank : i32 to index
-  %place = arith.muli %own, %length : index
-  hal.command_buffer.fill_buffer<%commands : {_COMMANDS}> target(%taken : {_BUFFER})[%c0, %whole]
-    pattern(%zero : i8) flags("None")
-  {_call("barrier")}
-  util.call @step_copy(%given, %c0, %taken, %place, %length)
-    : ({_BUFFER}, index, {_BUFFER}, index, index) -> ()
-  {collective("all_reduce with sum : ui8", "%taken", "%whole", "%whole")}"""
+def _call(function: str, arguments: Sequence[ir.Value] = (), results: Sequence[str] = ()) -> list[ir.Value]:
+    return list(util.CallOp(list(map(ir.Type.parse, results)), function, arguments).results)
 
 
-def _collective(name: str, driver: str) -> str:
-    """Once the ranks are connected it is one more command. Until then, the host's `comm` serves it."""
-    return f"""
-util.func private @step_{name}(%view: {_VIEW}) -> ({_BUFFER}, {_VIEW})
-    attributes {{inlining_policy = #util.inline.never}} {{
-  %c0 = arith.constant 0 : index
-  %c1 = arith.constant 1 : index
-  %ranks = util.global.load @step_ranks : index
-  %is_connected = arith.cmpi ne, %ranks, %c0 : index
-  cf.cond_br %is_connected, ^cards, ^host
-^host:
-  {_call("flush")}
-  %answer = util.call @comm.{name}(%view) : ({_VIEW}) -> {_VIEW}
-  %hosts = hal.buffer_view.buffer<%answer : {_VIEW}> : {_BUFFER}
-  util.return %hosts, %answer : {_BUFFER}, {_VIEW}
-^cards:
-  %given = hal.buffer_view.buffer<%view : {_VIEW}> : {_BUFFER}
-  %length = hal.buffer.length<%given : {_BUFFER}> : index
-  %whole = arith.muli %length, {"%ranks" if name == "all_gather" else "%c1"} : index
-  %taken = util.call @step_take(%whole) : (index) -> {_BUFFER}
-  %commands = util.global.load @step_commands : {_COMMANDS}
-  %channel = util.global.load @step_channel : !hal.channel
-  {_without_the_host(name, driver)}
-  {_call("barrier")}
-  %byte = hal.element_type<i8> : i32
-  %dense = hal.encoding_type<dense_row_major> : i32
-  %bytes = hal.buffer_view.create buffer(%taken : {_BUFFER})[%c0, %whole] shape([%whole])
-    type(%byte) encoding(%dense) : {_VIEW}
-  util.return %taken, %bytes : {_BUFFER}, {_VIEW}
-}}"""
+def _step_commands() -> ir.Value:
+    return util.GlobalLoadOp(ir.Type.parse(step_functions.COMMANDS), "step_commands").result
+
+
+def _replace(op: ir.OpView, value: ir.Value) -> None:
+    op.result.replace_all_uses_with(value)
+    op.erase()
+
+
+def _refusal(reason: str) -> ShardcError:
+    return ShardcError(
+        f"the compiled module cannot be rewritten into one submission: {reason}",
+        hint="remove any `compiler_flags` from the config; without them, this is a bug in shardc",
+    )

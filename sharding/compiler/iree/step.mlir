@@ -1,26 +1,26 @@
-// What `one_submission.py` adds to a module: one command buffer for a whole call, a pool of memory, and
-// collectives on the cards. docs/deployment.md describes the public functions.
+// What `one_submission.py` adds to a module: one command buffer for a whole call, a memory pool, and
+// the state of collectives on the device. docs/deployment.md describes the public functions.
 
 util.global private mutable @step_commands : !hal.command_buffer
-util.global private mutable @step_is_hosts = false  // the host began the step, and will finish it
-util.global private mutable @step_is_whole = true  // no part of it has been submitted yet
+util.global private mutable @step_begun_by_host = false  // the host called `step_begin`, and will call `step_finish`
+util.global private mutable @step_is_repeatable = true  // no part of the step was submitted early
 util.global private mutable @step_channel : !hal.channel
-util.global private mutable @step_ranks = 0 : index  // 0 until they are connected
+util.global private mutable @step_ranks = 0 : index  // 0 until the ranks are connected
 util.global private mutable @step_communicator_high = 0 : index
 util.global private mutable @step_communicator_low = 0 : index
 
-// The pool's blocks, their sizes, and how many values use each.
+// The pool's blocks, their sizes, and their reference counts.
 util.global private mutable @step_blocks : !util.list<!hal.buffer>
 util.global private mutable @step_sizes : !util.list<i64>
-util.global private mutable @step_users : !util.list<i32>
+util.global private mutable @step_refcounts : !util.list<i32>
 
 util.initializer {
   %blocks = util.list.create : !util.list<!hal.buffer>
   %sizes = util.list.create : !util.list<i64>
-  %users = util.list.create : !util.list<i32>
+  %refcounts = util.list.create : !util.list<i32>
   util.global.store %blocks, @step_blocks : !util.list<!hal.buffer>
   util.global.store %sizes, @step_sizes : !util.list<i64>
-  util.global.store %users, @step_users : !util.list<i32>
+  util.global.store %refcounts, @step_refcounts : !util.list<i32>
   util.return
 }
 
@@ -32,56 +32,56 @@ util.func private @step_allocate(%size: index, %type: i32, %usage: i32) -> !hal.
   util.return %buffer : !hal.buffer
 }
 
-// The smallest free block that is large enough, unless it is far too large: a layer's result would keep it from
-// the next layer. Otherwise a new block replaces the largest free one that is too small.
-util.func private @step_take(%wanted: index) -> !hal.buffer attributes {inlining_policy = #util.inline.never} {
+// Gives the smallest free block that fits, with one reference. A block that is far too large is passed over, or a
+// layer's small result would keep it from the next layer. If none fits, a new one replaces the largest that is too small.
+util.func private @step_acquire(%wanted: index) -> !hal.buffer attributes {inlining_policy = #util.inline.never} {
   %c0 = arith.constant 0 : index
   %c1 = arith.constant 1 : index
-  %nobody = arith.constant 0 : i32
-  %one_user = arith.constant 1 : i32
+  %unreferenced = arith.constant 0 : i32
+  %one_reference = arith.constant 1 : i32
   %none = arith.constant -1 : i64
   %huge = arith.constant 4611686018427387904 : i64
   %blocks = util.global.load @step_blocks : !util.list<!hal.buffer>
   %sizes = util.global.load @step_sizes : !util.list<i64>
-  %users = util.global.load @step_users : !util.list<i32>
+  %refcounts = util.global.load @step_refcounts : !util.list<i32>
   %count = util.list.size %sizes : !util.list<i64>
   %exact = arith.index_cast %wanted : index to i64
   %byte = arith.constant 1 : i64
   %needed = arith.maxsi %exact, %byte : i64
-  %grain = arith.constant 65536 : i64
+  %granule = arith.constant 65536 : i64
   %four = arith.constant 4 : i64
-  %grains = util.align %needed, %grain : i64
-  %most = arith.muli %grains, %four : i64
-  %best:2 = scf.for %at = %c0 to %count step %c1 iter_args(%so_far = %count, %its_merit = %none) -> (index, i64) {
+  %rounded = util.align %needed, %granule : i64
+  %size_limit = arith.muli %rounded, %four : i64
+  %best:2 = scf.for %at = %c0 to %count step %c1 iter_args(%best_index = %count, %best_score = %none) -> (index, i64) {
     %size = util.list.get %sizes[%at] : !util.list<i64>
-    %used = util.list.get %users[%at] : !util.list<i32>
-    %is_free = arith.cmpi eq, %used, %nobody : i32
+    %references = util.list.get %refcounts[%at] : !util.list<i32>
+    %is_free = arith.cmpi eq, %references, %unreferenced : i32
     %fits = arith.cmpi sge, %size, %needed : i64
-    %snugness = arith.subi %huge, %size : i64
-    %merit = arith.select %fits, %snugness, %size : i64
-    %is_better = arith.cmpi sgt, %merit, %its_merit : i64
-    %is_modest = arith.cmpi sle, %size, %most : i64
-    %may_serve = arith.andi %is_free, %is_modest : i1
-    %wins = arith.andi %may_serve, %is_better : i1
-    %place = arith.select %wins, %at, %so_far : index
-    %its = arith.select %wins, %merit, %its_merit : i64
-    scf.yield %place, %its : index, i64
+    %fit_score = arith.subi %huge, %size : i64
+    %score = arith.select %fits, %fit_score, %size : i64
+    %is_better = arith.cmpi sgt, %score, %best_score : i64
+    %within_limit = arith.cmpi sle, %size, %size_limit : i64
+    %is_candidate = arith.andi %is_free, %within_limit : i1
+    %wins = arith.andi %is_candidate, %is_better : i1
+    %next_index = arith.select %wins, %at, %best_index : index
+    %next_score = arith.select %wins, %score, %best_score : i64
+    scf.yield %next_index, %next_score : index, i64
   }
   %is_new = arith.cmpi eq, %best#0, %count : index
   scf.if %is_new {
     %more = arith.addi %count, %c1 : index
     util.list.resize %blocks, %more : !util.list<!hal.buffer>
     util.list.resize %sizes, %more : !util.list<i64>
-    util.list.resize %users, %more : !util.list<i32>
+    util.list.resize %refcounts, %more : !util.list<i32>
   }
-  %held = util.list.get %sizes[%best#0] : !util.list<i64>
-  %is_small = arith.cmpi slt, %held, %needed : i64
+  %block_size = util.list.get %sizes[%best#0] : !util.list<i64>
+  %is_small = arith.cmpi slt, %block_size, %needed : i64
   scf.if %is_small {
-    // With an eighth to spare, as sizes creep up from step to step.
+    // A block has an eighth to spare, as sizes creep up from step to step.
     %three = arith.constant 3 : i64
     %spare = arith.shrui %needed, %three : i64
-    %ample = arith.addi %needed, %spare : i64
-    %size = util.align %ample, %grain : i64
+    %padded = arith.addi %needed, %spare : i64
+    %size = util.align %padded, %granule : i64
     %length = arith.index_cast %size : i64 to index
     %type = hal.memory_type<"DeviceLocal"> : i32
     %usage = hal.buffer_usage<"Transfer|DispatchStorage"> : i32
@@ -89,25 +89,25 @@ util.func private @step_take(%wanted: index) -> !hal.buffer attributes {inlining
     util.list.set %blocks[%best#0], %block : !util.list<!hal.buffer>
     util.list.set %sizes[%best#0], %size : !util.list<i64>
   }
-  util.list.set %users[%best#0], %one_user : !util.list<i32>
-  %taken = util.list.get %blocks[%best#0] : !util.list<!hal.buffer>
-  util.return %taken : !hal.buffer
+  util.list.set %refcounts[%best#0], %one_reference : !util.list<i32>
+  %acquired = util.list.get %blocks[%best#0] : !util.list<!hal.buffer>
+  util.return %acquired : !hal.buffer
 }
 
-// It ignores a buffer that is not the pool's.
-util.func private @step_add_users(%buffer: !hal.buffer, %change: i32) attributes {inlining_policy = #util.inline.never} {
+// Changes a block's reference count. A buffer that is not a block of the pool is ignored.
+util.func private @step_add_references(%buffer: !hal.buffer, %change: i32) attributes {inlining_policy = #util.inline.never} {
   %c0 = arith.constant 0 : index
   %c1 = arith.constant 1 : index
   %blocks = util.global.load @step_blocks : !util.list<!hal.buffer>
-  %users = util.global.load @step_users : !util.list<i32>
-  %count = util.list.size %users : !util.list<i32>
+  %refcounts = util.global.load @step_refcounts : !util.list<i32>
+  %count = util.list.size %refcounts : !util.list<i32>
   scf.for %at = %c0 to %count step %c1 {
     %block = util.list.get %blocks[%at] : !util.list<!hal.buffer>
-    %is_it = util.cmp.eq %block, %buffer : !hal.buffer
-    scf.if %is_it {
-      %before = util.list.get %users[%at] : !util.list<i32>
+    %matches = util.cmp.eq %block, %buffer : !hal.buffer
+    scf.if %matches {
+      %before = util.list.get %refcounts[%at] : !util.list<i32>
       %after = arith.addi %before, %change : i32
-      util.list.set %users[%at], %after : !util.list<i32>
+      util.list.set %refcounts[%at], %after : !util.list<i32>
     }
   }
   util.return
@@ -115,36 +115,36 @@ util.func private @step_add_users(%buffer: !hal.buffer, %change: i32) attributes
 
 util.func private @step_retain(%buffer: !hal.buffer) {
   %one = arith.constant 1 : i32
-  util.call @step_add_users(%buffer, %one) : (!hal.buffer, i32) -> ()
+  util.call @step_add_references(%buffer, %one) : (!hal.buffer, i32) -> ()
   util.return
 }
 
 util.func private @step_release(%buffer: !hal.buffer) {
-  %less = arith.constant -1 : i32
-  util.call @step_add_users(%buffer, %less) : (!hal.buffer, i32) -> ()
+  %minus_one = arith.constant -1 : i32
+  util.call @step_add_references(%buffer, %minus_one) : (!hal.buffer, i32) -> ()
   util.return
 }
 
-// Frees the blocks in use. If they `hold_results` that the host keeps, they leave the pool.
+// Drops all references. Blocks that `hold_results`, which the host keeps, leave the pool.
 util.func private @step_free_all(%hold_results: i1) attributes {inlining_policy = #util.inline.never} {
   %c0 = arith.constant 0 : index
   %c1 = arith.constant 1 : index
-  %nobody = arith.constant 0 : i32
+  %unreferenced = arith.constant 0 : i32
   %empty = arith.constant 0 : i64
   %null = util.null : !hal.buffer
   %blocks = util.global.load @step_blocks : !util.list<!hal.buffer>
   %sizes = util.global.load @step_sizes : !util.list<i64>
-  %users = util.global.load @step_users : !util.list<i32>
-  %count = util.list.size %users : !util.list<i32>
+  %refcounts = util.global.load @step_refcounts : !util.list<i32>
+  %count = util.list.size %refcounts : !util.list<i32>
   scf.for %at = %c0 to %count step %c1 {
-    %used = util.list.get %users[%at] : !util.list<i32>
-    %is_used = arith.cmpi ne, %used, %nobody : i32
+    %references = util.list.get %refcounts[%at] : !util.list<i32>
+    %is_used = arith.cmpi ne, %references, %unreferenced : i32
     %leaves = arith.andi %is_used, %hold_results : i1
     scf.if %leaves {
       util.list.set %blocks[%at], %null : !util.list<!hal.buffer>
       util.list.set %sizes[%at], %empty : !util.list<i64>
     }
-    util.list.set %users[%at], %nobody : !util.list<i32>
+    util.list.set %refcounts[%at], %unreferenced : !util.list<i32>
   }
   util.return
 }
@@ -168,8 +168,8 @@ util.func public @step_begin() attributes {inlining_policy = #util.inline.never}
   %yes = arith.constant true
   util.call @step_free_all(%no) : (i1) -> ()
   util.call @step_open() : () -> ()
-  util.global.store %yes, @step_is_hosts : i1
-  util.global.store %yes, @step_is_whole : i1
+  util.global.store %yes, @step_begun_by_host : i1
+  util.global.store %yes, @step_is_repeatable : i1
   util.return
 }
 
@@ -202,36 +202,36 @@ util.func private @step_submit() {
 
 util.func public @step_finish() -> i1 {
   %no = arith.constant false
-  util.global.store %no, @step_is_hosts : i1
+  util.global.store %no, @step_begun_by_host : i1
   util.call @step_submit() : () -> ()
-  %is_whole = util.global.load @step_is_whole : i1
-  util.return %is_whole : i1
+  %is_repeatable = util.global.load @step_is_repeatable : i1
+  util.return %is_repeatable : i1
 }
 
-// Before the host looks at a tensor.
+// Runs the commands recorded so far, so that the host can read or write a buffer.
 util.func private @step_flush() attributes {inlining_policy = #util.inline.never} {
   %no = arith.constant false
-  util.global.store %no, @step_is_whole : i1
+  util.global.store %no, @step_is_repeatable : i1
   util.call @step_submit() : () -> ()
   util.call @step_open() : () -> ()
   util.return
 }
 
-// The stage's functions start and end with these two.
+// Every entry starts and ends with these two. They make the call a step, unless the host has begun one.
 util.func private @step_enter() attributes {inlining_policy = #util.inline.never} {
-  %is_hosts = util.global.load @step_is_hosts : i1
-  scf.if %is_hosts {
+  %begun_by_host = util.global.load @step_begun_by_host : i1
+  scf.if %begun_by_host {
   } else {
     %no = arith.constant false
     util.call @step_begin() : () -> ()
-    util.global.store %no, @step_is_hosts : i1
+    util.global.store %no, @step_begun_by_host : i1
   }
   util.return
 }
 
 util.func private @step_leave() attributes {inlining_policy = #util.inline.never} {
-  %is_hosts = util.global.load @step_is_hosts : i1
-  scf.if %is_hosts {
+  %begun_by_host = util.global.load @step_begun_by_host : i1
+  scf.if %begun_by_host {
   } else {
     %yes = arith.constant true
     util.call @step_submit() : () -> ()
@@ -251,7 +251,7 @@ util.func public @step_connect(%id: !util.buffer, %rank: i32, %ranks: i32) {
   util.return
 }
 
-// For CPUs, in place of `step_connect`.
+// Connects CPU ranks, in place of `step_connect`. The communicator's address in shared memory comes in two parts.
 util.func public @step_meet(%high: i32, %low: i32, %ranks: i32) {
   %high_part = arith.index_cast %high : i32 to index
   %low_part = arith.index_cast %low : i32 to index

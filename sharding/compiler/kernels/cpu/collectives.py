@@ -108,7 +108,7 @@ class _Collective:
 
 
 def define_collectives(executables: Executables, architecture: str) -> str:
-    """The function that `iree/one_submission.py` calls. It adds, unless the result is the longer."""
+    """The function that `iree/step_functions.py` calls. It adds, unless the result is the longer."""
     caller, kernel = Code(), Kernel()
     buffers = [caller.fresh("!hal.buffer") for _ in range(2)]
     *lengths, high, low = sizes = [caller.fresh("index") for _ in range(4)]
