@@ -332,8 +332,8 @@ def test_a_step_in_which_the_host_reads_cannot_be_repeated():
     assert module.invoke("step_finish").get_variant(0) == 0
 
 
-def bytes_allocated_by_two_steps(name):
-    module, allocated = Loaded(host_code(), rewritten=True), []
+def bytes_allocated_by_two_steps(code, name):
+    module, allocated = Loaded(code, rewritten=True), []
     view = module.hardware.upload(random_values())
     for _ in range(2):
         before = module.allocated_bytes()
@@ -346,9 +346,16 @@ def bytes_allocated_by_two_steps(name):
 
 @pytest.mark.parametrize("kind", ["", "_with_branches"])
 def test_memory_does_not_grow_with_depth_and_a_second_step_allocates_nothing(kind):
-    first, second = bytes_allocated_by_two_steps(f"deep{kind}")
-    assert 0 < first <= bytes_allocated_by_two_steps(f"shallow{kind}")[0]
+    first, second = bytes_allocated_by_two_steps(host_code(), f"deep{kind}")
+    assert 0 < first <= bytes_allocated_by_two_steps(host_code(), f"shallow{kind}")[0]
     assert second == 0
+
+
+def test_a_buffer_that_is_deallocated_after_a_branch_is_reused():
+    deallocate = 'hal.device.queue.dealloca SIGNAL buffer(%early : !hal.buffer) flags("None")'
+    body = lines(allocate("%early"), "cf.br ^next\n^next:", awaited("%free", deallocate), allocate("%result"))
+    code = handwritten(host_entry("two", body), host_entry("one", allocate("%result")))
+    assert bytes_allocated_by_two_steps(code, "two") == bytes_allocated_by_two_steps(code, "one")
 
 
 def logits_of(bundle, path):

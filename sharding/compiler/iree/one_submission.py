@@ -63,7 +63,7 @@ def _rewrite_module(module: ir.Module, driver: str) -> None:
 def _is_entry(function: util.FuncOp) -> bool:
     """Whether the host calls it. The shared-memory collective is public only so that IREE keeps it."""
     is_public = function.sym_visibility is None or function.sym_visibility.value == "public"
-    return is_public and function.sym_name.value != step_functions.SHARED_MEMORY_COLLECTIVE
+    return is_public and str(function.sym_name.value) != step_functions.SHARED_MEMORY_COLLECTIVE
 
 
 def _rewrite_operation(op: ir.OpView) -> None:
