@@ -7,7 +7,7 @@ from typing import Generic, NamedTuple, Self, TypeVar
 T = TypeVar("T")
 
 MOST_LISTED = 20  # of the likeliest tokens, which a step gives with their log-probabilities
-MOST_CANDIDATES = 256  # the largest top-k that a module applies
+MOST_CANDIDATES = 200  # the largest top-k that a module applies
 NON_FINITE = -1  # in place of the next token, where the logits hold NaN or have no finite maximum
 
 Shape = tuple[int | str, ...]

@@ -7,7 +7,7 @@ from sharding.ir.batch import MOST_CANDIDATES
 
 FRONTIER = 48  # contenders; one draw in 10^14 has more, and then loses the rest
 PARTS = 32  # of a rank's share of the vocabulary, which are weighed side by side
-NOTES, WEIGHTS = 6 + 2 * MOST_CANDIDATES + 3 * FRONTIER, 1 + FRONTIER
+NOTES, WEIGHTS = 6 + 2 * MOST_CANDIDATES + 2 * FRONTIER, 1 + FRONTIER
 EXCHANGED = (NOTES, PARTS * WEIGHTS)  # the floats that a rank sends for one token, in each of two gathers
 
 # Each round of the hash shifts, xors and multiplies. The constants are those of Chris Wellons' lowbias32.

@@ -22,9 +22,10 @@ from tests.support.bundles import export, scratch_folder
 from tests.support.checkpoints import write_checkpoint
 from tests.support.running import prompts_of
 from tests.support.stepping import flat_inputs
+from tests.support.sweeps import swept
 
 VOCABULARY = 3001
-SETTINGS = list(itertools.product([0, 1e-30, 0.6, 1.5], [1, 0.9, 0.3, 1e-30], [0, 0.2], [0, 1, 7, 256]))
+SETTINGS = list(itertools.product([0, 1e-30, 0.6, 1.5], [1, 0.9, 0.3, 1e-30], [0, 0.2], [0, 1, 7, 200]))
 
 
 def varied_choices(rows):
@@ -52,14 +53,12 @@ def assert_chosen_as_on_the_host(got, logits, choices):
     assert list(mine[listed]) == list(theirs[listed])
 
 
-def choose(kernels, logits, first, temperature, top_p, min_p, top_k, seeds, targets, listed):
+def choose(kernels, logits, *others):
     """One rank's kernels, with all the results side by side."""
     code = logits.code
-    summaries = sampling.summarize(kernels, logits, first, temperature, seeds)
-    notes = sampling.propose(kernels, logits, summaries, first, temperature, top_k, seeds, targets, listed)
-    merged = sampling.merge(kernels, code.reshape(notes, (1, *notes.shape)), temperature, top_k, min_p)
-    weights = sampling.weigh(kernels, logits, summaries, merged, temperature, top_p)
-    results = sampling.finish(kernels, merged, code.reshape(weights, (1, *weights.shape)), top_p, targets)
+    results = sampling.choose_tokens(
+        kernels, sampling.Given(logits, *others), lambda it: code.reshape(it, (1, *it.shape))
+    )
     joined = code.fresh_tensor((logits.shape[0], 4, MOST_LISTED), "f32")
 
     def join(kernel, *at):
@@ -72,15 +71,18 @@ def choose(kernels, logits, first, temperature, top_p, min_p, top_k, seeds, targ
     return kernels.for_each(Task("join", (logits.shape[0], MOST_LISTED), join, [joined]))[0]
 
 
-@pytest.mark.parametrize("card", ["cpu", "h100", "vulkan"])
-def test_the_kernels_take_flat_peaked_tied_sorted_masked_and_non_finite_logits(card):
+@pytest.mark.parametrize(
+    ("card", "width"),
+    [("cpu", 9001), ("h100", 9001), ("vulkan", 9001), *(swept(it, 262_144) for it in ("cpu", "vulkan"))],
+)
+def test_the_kernels_take_flat_peaked_tied_sorted_masked_and_non_finite_logits(card, width):
     choices, noise = (
         varied_choices(len(SETTINGS)),
-        torch.randn(len(SETTINGS), VOCABULARY, generator=torch.manual_seed(0)),
+        torch.randn(len(SETTINGS), width, generator=torch.manual_seed(0)),
     )
     given = [torch.zeros(1, dtype=torch.int32), *map(torch.from_numpy, choices.values())]
     call = compiled(card, choose, [noise, *given], ["r", "", *["r"] * len(choices)])
-    masked, broken = noise.masked_fill(noise < 3, -torch.inf), noise.clone()
+    masked, broken = noise.masked_fill(noise < 3.2, -torch.inf), noise.clone()
     broken[0::4, 77], broken[1::4, -1], broken[2::4] = torch.nan, torch.inf, -torch.inf
     for logits in (noise / 100, noise * 8 + 30, (noise * 2).round(), noise.sort().values, masked, broken):
         tokens, logprobs, top_tokens, top_logprobs = call(logits, *given).numpy().swapaxes(0, 1)

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from sharding.compiler.kernels.formula import Formula
-from sharding.compiler.kernels.gpu import product_launches
+from sharding.compiler.kernels.gpu import matmul_launches
 from sharding.compiler.kernels.interface import Attending
 from sharding.compiler.kernels.weight_parts import WeightParts
 from sharding.ir.batch import Rows
@@ -27,7 +27,7 @@ def slow(*values, **options):
 @pytest.fixture(autouse=True)
 def small_card(monkeypatch):
     """So that few rows already get the large tiles."""
-    monkeypatch.setattr(product_launches, "BUSY", 6)
+    monkeypatch.setattr(matmul_launches, "BUSY", 6)
     torch.manual_seed(0)
 
 

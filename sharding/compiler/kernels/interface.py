@@ -104,6 +104,7 @@ class Kernels(Protocol):
     """See `sharding.trace.ops` for what they mean. Matmuls take and give any float type up to float32."""
 
     lanes: int  # how many float32 values a thread takes at once
+    threads_per_row: int  # among how many to share a pass over one long row, of which there may be few
 
     def evaluate(self, formula: Formula, result: Tensor) -> Tensor:
         """Fill `result`, which has the formula's shape of one or more dimensions."""

@@ -216,20 +216,14 @@ def _collective(function: Function, node: Node) -> Tensor:
 
 
 def _choose_tokens(function: Function, node: Node) -> list[Tensor]:
-    kernels, ranks = function.kernels, node.arguments["ranks"]
-    logits, first, temperature, top_p, min_p, top_k, seeds, targets, listed = map(
-        function.tensor, node.operands
-    )
+    ranks = node.arguments["ranks"]
 
     def of_all_ranks(own: Tensor) -> Tensor:
         shape = (ranks, *own.shape)
         return _exchange(function, ALL_GATHER, own, shape) if ranks > 1 else function.code.reshape(own, shape)
 
-    summaries = sampling.summarize(kernels, logits, first, temperature, seeds)
-    notes = sampling.propose(kernels, logits, summaries, first, temperature, top_k, seeds, targets, listed)
-    merged = sampling.merge(kernels, of_all_ranks(notes), temperature, top_k, min_p)
-    weights = sampling.weigh(kernels, logits, summaries, merged, temperature, top_p)
-    return sampling.finish(kernels, merged, of_all_ranks(weights), top_p, targets)
+    given = sampling.Given(*map(function.tensor, node.operands))
+    return sampling.choose_tokens(function.kernels, given, of_all_ranks)
 
 
 def _view(function: Function, node: Node) -> Tensor:

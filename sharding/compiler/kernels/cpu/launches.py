@@ -28,6 +28,8 @@ TYPICAL_ROW = 256  # of a dynamic length
 
 
 class CpuKernels:
+    threads_per_row = 1
+
     def __init__(self, unit: VectorUnit) -> None:
         self._unit, self.lanes = unit, unit.lanes
         self._executables = Executables(together="kernels")

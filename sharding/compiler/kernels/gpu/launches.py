@@ -25,6 +25,8 @@ KEYS_PER_PART, MOST_PARTS = 128, 32
 
 
 class GpuKernels:
+    threads_per_row = THREADS
+
     def __init__(self, card: Card) -> None:
         self._card, self.lanes = card, 1 if card.is_spirv else 4
         self._executables = Executables()
