@@ -5,7 +5,7 @@ from pathlib import Path
 
 import ml_dtypes
 import numpy as np
-from huggingface_hub import snapshot_download
+from huggingface_hub import hf_hub_download
 from huggingface_hub.utils import disable_progress_bars
 from safetensors.numpy import load_file, save_file
 
@@ -21,12 +21,24 @@ _LLAMA_1B = {
     "head_dim": 64,
     "tie_word_embeddings": True,
 }
+_SMALL = {"hidden_size": 512, "intermediate_size": 1536, "num_hidden_layers": 8, "vocab_size": 49152}
+_SMALL |= {"num_attention_heads": 8, "num_key_value_heads": 2, "head_dim": 64, "tie_word_embeddings": True}
+_DELTA_RULE = {
+    "linear_num_key_heads": 4,
+    "linear_num_value_heads": 8,
+    "linear_key_head_dim": 64,
+    "linear_value_head_dim": 64,
+}
+SMALL = {
+    "hybrid": ("qwen3_5_text", _SMALL | _DELTA_RULE),
+    "windowed": ("gemma3_text", _SMALL | {"sliding_window": 32}),
+}
 
 
 def smollm2() -> Path:
     disable_progress_bars()
-    files = ["config.json", "model.safetensors", "tokenizer.json"]
-    return Path(snapshot_download(MODEL, allow_patterns=files))
+    files = [hf_hub_download(MODEL, name) for name in ("config.json", "model.safetensors", "tokenizer.json")]
+    return Path(files[0]).parent
 
 
 def config_of(checkpoint: Path) -> dict:
@@ -83,6 +95,18 @@ def of_type(model_type: str, folder: Path, **settings: object) -> Path:
     with torch.device("meta"):
         tensors = transformers.AutoModelForCausalLM.from_config(config).state_dict()
     return write_sparse_checkpoint(folder, config.to_dict(), {name: it.shape for name, it in tensors.items()})
+
+
+def random_of_type(model_type: str, folder: Path, **settings: object) -> Path:
+    """Likewise, but with transformers' initial weights, in bfloat16."""
+    import torch
+    import transformers
+
+    torch.manual_seed(0)
+    transformers.logging.disable_progress_bar()
+    config = transformers.AutoConfig.for_model(model_type, **settings)
+    transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
+    return folder
 
 
 def deepseek_v3(folder: Path) -> Path:

@@ -19,14 +19,14 @@ from prometheus_client.parser import text_string_to_metric_families
 from . import peers
 from .measuring import CORES, Figure, MeasurementError, in_turns, say
 from .rows import NEW_TOKENS, PROMPT_TOKENS, Row
-from .workbench import SHARDC, Workbench
+from .workbench import SHARDC, Export, Workbench
 
 CLIENTS, CONTEXT, PREFIX_TOKENS = 16, 2048, 1000
 SOAK_REQUESTS, SOAK_CACHE_TOKENS = 2000, 320
 CLEAR_MARGIN = 0.01  # between the two likeliest tokens' logprobs; float32's rounding cannot swap those
 PATIENCE_SECONDS = 600
 
-_fresh = count(100)  # a first token that no earlier prompt had, so that no cache helps
+fresh_token = count(100).__next__  # a first token that no earlier prompt had, so that no cache helps
 
 
 @dataclass(frozen=True)
@@ -93,8 +93,8 @@ def started(bench: Workbench, *command: object) -> Iterator[Server]:
                 process.kill()
 
 
-def shardc_server(bench: Workbench, *options: object):
-    export = bench.export(batch=CLIENTS, context=CONTEXT)
+def shardc_server(bench: Workbench, *options: object, export: Export | None = None):
+    export = export or bench.export(batch=CLIENTS, context=CONTEXT)
     export.again()
     return started(bench, SHARDC, "serve", export.folder / "bundle", *options)
 
@@ -113,14 +113,14 @@ def serve_clients(bench: Workbench) -> Iterator[Row]:
         began = time.perf_counter()
         with ThreadPoolExecutor(CLIENTS) as clients:
             done = list(
-                clients.map(lambda _: server.timed([next(_fresh), *prompt], NEW_TOKENS), range(2 * CLIENTS))
+                clients.map(lambda _: server.timed([fresh_token(), *prompt], NEW_TOKENS), range(2 * CLIENTS))
             )
         return len(done) * NEW_TOKENS / (time.perf_counter() - began)
 
     with llama_server(bench) as theirs, shardc_server(bench) as ours:
         speeds = in_turns(bench.repeats, partial(speed, ours), partial(speed, theirs))
     what = f"{CLIENTS} clients, against llama-server with {CLIENTS} slots"
-    yield Row(what, *(Figure(it, "tokens/s") for it in speeds), at_least=1.1)
+    yield Row(what, *(Figure(it, "tokens/s") for it in speeds), at_least=1.3)
 
 
 def serve_one(bench: Workbench) -> Iterator[Row]:
@@ -133,8 +133,8 @@ def serve_one(bench: Workbench) -> Iterator[Row]:
             return (NEW_TOKENS - 1) / (last - first)
 
         def first_tokens() -> list[float]:
-            shared = [next(_fresh), *prefix]
-            return [1000 * server.timed([*shared, next(_fresh), *prompt[:7]], 1)[0] for _ in range(2)]
+            shared = [fresh_token(), *prefix]
+            return [1000 * server.timed([*shared, fresh_token(), *prompt[:7]], 1)[0] for _ in range(2)]
 
         speeds = in_turns(bench.repeats, over_http, lambda: export.generate(prompt, NEW_TOKENS).decode)
         uncached, cached = zip(*in_turns(bench.repeats, first_tokens)[0], strict=True)
@@ -144,10 +144,16 @@ def serve_one(bench: Workbench) -> Iterator[Row]:
 
 
 def serve_soak(bench: Workbench) -> Iterator[Row]:
+    for kind in ("dense", "hybrid", "windowed"):
+        weights = bench.smollm2 if kind == "dense" else bench.small_model(kind)
+        yield from _soak(bench, kind, bench.export(weights, batch=CLIENTS, context=CONTEXT, tokens=CONTEXT))
+
+
+def _soak(bench: Workbench, kind: str, export: Export) -> Iterator[Row]:
     chance, sizes = random.Random(0), []
-    with shardc_server(bench) as alone:
+    with shardc_server(bench, export=export) as alone:
         known = _known_answers(bench, alone, chance)
-    with shardc_server(bench, "--cache-tokens", SOAK_CACHE_TOKENS) as server:
+    with shardc_server(bench, "--cache-tokens", SOAK_CACHE_TOKENS, export=export) as server:
 
         def is_right(job: tuple[int, tuple[dict, str]]) -> bool:
             number, (body, wanted) = job
@@ -165,9 +171,15 @@ def serve_soak(bench: Workbench) -> Iterator[Row]:
             right = list(clients.map(is_right, enumerate(chance.choices(known, k=SOAK_REQUESTS))))
         time.sleep(2)  # for the last client's leaving to be seen
         state = server.metrics()
-    say(f"{len(known)} distinct requests; {state['shardc_preemptions_total']:.0f} had to give up their pages")
-    what = f"{SOAK_REQUESTS:,} mixed requests, a fifth cancelled, in a cache of {SOAK_CACHE_TOKENS} tokens"
-    yield Row(f"{what}: right answers", Figure([100 * sum(right) / len(right)], "%"), at_least=100)
+    say(
+        f"{len(known)} distinct requests; {state['shardc_cached_tokens_total']:.0f} tokens came from the cache"
+    )
+    yield Row(
+        f"{kind} model: right answers to {SOAK_REQUESTS:,} mixed requests",
+        Figure([100 * sum(right) / len(right)], "%"),
+        at_least=100,
+    )
+    yield Row("preemptions among them", Figure([state["shardc_preemptions_total"]], "times"), at_least=1)
     free = 100 * (1 - state["shardc_pages_used"] / state["shardc_pages"])
     yield Row("pages free afterwards", Figure([free], "%"), at_least=100)
     fifth = len(sizes) // 5
@@ -186,10 +198,11 @@ def _known_answers(bench: Workbench, server: Server, chance: random.Random) -> l
         {"logprobs": 2},
         {"logprobs": 1, "echo": True},
         {"temperature": 1, "top_k": 1},
+        {"temperature": 1, "top_p": 1e-6},
     ]
     for _ in range(120):
         kind, start = chance.choice(kinds), chance.choice([0, 0, chance.randrange(30)])
-        prompt = text[start : start + chance.randint(2, 12 if "echo" in kind else 70)]
+        prompt = text[start : start + chance.randint(2, 110)]
         body = {"prompt": prompt, "max_tokens": chance.randint(4, 40)}
         (probe,) = server.events(body | {"logprobs": 2})
         tops = (sorted(it.values()) for it in probe["choices"][0]["logprobs"]["top_logprobs"])

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import sys
 import tempfile
 from dataclasses import dataclass
@@ -30,6 +31,7 @@ class Export:
 
     folder: Path
     launcher: tuple[object, ...] = ()
+    program: tuple[object, ...] = (SHARDC,)
 
     def under_torchrun(self, processes: int) -> "Export":
         self.again()
@@ -48,7 +50,7 @@ class Export:
 
     def _shardc(self, *args: object, watch_memory: bool = True) -> Finished:
         env = {"SHARDC_CACHE": str(self.folder / "cache")}
-        return execute(*self.launcher, SHARDC, *args, "--json", watch_memory=watch_memory, env=env)
+        return execute(*self.launcher, *self.program, *args, "--json", watch_memory=watch_memory, env=env)
 
     def plan(self) -> Finished:
         return self._shardc("plan", self.folder / "config.yaml")
@@ -95,6 +97,7 @@ class Workbench:
         self.repeats = repeats
         self._scratch = scratch
         self._exports: dict[str, Export] = {}
+        self._small_models: dict[str, Path] = {}
 
     @cached_property
     def smollm2(self) -> Path:
@@ -118,6 +121,14 @@ class Workbench:
             for size, source in self.sizes.items()
             for name, kind in (("bf16", "BF16"), ("4-bit", "Q4_0"))
         ]
+
+    def small_model(self, kind: str) -> Path:
+        """One of `checkpoints.SMALL`, with random weights and SmolLM2's tokenizer."""
+        if kind not in self._small_models:
+            model_type, settings = checkpoints.SMALL[kind]
+            self._small_models[kind] = checkpoints.random_of_type(model_type, self.new_folder(), **settings)
+            shutil.copy(self.smollm2 / "tokenizer.json", self._small_models[kind])
+        return self._small_models[kind]
 
     def new_folder(self) -> Path:
         return Path(tempfile.mkdtemp(dir=self._scratch))

@@ -24,9 +24,9 @@ def build(source, library, *flags):
 
 
 @functools.cache
-def libraries(target):
+def libraries(target, scratch=None):
     """The driver's, and that for collectives where pip's package would put it."""
-    folder, (driver, collectives) = scratch_folder(), LIBRARIES[target]
+    folder, (driver, collectives) = scratch or scratch_folder(), LIBRARIES[target]
     built = build("driver.c", folder / "driver" / driver, "-ldl", *["-DHIP"] * (target == "mi300x"))
     return built, build("nccl.c", folder / "nvidia/nccl/lib" / collectives, built)
 
@@ -57,9 +57,9 @@ class Run:
 
 
 class Machine:
-    def __init__(self, target, cards=1, *, nccl=True, **variables):
-        driver, collectives = libraries(target)
-        self._log = scratch_folder() / "log"
+    def __init__(self, target, cards=1, *, nccl=True, scratch=None, **variables):
+        driver, collectives = libraries(target, scratch) if scratch else libraries(target)
+        self._log = (scratch or scratch_folder()) / "log"
         folders = [driver.parent, *[collectives.parent] * nccl]
         self.variables = {
             **os.environ,
