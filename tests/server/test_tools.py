@@ -11,7 +11,8 @@ import pytest
 import transformers
 
 from sharding.runtime.engine.capacity import Capacity
-from sharding.runtime.engine.scheduler import Engine
+from sharding.runtime.engine.engine import Engine
+from sharding.runtime.engine.padded import PaddedStages
 from sharding.runtime.engine.service import Service
 from sharding.runtime.inputs.processor import InputProcessor
 from sharding.runtime.server.app import Api, Decoder, Policy
@@ -62,10 +63,10 @@ def served(tmp_path_factory):
     special = ["[TOOL_CALLS]", "[ARGS]", "<|python_tag|>"]
     tokenizer_files.amend(folder, chat_template=TEMPLATE, extra_special_tokens=special)
     puppet = Puppet(transformers.AutoTokenizer.from_pretrained(folder))
-    capacity = Capacity(1, 1024, 64, 16, len(puppet.tokenizer), has_slots=True)
+    capacity = Capacity(1, 1024, 64, len(puppet.tokenizer), has_slots=True)
     completions = Completions(InputProcessor(files_in(folder), capacity))
     with (
-        closing(Service(Engine(puppet, None, capacity))) as service,
+        closing(Service(Engine(PaddedStages(puppet, capacity), None, capacity))) as service,
         running(Api(Decoder(completions, service), Policy("tiny", None, 8), 1024)) as client,
     ):
         yield SimpleNamespace(puppet=puppet, chat=client.chat.completions, client=client)

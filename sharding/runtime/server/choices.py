@@ -6,7 +6,8 @@ from typing import Any
 
 import msgspec
 
-from sharding.runtime.engine.generation import Delta, Score
+from sharding.runtime.engine.generation import Delta
+from sharding.runtime.engine.sampling import Score
 from sharding.runtime.inputs.detokenizer import TextStream
 from sharding.runtime.inputs.tokenizer import REPLACEMENT, Tokenizer
 from sharding.runtime.server.bodies import ChatBody, TextBody

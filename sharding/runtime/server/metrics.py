@@ -43,9 +43,10 @@ class _EngineState(Collector):
 
     def collect(self) -> Iterator[Metric]:
         engine = self._service.engine
-        pool, totals, waiting = engine.pool, engine.totals, len(engine.waiting) + self._service.held_back
+        scheduler, pool, totals = engine.scheduler, engine.state.pages.pool, engine.totals
+        waiting = len(scheduler.waiting) + self._service.held_back
         for name, text, value in (
-            ("requests_running", "Generations in the batch.", len(engine.running)),
+            ("requests_running", "Generations in the batch.", len(scheduler.running)),
             ("requests_waiting", "Generations that wait for their turn.", waiting),
             ("pages", "The size of the cache.", pool.size),
             ("pages_used", "Pages that a generation holds.", pool.size - pool.free),
@@ -55,6 +56,10 @@ class _EngineState(Collector):
             ("prompt_tokens", "Tokens of prompts.", totals.prompt_tokens),
             ("cached_tokens", "Tokens of prompts that were found in the cache.", totals.reused_tokens),
             ("generated_tokens", "New tokens.", totals.generated_tokens),
-            ("preemptions", "Generations that had to give up their pages for a while.", totals.preemptions),
+            (
+                "preemptions",
+                "Generations that had to give up their pages for a while.",
+                scheduler.preemptions,
+            ),
         ):
             yield CounterMetricFamily(f"shardc_{name}", text, value)
