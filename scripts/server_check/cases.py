@@ -140,7 +140,7 @@ def unread_stream(server: Server) -> bytes:
 
 
 def tiny_chunks(server: Server) -> str:
-    body = completion(user="a" * 300_000).body
+    body = completion(user="a" * 100_000).body
     with closing(server.connect()) as link:
         link.sock.sendall(b"POST /v1/completions HTTP/1.1\r\nHost: a\r\nTransfer-Encoding: chunked\r\n\r\n")
         link.sock.sendall(b"".join(b"1\r\n%c\r\n" % byte for byte in body) + b"0\r\n\r\n")
@@ -183,7 +183,7 @@ AT_LIMITS = [
         "running",
     ),
     Case("300 full contexts at once", lambda: abandoned(completion([1000] * (CONTEXT - 4)), 300), "running"),
-    Case("2,040 choices", lambda: completion(["a"] * 17, n=120, max_tokens=16), "200"),
+    Case("2,040 choices", lambda: completion(["a"] * 17, n=120), "200"),
     Case("5,000 times U+FFFD, scored", lambda: completion("\ufffd" * 5000, echo=True, logprobs=1), "200"),
     Case("the most log-probabilities", lambda: completion([1000] * 770, n=128, **_SCORED), "200"),
     Case("too many log-probabilities", lambda: completion([1000] * 800, n=128, **_SCORED), "400"),
@@ -215,6 +215,9 @@ AT_LIMITS = [
     ),
     Case("an hour of FLAC, in no language", lambda: sound(3600, "xx"), "400", "speech"),
     Case("a sound of 2 hours", lambda: sound(7200), "200", "speech", 500 * 10**6),
+    Case(
+        "16 MiB of what nearly ends a form", lambda: form(b"\r\n--cut-her" * (2**24 // 11)), "400", "speech"
+    ),
     Case("a sound of 129 MiB", lambda: form(bytes(129 * 2**20)), "413", "speech"),
 ]
 

@@ -170,6 +170,14 @@ def test_the_bounds_of_wide_types_are_enforced(client, schema, digits):
     assert sum(map(str.isdigit, choice.message.content)) >= digits
 
 
+def test_the_most_optional_properties_are_enforced(client):
+    schema = heavy_schemas.optional(limits.MAX_PROPERTIES)
+    asked = {"model": "tiny", "messages": HELLO, "temperature": 0, "max_tokens": 30}
+    commas = {"logit_bias": {"67": 100, "77": 100}}  # and quotes, so that a second property begins
+    (choice,) = client.chat.completions.create(**asked, **commas, response_format=form_of(schema)).choices
+    assert re.match(r'\{"property_\d+": -?\d+, "p', choice.message.content)
+
+
 def test_a_late_mask_holds_up_only_its_own_answer_and_changes_no_token(client, monkeypatch):
     schema = {"type": "string", "pattern": "^[a-z]{20}$"}
     asked = {"model": "tiny", "messages": HELLO, "seed": 1, "n": 2, "response_format": form_of(schema)}

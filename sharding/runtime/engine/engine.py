@@ -56,13 +56,14 @@ class Engine:
         return bool(self._sequences or self._in_flight or self.state.awaited())
 
     def add(self, request: Request) -> None:
-        self._capacity.check(request.prompt, request.max_new_tokens, request.name)
+        if not request.generated:
+            self._capacity.check(request.prompt, request.max_new_tokens, request.name)
+            self.totals.prompt_tokens += request.asked_tokens
         sequence = Sequence(request, next(self._arrivals), self._capacity.refill_at)
         self._sequences[request] = [sequence]
         if request.search:
             self._searches[request] = BeamSearch(sequence, request.search)
         self.scheduler.waiting.append(sequence)
-        self.totals.prompt_tokens += request.asked_tokens
 
     def cancel(self, request: Request) -> None:
         """Its state is free at once, and it has no more events. A finished request is left alone."""

@@ -106,12 +106,7 @@ class Generation:
         """The request for the tokens that are still to come."""
         if not self.tokens:
             return self.request
-        return replace(
-            self.request,
-            prompt=[*self.request.prompt, *self.tokens],
-            max_new_tokens=self.request.max_new_tokens - len(self.tokens),
-            scores_prompt=False,
-        )
+        return replace(self.request, generated=tuple(self.tokens), scores_prompt=False)
 
     def close(self) -> None:
         """Free what only the next token would need."""

@@ -35,6 +35,7 @@ class Request:
     search: Search | None = None  # its events then come all at the end
     logprobs: int | None = None  # with a number, each event has a score that lists so many tokens
     keeps_logits: bool = False
+    generated: Sequence[int] = ()  # its first new tokens, if it was cancelled and now goes on
 
     @property
     def asked_tokens(self) -> int:

@@ -19,8 +19,8 @@ class Sequence:
 
     def __init__(self, request: Request, arrival: int, refill_at: int | None = None) -> None:
         self.request, self.arrival, self._refill_at = request, arrival, refill_at
-        self.tokens = list(request.prompt)  # and then what is generated
-        self.longest = len(self.tokens) + request.max_new_tokens - 1  # the last token goes into no step
+        self.tokens = [*request.prompt, *request.generated]  # and then what is generated
+        self.longest = len(request.prompt) + request.max_new_tokens - 1  # the last token goes into no step
         self.computed = 0  # so many tokens are in its state, once the steps submitted so far are done
         self.wanted = 0 if request.scores_prompt else len(self.tokens) - 1  # the next output to ask for
         self.awaited = 0  # outputs that are asked for and not back

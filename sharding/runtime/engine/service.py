@@ -147,7 +147,7 @@ class Service:
                 request = job.started[generation] = generation.remainder()
                 self._added[request] = job, generation
                 self.engine.add(request)
-                tokens += len(request.prompt)
+                tokens += len(request.prompt) + len(request.generated)
 
     def _withdraw(self, job: Job, generation: Generation) -> None:
         """Take it out of the engine. Its full pages stay in the prefix cache until their room is needed."""

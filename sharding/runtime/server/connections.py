@@ -15,7 +15,7 @@ ACCEPTED_AT_ONCE = 16
 SPARE_CONNECTIONS = 64  # that no admitted request gets, so /health and refusals always find one
 _SPARE_FILES = 8 * ACCEPTED_AT_ONCE  # a connection takes a few turns of the loop to be seen, and to be closed
 # At a time. Headers and the chunks of a body may be a few bytes each, and are parsed in Python.
-_READ_BYTES, _PARSED_BYTES = 2**16, 2**11
+_READ_BYTES, _PARSED_BYTES = 2**18, 2**11
 
 
 def most_connections(wanted: int) -> int:
@@ -91,7 +91,7 @@ class Connection(H11Protocol):
         is_idle = self.cycle is None or self.cycle.response_complete
         if is_idle or self.cycle.more_body:
             self._unheard[self] = None
-        is_plain = not is_idle and self.cycle.more_body and b"transfer-encoding" not in dict(self.headers)
+        is_plain = self.conn.their_state is h11.SEND_BODY and b"transfer-encoding" not in dict(self.headers)
         self.transport.max_size = _READ_BYTES if is_plain else _PARSED_BYTES  # type: ignore[attr-defined]
         if not is_idle:
             _cancel(self._header_timer)

@@ -12,11 +12,13 @@ import threading
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 SECONDS, MEMORY_BYTES, STACK_BYTES = 0.5, 64 * 2**20, 4 * 2**20
+# An optional property takes four items of a row. The default is enough for only 500 of them.
+_PARSER_LIMITS = LLParserLimits(max_items_in_row=5000, verbose_errors=False)
 
 
 def compiled(tokenizer: LLTokenizer, grammar: str) -> tuple[LLMatcher, bytes]:
     """A matcher at the start of the grammar, and its first token mask."""
-    matcher = LLMatcher(tokenizer, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
+    matcher = LLMatcher(tokenizer, grammar, log_level=0, limits=_PARSER_LIMITS)
     return matcher, matcher.compute_logit_bias()
 
 
