@@ -1,11 +1,12 @@
 """What a host needs to know to load and drive a bundle's modules."""
 
 from dataclasses import dataclass
+from itertools import count, takewhile
 from typing import Any, Literal
 
 from sharding.ir.encoder import Encoder
 from sharding.ir.estimate import Estimate
-from sharding.ir.functions import ENCODE, FORWARD, PADDED
+from sharding.ir.functions import ENCODE, FORWARD, PADDED, slice_name
 
 VERSION = 3
 MANIFEST = "manifest.json"
@@ -132,6 +133,12 @@ class Model:
         """The inputs of every function, by its name."""
         main = dict.fromkeys(PADDED if self.kind == "decoder" else [FORWARD], self.inputs)
         return ({ENCODE: self.encoder_inputs} if self.encoder else {}) | (self.programs or {}) | main
+
+    @property
+    def encode_slices(self) -> list[str]:
+        """The functions to call in turn for `encode`."""
+        known = self.functions
+        return list(takewhile(known.__contains__, map(slice_name, count()))) or [ENCODE]
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from sharding.compiler.kernels.cpu.vectors import VectorUnit
 from sharding.compiler.kernels.gpu.cards import Card
 from sharding.compiler.kernels.gpu.launches import GpuKernels
 from sharding.compiler.kernels.interface import Kernels
-from sharding.compiler.lower.module import ModuleText, Program, write_module
+from sharding.compiler.lower.module import Chain, ModuleText, Program, write_module
 from sharding.compiler.lower.step import StepProgram
 from sharding.compiler.record import RankRecord, StageRecord
 from sharding.compiler.signatures import (
@@ -23,7 +23,8 @@ from sharding.compiler.signatures import (
     specs_of,
     with_choosing,
 )
-from sharding.ir.functions import PADDED, STEP
+from sharding.compiler.slices import cut_into_slices, joined_signature
+from sharding.ir.functions import ENCODE, PADDED, STEP
 from sharding.ir.graph import ALL_GATHER, CHOOSE_TOKENS, Collective, Graph, LayerCall, ModelGraph, Value
 from sharding.ir.outline import Outline
 from sharding.ir.programs import programs
@@ -46,6 +47,21 @@ class StageMlir:
         traces, layers = programs(model), [stage.layers for stage in plan.stages]
         self._graphs = {name: cut(trace, layers) for name, trace in traces.items()}
         self._inputs = {name: _inputs(trace, plan.outline) for name, trace in traces.items()}
+        self._slices: list[str] = []
+        if (encoder := plan.outline.encoder) and encoder.takes != "text":
+            slices, states = (
+                cut_into_slices(traces[ENCODE], encoder, layers),
+                {it.name for it in plan.outline.states},
+            )
+            self._slices, self._graphs = (
+                list(slices),
+                slices | {name: it for name, it in self._graphs.items() if name != ENCODE},
+            )
+            for name, each in slices.items():
+                taken = next(filter(None, each)).arguments
+                self._inputs[name] = tuple(
+                    InputSpec(**vars(it)) for it in specs_of(taken) if it.name not in states
+                )
         if STEP in traces:
             self._inputs[STEP] += tuple(InputSpec(**vars(spec)) for spec in CHOICES)
             self._inputs |= dict.fromkeys(PADDED, padded_inputs(self._inputs[STEP]))
@@ -55,6 +71,12 @@ class StageMlir:
         signatures = {name: _signature(name, graph, stage) for name, graph in graphs.items()}
         if STEP in graphs:
             signatures |= dict.fromkeys(PADDED, padded_signature(signatures[STEP], self._inputs[STEP]))
+        chains = []
+        if slices := {name: signatures[name] for name in self._slices if name in signatures}:
+            signatures[ENCODE] = joined_signature(
+                list(slices.values()), [it.name for it in self._inputs[ENCODE]]
+            )
+            chains.append(Chain(ENCODE, signatures[ENCODE], slices))
         placements = {name: it.sharded.placement for name, it in stage.weights.items()} | {**stage.states}
         sources, ranks = [], []
         for rank in range(len(stage.devices)):
@@ -63,7 +85,7 @@ class StageMlir:
                 for name, graph in graphs.items()
             }
             written = [_program(stage, name, graphs[name], own, signatures) for name, own in cuts.items()]
-            sources.append(source := write_module(written, _kernels_for(machine)))
+            sources.append(source := write_module(written, chains, _kernels_for(machine)))
             held = (next(filter(None, each)) for each in zip(*(it.states for it in written), strict=True))
             caches = specs_of(dict(zip(stage.states, held, strict=True)))
             ranks.append(RankRecord(source.digest, source.parameters, caches))

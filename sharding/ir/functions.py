@@ -4,3 +4,8 @@ FORWARD = "forward"  # the one function of a model that is no decoder
 STEP = "step"  # a decoder's, over the tokens of any rows
 PREFILL, DECODE = PADDED = "prefill", "decode"  # wrappers of `step` that take a padded rectangle
 ENCODE = "encode"  # of a text, a sound or an image
+
+
+def slice_name(number: int) -> str:
+    """The functions of these names, called in turn, do what `encode` does."""
+    return f"{ENCODE}_{number}"

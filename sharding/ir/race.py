@@ -1,4 +1,4 @@
-"""Sampling as a race: the random numbers, which modules and the host compute alike, and what ranks exchange."""
+"""Sampling as a race: the random numbers that modules and the host share, and what ranks exchange."""
 
 import numpy as np
 from numpy.typing import NDArray

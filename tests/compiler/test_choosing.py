@@ -32,7 +32,9 @@ def varied_choices(rows):
     random = np.random.default_rng(rows)
     temperature, top_p, min_p, top_k = np.array(SETTINGS * (rows // len(SETTINGS))).T
     return {
-        "temperature": np.float32(temperature), "top_p": np.float32(top_p), "min_p": np.float32(min_p),
+        "temperature": np.float32(temperature),
+        "top_p": np.float32(top_p),
+        "min_p": np.float32(min_p),
         "top_k": np.int32(top_k),
         "seeds": random.integers(-(2**31), 2**31, (rows, 2), np.int32),
         "targets": np.int32(np.where(np.arange(rows) % 11, -1, random.integers(VOCABULARY, size=rows))),

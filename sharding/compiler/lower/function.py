@@ -65,6 +65,7 @@ class Function:
         self.kernels = kernels
         self.code = Code()
         self.calls_layers = False
+        self.shares_layers = False  # with other functions, which must all own what they pass them
         self.collectives: set[str] = set()  # the names of those that it calls
         self.uses: Counter[Value] = Counter()
         self.values: dict[Value, Lowered] = {}

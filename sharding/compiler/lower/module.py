@@ -2,10 +2,11 @@
 
 import hashlib
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
+from sharding.bundle.manifest import Signature
 from sharding.compiler.kernels.interface import Kernels
 from sharding.compiler.lower.calls import (
     VIEW,
@@ -68,8 +69,17 @@ class Program:
     states: Sequence[Value | None]  # all of the device's; None for one that it does not touch
 
 
-def write_module(programs: Sequence[Program], kernels: Kernels) -> ModuleText:
-    return _Module(kernels).write(programs)
+@dataclass(frozen=True)
+class Chain:
+    """A function that only calls some of the programs in turn."""
+
+    name: str
+    signature: Signature
+    links: Mapping[str, Signature]
+
+
+def write_module(programs: Sequence[Program], chains: Sequence[Chain], kernels: Kernels) -> ModuleText:
+    return _Module(kernels).write(programs, chains)
 
 
 class _Module:
@@ -84,8 +94,10 @@ class _Module:
         self._locations: set[SourceLocation] = set()
         self._operators: list[LeftToIree] = []
 
-    def write(self, programs: Sequence[Program]) -> ModuleText:
-        entries = [entry for program in programs for entry in self._entries(program)]
+    def write(self, programs: Sequence[Program], chains: Sequence[Chain]) -> ModuleText:
+        by_name = {program.name: program for program in programs}
+        entries = [it for chain in chains for it in self._chained(chain, list(map(by_name.pop, chain.links)))]
+        entries += [entry for program in by_name.values() for entry in self._entries(program)]
         parts = [
             *(f"util.func private @comm.{name}({VIEW}) -> {VIEW}" for name in sorted(self._imports)),
             loader(self._sizes) if self._sizes else "",
@@ -108,9 +120,29 @@ class _Module:
             define_entry(program.name, arguments, self._body(function, program, program.graph), function.code)
         ]
 
-    def _part(self, program: Program, name: str, graph: Graph, takes_states: bool) -> Part:
+    def _chained(self, chain: Chain, programs: Sequence[Program]) -> Iterator[str]:
+        """The chain's function, and one for each of its links."""
+        parts = {
+            it.name: self._part(it, f"{it.name}_part", it.graph, True, shares_layers=True)
+            for it in programs
+            if isinstance(it.graph, Graph)
+        }
+        singles = (Chain(name, signature, {name: signature}) for name, signature in chain.links.items())
+        for each in (chain, *singles):
+            code = Code()
+            given = {spec.name: code.fresh(VIEW) for spec in each.signature.arguments}
+            states, known = [code.fresh(VIEW) for _ in programs[0].states], dict(given)
+            for name, link in each.links.items():
+                results = parts[name].call(code, [*(known[spec.name] for spec in link.arguments), *states])
+                known.update(zip((spec.name for spec in link.results), results, strict=True))
+            yield define_entry(each.name, [*given.values(), *states], results, code)
+
+    def _part(
+        self, program: Program, name: str, graph: Graph, takes_states: bool, *, shares_layers: bool = False
+    ) -> Part:
         """IREE types a tensor by who owns its memory, so a part, which has several callers, takes views."""
         function, given = Function(self._kernels), _given(program, graph)
+        function.shares_layers = shares_layers
         arguments = _take_views(function, given) + _take_states(
             function, program.states if takes_states else ()
         )
@@ -217,10 +249,14 @@ class _Module:
                 arguments += reference.handles
             else:
                 tensor = caller.tensor(value)
-                is_foreign = tensor.origin == "outside" and (body, at) in varying
+                is_foreign = tensor.origin == "outside" and (caller.shares_layers or (body, at) in varying)
                 arguments.append(code.copy(tensor, "argument") if is_foreign else tensor)
         wanted = [at for at, result in enumerate(node.results) if result in caller.uses]
-        key = (body, *(reference and reference.form for reference in references), *wanted)
+        key = (
+            body.digest if caller.shares_layers else body,
+            *(reference and reference.form for reference in references),
+            *wanted,
+        )
         if key not in self._layers:
             self._layers[key] = f"layer{len(self._layers)}"
             self._define_layer(self._layers[key], body, references, [body.outputs[at] for at in wanted])

@@ -188,7 +188,7 @@ class Hardware:
         return view
 
     def copy_within(self, views: Sequence[Any], source: int | None, target: int) -> None:
-        """In each view, copy one index of the first dimension to another. Without a source, that is zeroed."""
+        """In each view, copy one index of the first dimension to another. No source stands for zeros."""
         if not views:
             return
         commands = iree.HalCommandBuffer(self.device)

@@ -46,8 +46,13 @@ class LoadedDevice:
     ) -> None:
         self._stage, self._id, self._exchange = stage, device.id, exchange
         self._shared: SharedMemory | None = None
-        encoding = [it.encode for it in bundle.manifest.stages if it.encode]
-        self._handed_on = [it.name for last in encoding[-1:] for it in last.results]
+        # By function, the results of the last stage that has it, which any later stage hands on.
+        self._handed_on = {
+            name: [spec.name for spec in signature.results]
+            for name in bundle.manifest.model.functions
+            for other in bundle.manifest.stages
+            if (signature := other.signature(name))
+        }
         self._pools = [cache.shape[0] for cache in device.caches]
         self._has_own_core = binding.has_own_core
         failing = f"cannot load device {device.id} (target `{stage.target.name}`) on {binding.driver}"
@@ -130,7 +135,7 @@ class LoadedDevice:
                 self._hardware.copy_within(states, None if source == ZEROS else source, target)
             return {COPY: values[COPY]}
         if (signature := self._stage.signature(function)) is None:
-            return {name: values[name] for name in self._handed_on if name in values}
+            return {name: values[name] for name in self._handed_on[function] if name in values}
         hardware, specs = self._hardware, signature.results if read else ()
         arrays, dtypes = [values[it.name] for it in signature.arguments], [np.dtype(it.dtype) for it in specs]
         with explained(f"device {self._id} failed in `{function}`"), hardware.current():

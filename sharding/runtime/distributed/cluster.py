@@ -135,7 +135,9 @@ class _Member:
         rank = self._load(pools)
         served = self._watch.alongside(lambda: self._serve(rank))
         lanes = [Lane([self._send], Worker("send")), Lane([self._receive], Worker("receive"))]
-        yield Pipeline(lanes, depth=self._depth)
+        yield Pipeline(
+            lanes, self._depth, [(name, lanes) for name in self._bundle.manifest.model.encode_slices]
+        )
         for process in self._stages[0]:
             self._calls.send(process, _END)
         served.result()

@@ -1,14 +1,13 @@
 """All the stages as one model, which takes several calls at a time."""
 
-import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 
 from sharding.bundle import Bundle
-from sharding.ir.functions import ENCODE
+from sharding.ir.functions import ENCODE, FORWARD, PREFILL
 from sharding.ir.paging import PoolSizes
 from sharding.runtime.device.assignment import DeviceMap, bind_device
 from sharding.runtime.device.loaded import Values
@@ -34,28 +33,30 @@ class Pipeline:
 
     lanes: Sequence[Lane]
     depth: int  # so many calls keep every stage's hardware busy
-    encoding: Sequence[Lane] = ()  # the lanes of `encode`, if they are others
-    _order: threading.Lock = field(default_factory=threading.Lock)
+    slices: Sequence[tuple[str, Sequence[Lane]]] = ()  # the functions that make up `encode`, with their lanes
 
     def submit(self, function: str, inputs: Values) -> Future[Values]:
-        first, *later = self.encoding if function == ENCODE and self.encoding else self.lanes
+        calls = self.slices if function == ENCODE else [(function, self.lanes)]
         done: Future[Values] = Future()
 
-        def run(lane: Lane, later: Sequence[Lane], handed: Values) -> None:
+        def enqueue(route: Sequence[tuple[str, Lane]], handed: Values) -> None:
             """A call joins a lane's queue only when it can run there, so it holds up no other."""
+            route[0][1].worker.submit(partial(run, route, handed))
+
+        def run(route: Sequence[tuple[str, Lane]], handed: Values) -> None:
+            (name, lane), *later = route
             try:
                 for stage in lane.stages:
-                    handed = stage(function, {**inputs, **handed})
+                    handed = stage(name, {**inputs, **handed})
             except BaseException as error:
                 done.set_exception(error)
                 return
             if later:
-                later[0].worker.submit(partial(run, later[0], later[1:], handed))
+                enqueue(later, handed)
             else:
                 done.set_result(handed)
 
-        with self._order:
-            first.worker.submit(partial(run, first, later, {}))
+        enqueue([(name, lane) for name, lanes in calls for lane in lanes], {})
         return done
 
 
@@ -92,10 +93,13 @@ def load_pipeline(
         ]
         # An earlier lane hands work to a later one, so it must end first.
         workers = [stack.enter_context(closing(Worker("lane"))) for _ in groups][::-1]
-        lanes, encoding = [], []
-        for group, worker in zip(groups, workers, strict=True):
-            if any(manifest.stages[at].results or not manifest.stages[at].encode for at in group):
-                lanes.append(Lane([loaded[at].call for at in group], worker))
-            if encoders := [loaded[at].call for at in group if manifest.stages[at].encode]:
-                encoding.append(Lane(encoders, worker))
-        yield Pipeline(lanes, len(lanes), encoding)
+
+        def lanes_of(function: str) -> list[Lane]:
+            calls = (
+                [loaded[at].call for at in group if manifest.stages[at].signature(function)]
+                for group in groups
+            )
+            return [Lane(own, worker) for own, worker in zip(calls, workers, strict=True) if own]
+
+        lanes = lanes_of(PREFILL if manifest.model.kind == "decoder" else FORWARD)
+        yield Pipeline(lanes, len(lanes), [(name, lanes_of(name)) for name in manifest.model.encode_slices])
