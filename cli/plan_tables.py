@@ -53,9 +53,7 @@ def plan_table(plan: Plan) -> RenderableType:
             cells = [*([""] * len(about) if device.rank else about), str(device.id), *sizes]
             beside = [device.activation_bytes, device.snapshot_bytes][: 1 + has_snapshots]
             table.add_row(*cells, *[_budget(device)] * len(budgets), *map(format_bytes, beside))
-    limits = ", ".join(
-        f"{name} {limit}" for name, limit in plan.all_limits.items() if limit and name != "outputs"
-    )
+    limits = ", ".join(f"{name} {limit}" for name, limit in plan.config_limits.items())
     parts = ", ".join(f"{name} {spell_range(layers)}" for name, layers in plan.outline.parts.items())
     title = (
         f"{plan.outline.family}: {_count(plan.outline.layers, 'layer')} "

@@ -104,8 +104,5 @@ def test_a_bundle_from_another_iree_runs_again_after_an_upgrade(release, name):
         assert placements_of(release / target) == placements_of(release / name)
     after = open_bundle(release / "third").manifest
     assert [it.target for it in after.stages] == [it.target for it in before.stages]
-    assert (after.limits, after.files, after.weights.fingerprint) == (
-        before.limits,
-        before.files,
-        before.weights.fingerprint,
-    )
+    assert after.limits.items() >= before.limits.items()
+    assert (after.files, after.weights.fingerprint) == (before.files, before.weights.fingerprint)

@@ -85,7 +85,7 @@ def build(prepared: Prepared, options: Options, report: Callable[[str], None]) -
         limits=plan.all_limits,
         weights=describe_weights(prepared.theta, plan.outline, None),
         stages=tuple(map(partial(_stage, files), plan.stages, machines, built)),
-        config=resolved_config(plan.config, plan.limits, (it.spec for it in plan.stages)),
+        config=resolved_config(plan.config, plan.config_limits, (it.spec for it in plan.stages)),
         estimate=estimate_speed(plan),
     )
     collectives = tuple(stage.record.collectives for stage in built)

@@ -26,7 +26,7 @@ def activation_bytes(
         sizes = (size * math.prod(limits[name] for name in names) for size, names in outline.largest_values)
         return int(sum(sizes) * _ROOM)
     batch, context, hidden = limits["batch"], limits["context"], outline.sizes.get("hidden", 0)
-    tokens, widest, logits = batch * context, 0, 0
+    tokens, widest, logits, scored = batch * context, 0, 0, 0
     if outline.kind == "decoder":
         tokens = min(tokens, max(limits["step"], batch))
     positions, encoding = outline.encoder.most_positions(context) if outline.encoder else 0, 0
@@ -35,11 +35,14 @@ def activation_bytes(
         if weight.layer is not None and outline.is_encoders(weight) and len(shape) == 2:
             encoding = max(encoding, positions * (4 * max(shape) + _HIDDEN_STATES * min(weight.tensor.shape)))
         elif weight.name == outline.head:
-            # The matmul's two results and a copy: of this rank's share, or of whole logits for each row.
-            logits = 3 * max(limits["outputs"] * shape[0], batch * weight.tensor.shape[0])
+            # The matmul's two results and a copy: of whole logits for each row, or of this rank's share of
+            # a prompt's that is scored, which take the layers' memory over.
+            logits, scored = 3 * batch * weight.tensor.shape[0], 3 * limits["outputs"] * shape[0]
         elif weight.layer is not None and len(shape) == 2 + weight.stacked:
             # Gate and up run at once, and each has its sums so far beside its result.
             widest = max(widest, 4 * max(shape[-2:]) * (outline.chosen_experts if weight.stacked else 1))
     if outline.kind != "decoder":  # it holds its attention's scores, and their probabilities
         widest = max(widest, 2 * context * outline.sizes.get("heads", 0))
-    return int(max(encoding, tokens * (widest + _HIDDEN_STATES * hidden) + logits) * _FLOAT_BYTES * _ROOM)
+    return int(
+        max(encoding, scored, tokens * (widest + _HIDDEN_STATES * hidden) + logits) * _FLOAT_BYTES * _ROOM
+    )

@@ -74,6 +74,12 @@ class Plan:
         return {**self.limits, **self.step_limits}
 
     @property
+    def config_limits(self) -> dict[str, int]:
+        """Those that a config could spell out."""
+        derived = {name for name, limit in self.step_limits.items() if name == "outputs" or not limit}
+        return {name: limit for name, limit in self.all_limits.items() if name not in derived}
+
+    @property
     def cache_tokens(self) -> int:
         """The pool, in whole pages."""
         return pool_pages(self.limits) * PAGE_SIZE if self.outline.kind == "decoder" else 0

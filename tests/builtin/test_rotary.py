@@ -24,6 +24,6 @@ def test_angles_at_the_end_of_a_long_context(scaling):
     settings = read_settings({"model_type": "llama", **config})
     positions = torch.tensor([[0, 8191, 131071]], dtype=torch.int32)
     reference = LlamaRotaryEmbedding(transformers.LlamaConfig(**config))(torch.zeros(1), positions)
-    tables = Rotary(settings.rope_parameters, settings.head_dim)(positions, None)
+    tables = Rotary(settings.rope_parameters, settings.head_dim)(positions[0], None)
     for table, expected in zip(tables, reference, strict=True):
         torch.testing.assert_close(table.squeeze(2), expected.chunk(2, -1)[0], atol=1e-4, rtol=0)

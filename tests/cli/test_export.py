@@ -48,7 +48,7 @@ def test_a_bundle_holds_no_weights_and_none_are_read_or_changed(tmp_path):
     (tmp_path / "plan.yaml").write_text("weights: 8B\nparallel: {pipeline: 2, tensor: 4}\n")
     summary = export_again(tmp_path)
     assert summary["compiled"] == 2  # four ranks with equal shapes share one module
-    assert summary["collectives"] == [{"all_reduce": 33}, {"all_gather": 1, "all_reduce": 32}]
+    assert summary["collectives"] == [{"all_reduce": 33}, {"all_gather": 2, "all_reduce": 32}]
     files = contents(tmp_path / "bundle")
     assert files.keys() == {"manifest.json", *(f"device{id}.vmfb" for id in range(8))}
     assert sum(map(len, files.values())) < 2_000_000

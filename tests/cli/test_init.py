@@ -37,7 +37,7 @@ def test_stdout_is_the_config_and_stderr_the_reasons():
     assert [" ".join(line.split()) for line in result.stderr.splitlines()] == [
         "pipeline x tensor fullest device traffic per token",
         "2 x 1 65.3 MiB 2.2 KiB",
-        "1 x 2 73.6 MiB 90.5 KiB",
+        "1 x 2 73.6 MiB 74.7 KiB",
         "chose 2 x 1: narrow stages move the fewest bytes per token, and no --memory rules it out",
     ]
 

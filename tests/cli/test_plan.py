@@ -32,12 +32,12 @@ def test_the_table(model):
     result = plan(model, TWO_BY_TWO + "memory: 100MiB")
     assert (result.exit_code, result.stderr) == (0, "")
     assert lines(result.stdout) == [
-        "llama: 4 layers in 2 stages on 4 devices; float32; batch 4, context 2048",
+        "llama: 4 layers in 2 stages on 4 devices; float32; batch 4, context 2048, step 256",
         "stage  layers  target  device   weights     cache     total            budget  activations",
         "0      0-1     cpu          0  34.0 MiB  16.0 MiB  50.0 MiB  50% of 100.0 MiB      8.4 MiB",
         "                            1  33.8 MiB  16.0 MiB  49.8 MiB  50% of 100.0 MiB      8.4 MiB",
-        "1      2-3     cpu          2  34.0 MiB  16.0 MiB  50.0 MiB  50% of 100.0 MiB     11.0 MiB",
-        "                            3  33.8 MiB  16.0 MiB  49.8 MiB  50% of 100.0 MiB     11.0 MiB",
+        "1      2-3     cpu          2  34.0 MiB  16.0 MiB  50.0 MiB  50% of 100.0 MiB     20.2 MiB",
+        "                            3  33.8 MiB  16.0 MiB  49.8 MiB  50% of 100.0 MiB     20.2 MiB",
     ]
 
 
@@ -53,7 +53,8 @@ def test_json_is_alone_on_stdout(model):
         "target": "cpu",
         "weight_bytes": 2 * layer + (24576 + 1) * 576 * 2,
         "cache_bytes": 2 * (4 * 2048 * 2 * 2 * 64 * 4),
-        "activation_bytes": 11501568,
+        "activation_bytes": 21233664,
+        "snapshot_bytes": 0,
         "memory_bytes": None,
     }
 

@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from sharding.plan.report.lock import make_lock
 from tests.support.cli import shardc
 from tests.support.plans import plan_of, write_config, write_smollm2_shape
 from tests.support.sparse import write_sparse_gemma3, write_sparse_qwen3_moe
@@ -77,3 +78,30 @@ def test_uneven_ranks_are_reported_with_a_cure_that_works(tmp_path):
     cured = plan_of(qwen, "parallel: {tensor: 8, experts: true}")
     sizes = [device.weight_bytes for device in cured.devices]
     assert (cured.warnings, max(sizes) < 1.1 * min(sizes)) == ((), True)
+
+
+def test_a_step_has_a_default_for_each_kind_of_target_which_the_activations_count(model):
+    cpu, card, given = (
+        plan_of(model, it) for it in ("", "target: h100", "target: h100\nlimits: {step: 512}")
+    )
+    assert [it.step_limits["step"] for it in (cpu, card, given)] == [256, 2048, 512]
+    assert (
+        cpu.devices[0].activation_bytes
+        <= given.devices[0].activation_bytes
+        < card.devices[0].activation_bytes
+    )
+    assert [set(make_lock(it)["limits"]) - {"batch", "context"} for it in (card, given)] == [set(), {"step"}]
+
+
+def test_the_default_step_shrinks_to_what_fits(model):
+    (device,) = plan_of(model, "target: h100\nlimits: {step: 1024}").devices
+    plan = plan_of(model, f"target: h100\nmemory: {device.peak_bytes}B")
+    assert (plan.step_limits["step"], plan.warnings) == (1024, ())
+
+
+def test_snapshots_are_counted_beside_the_cache_and_give_way_to_a_budget(tmp_path):
+    gemma, text = write_sparse_gemma3(tmp_path / "model"), "limits: {batch: 4, context: 8192, tokens: 32768"
+    (usual,), (more,) = (plan_of(gemma, text + end).devices for end in ("}", ", snapshots: 8}"))
+    assert (more.cache_bytes, more.snapshot_bytes) == (usual.cache_bytes, 2 * usual.snapshot_bytes)
+    assert usual.snapshot_bytes == 4 * 1024 * 52 * 2 * 16 * 128 * 4  # a window of each sliding layer
+    assert plan_of(gemma, f"{text}}}\nmemory: {usual.peak_bytes - 1}B").step_limits["snapshots"] == 2

@@ -145,7 +145,7 @@ def test_a_chunk_wants_no_output_unless_its_prompt_is_scored():
     plain.finish(request([2] * 600, 1))
     scored.finish(request([2] * 400, 1, scores_prompt=True))
     assert [len(step.wanted) for step in plain.steps] == [0, 0, 1]
-    assert [(len(step.tokens), len(step.wanted)) for step in scored.steps] == [(128, 128)] * 3 + [(16, 16)]
+    assert [(len(step.tokens), len(step.wanted)) for step in scored.steps] == [(64, 64)] * 6 + [(16, 16)]
 
 
 def test_only_a_row_that_needs_whole_logits_gets_them():

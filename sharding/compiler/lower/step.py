@@ -53,13 +53,19 @@ class StepFunctions:
     ) -> None:
         """`define_part` takes a name, a graph and whether the part also takes the device's states."""
         self._program, self._states = program, states
-        self._layers = define_part("layers", program.layers, True)
+        self._layers = define_part("all_layers", program.layers, True)
         head = vars(program.head) if program.head else {}
         self._head = {name: define_part(name, graph, False) for name, graph in head.items()}
 
     def definitions(self, kernels: Kernels) -> list[str]:
-        padded = self._padded()
-        return [_define_flattening(kernels), self._flat(), *(define_entry(name, *padded) for name in PADDED)]
+        arguments, results, body = self._padded()
+        call_inner(wrapper := body.sibling(), "padded", arguments, results)
+        return [
+            _define_flattening(kernels),
+            define_inner("padded", arguments, results, body),
+            self._flat(),
+            *(define_entry(name, arguments, results, wrapper) for name in PADDED),
+        ]
 
     def _begin(self, signature: Signature) -> tuple[Code, dict[str, Register], list[Register]]:
         code = Code()
