@@ -208,8 +208,8 @@ AT_LIMITS = [
     Case("a PNG of 4000 x 2", lambda: image(4000, 2), "200", "vision"),
     Case("a PNG of 400 million pixels", lambda: image(20_000, 20_000), "400", "vision"),
     Case(
-        "8 PNGs of 48 million pixels at once",
-        lambda: together(image(8000, 6000), 8, {200}),
+        "3 PNGs of the most pixels at once",
+        lambda: together(image(10_000, 10_000), 3, {200}),
         "answered",
         "vision",
     ),

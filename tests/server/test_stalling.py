@@ -128,6 +128,21 @@ def test_heavy_preparation_is_limited_and_light_requests_pass_it(client, monkeyp
     assert len(entered) == 4
 
 
+def test_images_are_prepared_one_request_at_a_time(client, monkeypatch):
+    threads = set()
+    monkeypatch.setattr(
+        completions,
+        "check_conversation",
+        lambda *_: threads.add(threading.current_thread()) or time.sleep(0.1),
+    )
+    urls = ["data:;base64," + "A" * size for size in (4, 4, 2**17, 2**17)]
+    bodies = [{"messages": [{"role": "user", "content": [{"image_url": url}]}]} for url in urls]
+    with ThreadPoolExecutor(4) as clients:
+        answers = list(clients.map(lambda body: fetch(client, "chat/completions", body)[1], bodies))
+    assert all("takes no images" in answer for answer in answers)
+    assert len(threads) == 1
+
+
 def test_the_loop_gets_a_turn_between_events_that_are_all_waiting():
     """Only then does it see a lost connection. Writes to one would fill the log with warnings."""
     turns, seen = [], []

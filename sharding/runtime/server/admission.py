@@ -17,14 +17,14 @@ MEMORY_BYTES = 512 * 2**20
 SMALL_BYTES = 2**16  # a request's first bytes are free, so large requests cannot lock small ones out
 VALUE_BYTES, TOKEN_BYTES, LOGPROB_BYTES = 48, 64, 128  # about what each takes as Python objects
 VECTOR_ELEMENT_BYTES = 16  # of an embedding, as a float and as JSON
-THREADS = 2  # of each pool
+THREADS = 2  # of a pool
 
 
 class Pool:
     """Threads for one kind of work, so that it waits only behind its own kind."""
 
-    def __init__(self, name: str) -> None:
-        self._threads = ThreadPoolExecutor(THREADS, name)
+    def __init__(self, name: str, threads: int = THREADS) -> None:
+        self._threads = ThreadPoolExecutor(threads, name)
 
     async def run(self, work: Callable[[*Arguments], T], *arguments: *Arguments) -> T:
         """If the caller is cancelled, work that has not begun is dropped."""

@@ -41,7 +41,7 @@ from sharding.runtime.server.bodies import (
 )
 from sharding.runtime.server.completions import Completions, Order
 from sharding.runtime.server.connections import SPARE_CONNECTIONS, most_connections
-from sharding.runtime.server.cost import is_heavy
+from sharding.runtime.server.cost import has_images, is_heavy
 from sharding.runtime.server.embeddings import Embeddings
 from sharding.runtime.server.exchange import Exchange
 from sharding.runtime.server.failures import Refusal, json_parts, json_response, refusal_of
@@ -89,6 +89,7 @@ class Api:
         self.max_connections = most_connections(policy.max_requests + _IDLE_CONNECTIONS)
         self._admission = Admission(policy.max_requests, self.max_connections - SPARE_CONNECTIONS)
         self._light, self._heavy, self._rendering = Pool("light"), Pool("heavy"), Pool("rendering")
+        self._images = Pool("images", threads=1)  # one prompt's pixels may take a gigabyte
         self._uploading, self._sounds = asyncio.Lock(), asyncio.Semaphore(_SOUNDS_AT_ONCE)
         self._open: set[Exchange] = set()
 
@@ -184,7 +185,9 @@ class Api:
         body, pool = await self._read(exchange, kind)
         if not isinstance(self._model, Decoder):
             raise self._other_kind("generates no text")
-        if pool is self._light and is_heavy(body):
+        if has_images(body) if pool is self._light else await pool.run(has_images, body):
+            pool = self._images
+        elif is_heavy(body):
             pool = self._heavy
         order = await pool.run(prepare, self._model.completions, body, exchange.lease)
         began = time.perf_counter()

@@ -29,9 +29,12 @@ def is_heavy(body: Generating) -> bool:
         return True
     if isinstance(body, TextBody):
         return count_of(body.prompt) * body.n > _LIGHT_CHOICES
-    assert isinstance(body, ChatBody)
-    has_images = any(_is_image(part) for message in body.messages for part in _parts(message))
-    return has_images or body.tool_choice not in ("auto", "none")
+    return isinstance(body, ChatBody) and body.tool_choice not in ("auto", "none")
+
+
+def has_images(body: Generating) -> bool:
+    messages = body.messages if isinstance(body, ChatBody) else ()
+    return any(_is_image(part) for message in messages for part in _parts(message))
 
 
 def check_conversation(body: ChatBody, context: int) -> None:
