@@ -61,9 +61,6 @@ class Server:
         always = {LETTER[self.model]: 100}
         return Post.of("completions", prompt="a", max_tokens=tokens, logit_bias=always, stream=True, **more)
 
-    def processor_seconds(self) -> float:
-        return sum(self.process.cpu_times()[:4])
-
     def memory(self, field: str) -> int:
         lines = Path(f"/proc/{self.process.pid}/status").read_text().splitlines()
         return 1024 * sum(int(line.split()[1]) for line in lines if line.startswith(f"{field}:"))
@@ -97,7 +94,6 @@ def serving(model: str, bundle: Path) -> Iterator[Server]:
 class Spent:
     outcome: str = ""
     seconds: float = 0
-    processor_seconds: float = 0
     added_bytes: int = 0  # at the peak
     slowest_health: float = 0
     longest_gap: float = 0  # between another client's tokens, or its answers
@@ -134,11 +130,11 @@ def spent_on(server: Server, load: Callable[[Server], str], other: Post | None) 
         while other and not arrivals and not watchers[1].done():
             time.sleep(0.01)
         Path(f"/proc/{server.process.pid}/clear_refs").write_text("5")  # resets the peak
-        before, busy, began = server.memory("VmRSS"), server.processor_seconds(), time.perf_counter()
+        before, began = server.memory("VmRSS"), time.perf_counter()
         watchers.append(threads.submit(watch_memory))
         try:
             spent.outcome = load(server)
-            ended, spent.processor_seconds = time.perf_counter(), server.processor_seconds() - busy
+            ended = time.perf_counter()
             spent.added_bytes = max(spent.added_bytes, server.memory("VmHWM") - before)
         finally:
             is_over.set()

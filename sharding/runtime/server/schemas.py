@@ -28,7 +28,10 @@ _LARGEST_COUNT = 2**31 - 1
 
 
 def json_grammar(schema: dict[str, Any]) -> str:
-    return LLMatcher.grammar_from_json_schema(_text_of(schema, "response_format"), defaults=_STYLE)
+    try:
+        return LLMatcher.grammar_from_json_schema(_text_of(schema, "response_format"), defaults=_STYLE)
+    except ValueError as error:
+        raise Refusal(f"cannot enforce `response_format`: {error}", "response_format") from None
 
 
 def call_grammar(functions: Sequence[Function]) -> str:
@@ -84,6 +87,9 @@ def _narrowed(schema: Any, param: str) -> Any:
 
 
 def _narrowed_value(keyword: str, value: Any, param: str) -> Any:
+    if keyword in ("const", "enum") and _has_inexact_number(value):
+        message = f"cannot enforce `{param}`: a number in its `{keyword}` is past 2^53; make it a string"
+        raise Refusal(message, param)
     if keyword in _LITERALS:
         return value
     if keyword in _MAPS_OF_SCHEMAS and isinstance(value, dict):
@@ -99,6 +105,13 @@ def _narrowed_value(keyword: str, value: Any, param: str) -> Any:
         raise Refusal(f"cannot enforce `{param}`: its `{keyword}` leaves no number that fits 64 bits", param)
     bound = min(sign * value, _LARGEST_BOUND)
     return sign * (bound if float(bound) <= bound else int(math.nextafter(bound, -math.inf)))
+
+
+def _has_inexact_number(literal: Any) -> bool:
+    """llguidance would make the model write a neighbour of it."""
+    if isinstance(literal, dict | list):
+        return any(map(_has_inexact_number, literal.values() if isinstance(literal, dict) else literal))
+    return _is_number(literal) and abs(literal) > 2**53
 
 
 def _is_number(value: Any) -> TypeGuard[float]:
