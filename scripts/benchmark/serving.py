@@ -171,9 +171,7 @@ def _soak(bench: Workbench, kind: str, export: Export) -> Iterator[Row]:
             right = list(clients.map(is_right, enumerate(chance.choices(known, k=SOAK_REQUESTS))))
         time.sleep(2)  # for the last client's leaving to be seen
         state = server.metrics()
-    say(
-        f"{len(known)} distinct requests; {state['shardc_cached_tokens_total']:.0f} tokens were cached"
-    )
+    say(f"{len(known)} distinct requests; {state['shardc_cached_tokens_total']:.0f} tokens were cached")
     yield Row(
         f"{kind} model: right answers to {SOAK_REQUESTS:,} mixed requests",
         Figure([100 * sum(right) / len(right)], "%"),

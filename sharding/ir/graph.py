@@ -154,11 +154,11 @@ def map_operands(arguments: Mapping[str, Any], change: Callable[[Value], Any]) -
     return map_leaves(arguments, lambda leaf: change(leaf) if isinstance(leaf, Value) else leaf)
 
 
-def needed_for(outputs: Iterable[Value], nodes: Sequence[Node]) -> tuple[Node, ...]:
-    """The nodes that `outputs` and the state depend on, in their order."""
+def needed_for(outputs: Iterable[Value], nodes: Sequence[Node], *, states: bool = True) -> tuple[Node, ...]:
+    """The nodes that `outputs` depend on, and by default the states too, in their order."""
     wanted, kept = set(outputs), []
     for node in reversed(nodes):
-        if node.writes_state or wanted.intersection(node.results):
+        if (states and node.writes_state) or wanted.intersection(node.results):
             wanted.update(node.operands)
             kept.append(node)
     return tuple(reversed(kept))

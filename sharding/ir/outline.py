@@ -45,6 +45,9 @@ class State:
     split: StateSplit | None = None
     window: int = 0  # its layers see only so many of the last tokens
     pool: str = PAGES  # of a paged one
+    budget: int = 0  # its attention reads only so many tokens, which an indexer chooses
+    index_flops: float = 0  # if it is an indexer's: for a query and each token before it, on every rank
+    index_scores: float = 0  # and the scores that this leaves
 
     @property
     def keeps_window(self) -> bool:

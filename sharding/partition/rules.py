@@ -12,6 +12,7 @@ from sharding.partition.pending_sums import keep_pending, whole_experts
 from sharding.partition.rank_graph import Partial, RankGraph
 from sharding.theta.placement import Placement, Replicated, Split
 from sharding.trace.ops import (
+    indexed_attention,
     linear_by_expert,
     look_up,
     paged_attention,
@@ -178,7 +179,9 @@ def _attention(node: Node, rank: RankGraph) -> bool:
     placement = split_of(HEADS, heads, len(kv_head_of))
     by_head = replace(placement, dim=0) if isinstance(placement, Split) else placement
     biases = dict.fromkeys(["sinks", "key_bias", "distance_bias"], by_head)
-    arguments = rank.take_all(node, {"queries": placement, "cache": cached, **biases})
+    chosen = node.arguments.get("chosen")
+    by_kv_head = {"chosen": cached} if chosen and chosen.shape[HEADS] > 1 else {}
+    arguments = rank.take_all(node, {"queries": placement, "cache": cached, **biases, **by_kv_head})
     if rank.width > 1:
         local = np.searchsorted(kv_heads[rank.index], kv_head_of[heads[rank.index]])
         arguments["kv_head_of"] = rank.table(local.tolist())
@@ -194,5 +197,5 @@ _SPECIAL: dict[Op, Callable[[Node, RankGraph], bool]] = {
     aten.cat.default: _join_splits,
     aten.mean.dim: _mean_of_split,
     **dict.fromkeys([write_cache, read_slots, write_slots], _at_the_state),
-    paged_attention: _attention,
+    **dict.fromkeys([paged_attention, indexed_attention], _attention),
 }

@@ -36,7 +36,7 @@ class _Work:
     experts: int  # of a layer, over all ranks
     flops_per_token: float
     flops_per_row: float  # the head sees only each row's last token
-    caches: Counter[int]  # the bytes of a token, by the window of their layers
+    caches: Counter[int]  # the bytes of a token, by the most tokens that their layers read
     attention_flops: Counter[int]  # for a query and a key, likewise
     row_bytes: int  # of recurrent state
     flops_per_source: float  # for each position of an encoder-decoder's source
@@ -70,9 +70,10 @@ def _work(plan: Plan, stage: Stage, rank: int) -> _Work:
             totals["slots"] += elements * size
             totals["token"] += 4 * elements
         else:
-            caches[state.window] += uses * elements * size // PAGE_SIZE
-            heads = outline.sizes.get("heads", 1) / len(stage.devices)
-            attention[state.window] += int(uses * 4 * heads * state.shape[-1])
+            seen, heads = state.window or state.budget, outline.sizes.get("heads", 1) / len(stage.devices)
+            caches[seen] += uses * elements * size // PAGE_SIZE
+            flops = state.index_flops or 4 * heads * state.shape[-1] * state.shape[-2] / PAGE_SIZE
+            attention[seen] += int(uses * flops)
     return _Work(
         totals["dense"],
         totals["head"],

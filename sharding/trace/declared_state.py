@@ -13,6 +13,8 @@ from sharding.ir.paging import PAGES
 
 @dataclass(frozen=True)
 class Need:
+    """A `State` as a layer asks for it."""
+
     label: str
     kind: Literal["paged", "per_row"]
     shape: tuple[int, ...]
@@ -20,9 +22,14 @@ class Need:
     is_shared: bool = False  # with every other layer that needs this label
     window: int = 0
     pool: str = PAGES
+    budget: int = 0
+    index_flops: float = 0
+    index_scores: float = 0
 
     def as_state(self, name: str) -> State:
-        return State(name, (), self.kind, self.shape, self.dtype, None, self.window, self.pool)
+        return State(
+            name, (), **{key: it for key, it in vars(self).items() if key not in ("label", "is_shared")}
+        )
 
 
 provider: ContextVar[Callable[[Need], Tensor | None]] = ContextVar("provider")

@@ -131,8 +131,8 @@ def _errors(
     """One token's huge activations would hide every other's errors, so rows of `widths` count singly."""
     for name in (name for name in got if name in wanted):
         mine, theirs = got[name], wanted[name]
-        if trial.computed and mine.ndim == 3:
-            mine = mine.reshape(-1, mine.shape[-1])
+        if trial.computed and name != "logits":
+            mine = mine.reshape(-1, *mine.shape[2:])
         error = relative_error(mine, theirs, -1 if mine.ndim and mine.shape[-1] in widths else None)
         yield name, max(error, float(name in exact and not np.array_equal(mine.ravel(), theirs.ravel())))
     if trial.answered and "next_tokens" in got and np.isfinite(got["logits"].max(1)).all():

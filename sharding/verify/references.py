@@ -43,7 +43,7 @@ def expected_of_decoder(bundle: Bundle, reference: Reference, passage: Passage) 
             {
                 name: it[0]
                 for name, it in seen.items()
-                if it.ndim == 3 and it.shape[:2] == (1, passage.tokens.shape[1])
+                if it.dtype.kind == "f" and it.shape[:2] == (1, passage.tokens.shape[1])
             }
         )
 

@@ -9,7 +9,7 @@ from typing import Protocol
 
 from sharding.compiler.kernels.executable import Kernel
 from sharding.compiler.kernels.formula import Formula
-from sharding.compiler.kernels.rows import Row
+from sharding.compiler.kernels.rows import Row, entry_place, row_of_token
 from sharding.compiler.kernels.weight_parts import WeightParts
 from sharding.compiler.mlir import Register, Size, Tensor, static
 from sharding.ir.batch import Rows
@@ -83,6 +83,76 @@ class Attending:
 
 
 @dataclass(frozen=True)
+class Indexed:
+    """The arguments of `indexed_attention`."""
+
+    queries: Tensor
+    cache: Tensor
+    rows: Rows[Tensor]
+    kv_head_of: Tensor
+    chosen: Tensor | None
+    group: int
+    scale: float
+    value_start: int
+    value_width: int
+    most_heads: int  # that share a KV head
+
+    def results(self) -> list[Tensor]:
+        code, shape = self.queries.code, self.queries.shape[:3]
+        return [
+            code.fresh_tensor((*shape, self.value_width), self.queries.element),
+            code.fresh_tensor((*shape, 1), "f32"),
+        ]
+
+    def keys_of(self, kernel: Kernel, index: Register) -> tuple[Row, Register]:
+        """A token's row, and how many keys it has to go through."""
+        row, token = row_of_token(kernel, self.rows, self.queries.shape[1], index)
+        count = (
+            kernel.code.index(self.chosen.shape[3]) if self.chosen else (row.start + token + 1) // self.group
+        )
+        return row, count.where(token.compare("ult", row.count), 0)
+
+    def heads_of(self, kernel: Kernel, kv_head: Register) -> list[Register]:
+        """The first of its query heads, and their number."""
+
+        def tally(head: Register, found: list[Register]) -> list[Register]:
+            own = kernel.buffer(self.kv_head_of)[head,].to_index()
+            return [
+                (it + 1).where(own.compare(how, kv_head), it)
+                for it, how in zip(found, ("ult", "eq"), strict=True)
+            ]
+
+        return kernel.code.loop(0, self.queries.shape[2], 1, tally, [kernel.code.index(0)] * 2)
+
+    def entry(
+        self, kernel: Kernel, index: Register, kv_head: Register, at: Register
+    ) -> tuple[Register, Register]:
+        """One of a token's keys, and whether there is one. If not, it is still within the table."""
+        if not self.chosen:
+            return at, kernel.code.constant(1, "i1")
+        entry = kernel.buffer(self.chosen)[0, index, kv_head if self.chosen.shape[2] != 1 else 0, at]
+        return entry.max(0).to_index(), entry.compare("sge", 0)
+
+    def place(self, kernel: Kernel, row: Row, entry: Register) -> tuple[Register, Register]:
+        return entry_place(kernel, self.rows, row, entry, self.group)
+
+
+class Team:
+    """The threads that work on one index of a task together. Here that is only one."""
+
+    size = 1
+    member: Size = 0
+
+    def total(self, value: Register) -> Register:
+        """Of all members' floats."""
+        return value
+
+    def total_before(self, value: Register) -> Register:
+        """Of those of the members before this one."""
+        return value.like(0)
+
+
+@dataclass(frozen=True)
 class Task:
     """The same work on every target: `body(kernel, *indices)` for each index of `shape`, in any order."""
 
@@ -110,6 +180,11 @@ class Kernels(Protocol):
         """Fill `result`, which has the formula's shape of one or more dimensions."""
 
     def for_each(self, task: Task) -> list[Tensor]: ...
+
+    def for_each_team(self, task: Task) -> list[Tensor]:
+        """Its body takes a `Team` after the kernel."""
+
+    def attend_to_chosen(self, given: Indexed) -> list[Tensor]: ...
 
     def definitions(self, has_collectives: bool = False) -> str:
         """What the module must hold for the operations written so far."""

@@ -5,10 +5,12 @@ from functools import reduce
 from itertools import pairwise
 from operator import add, mul
 
+from sharding.compiler.kernels.buffer import Buffer
+from sharding.compiler.kernels.chunked_scan import CHUNK, LEAST_WIDTH, Recurrence, prepare_chunks, scan_chunks
 from sharding.compiler.kernels.executable import Kernel
 from sharding.compiler.kernels.formula import spread
 from sharding.compiler.kernels.interface import Kernels, Task, lanes_along
-from sharding.compiler.kernels.rows import extent
+from sharding.compiler.kernels.rows import Row, extent, row_numbered
 from sharding.compiler.mlir import Register, Tensor, static
 
 _TYPICAL_LENGTH = 16
@@ -69,56 +71,75 @@ def convolve(
     )
 
 
-def scan(
-    kernels: Kernels,
-    values: Tensor,
-    queries: Tensor,
-    keys: Tensor,
-    decay: Tensor,
-    beta: Tensor | None,
-    memory: Tensor,
-    offsets: Tensor,
-    count: Tensor,
-) -> list[Tensor]:
-    """The rows of a head's memory never mix, so a thread takes one through all the tokens."""
-    (_, step, heads, width), batch, depth = values.shape, memory.shape[0], static(memory.shape[-1])
-    result, after = (values.code.fresh_tensor(it.shape, "f32") for it in (values, memory))
-    lanes = lanes_along(kernels, depth)
+def scan(kernels: Kernels, given: Recurrence) -> list[Tensor]:
+    """The columns of a head's values never mix, so a thread takes a few through all of a row's tokens."""
+    (_, step, heads, width), (batch, *_, depth) = given.values.shape, given.memory.shape
+    result, after = (given.values.code.fresh_tensor(it.shape, "f32") for it in (given.values, given.memory))
+    has_chunks = static(width) >= LEAST_WIDTH
+    # A card needs all the threads that it can get.
+    lanes = lanes_along(kernels, static(width)) if has_chunks and kernels.threads_per_row == 1 else 0
+    prepared, columns = prepare_chunks(kernels, given) if has_chunks else [], lanes or 1
+    turned = result.code.fresh_tensor((batch, heads, depth, width), "f32")
 
-    def run(kernel: Kernel, row: Register, head: Register, column: Register) -> None:
-        code, held, tokens = kernel.code, kernel.buffer(after), kernel.buffer(count)[row,].to_index()
-        zero, own = code.constant(0, "f32"), (row, 0, head, column)
-        offset, length = extent(kernel, offsets, step, row)
-        with code.each(0, depth, lanes or 1) as at:
-            held[*own, at] = kernel.buffer(memory).vector((*own, at), lanes)
-
-        def read(tensor: Tensor, token: Register, at: Register) -> Register:
-            place = (0, token, head if tensor.shape[2] != 1 else 0)
-            if tensor.shape[3] == 1:
-                return spread(kernel.buffer(tensor)[*place, 0], lanes)
-            return kernel.buffer(tensor).vector((*place, at), lanes)
-
-        def total(term: Callable[[Register], Register]) -> Register:
-            (sums,) = code.loop(
-                0, depth, lanes or 1, lambda at, so_far: [so_far[0] + term(at)], [spread(zero, lanes)]
+    def run(kernel: Kernel, number: Register, head: Register, block: Register) -> None:
+        code, row, first = kernel.code, row_numbered(kernel, given.rows, step, number), block * columns
+        is_short = row.count.compare("ult", CHUNK) if has_chunks else code.constant(1, "i1")
+        with code.when(is_short), code.each(first, first + columns) as column:
+            _scan_tokens(
+                kernels, kernel, given, row, (head, column), kernel.buffer(after), kernel.buffer(result)
             )
-            return sums.reduce("add") if lanes else sums
+        if has_chunks:
+            with code.when(is_short.compare("eq", 0)):
+                memory = kernel.buffer(turned)
+                with code.each(first, first + columns) as column, code.each(0, depth) as at:
+                    memory[number, head, at, column] = kernel.buffer(given.memory)[
+                        number, 0, head, column, at
+                    ]
+                scan_chunks(kernel, given, prepared, row, (head, first, lanes), memory, kernel.buffer(result))
+                with code.each(first, first + columns) as column, code.each(0, depth) as at:
+                    kernel.buffer(after)[number, 0, head, column, at] = memory[number, head, at, column]
+        with code.each(row.offset + row.count, row.offset + row.length) as index:
+            kernel.buffer(result)[0, index, head, first] = spread(code.constant(0, "f32"), lanes)
 
-        with code.each(offset, offset + tokens) as token:
+    results = [result, after, turned] if has_chunks else [result, after]
+    shape = (batch, heads, static(width) // columns)
+    return kernels.for_each(Task("scan", shape, run, results, cost=4 * columns * static(depth)))[:2]
 
-            def decayed(at: Register) -> Register:
-                return held.vector((*own, at), lanes) * read(decay, token, at)
 
-            def remember(at: Register) -> Register:
-                held[*own, at] = now = decayed(at) + read(keys, token, at) * value
-                return now * read(queries, token, at)
+def _scan_tokens(
+    kernels: Kernels,
+    kernel: Kernel,
+    given: Recurrence,
+    row: Row,
+    place: tuple[Register, Register],
+    memory: Buffer,
+    result: Buffer,
+) -> None:
+    """One head's column, token by token. The lanes run along the keys."""
+    code, (head, column), depth = kernel.code, place, static(given.memory.shape[-1])
+    lanes, own = lanes_along(kernels, depth), (row.number, 0, *place)
+    with code.each(0, depth, lanes or 1) as at:
+        memory[*own, at] = kernel.buffer(given.memory).vector((*own, at), lanes)
 
-            value = kernel.buffer(values)[0, token, head, column]
-            if beta:
-                recalled = total(lambda at: decayed(at) * read(keys, token, at))
-                value = (value - recalled) * kernel.buffer(beta)[0, token, head]
-            kernel.buffer(result)[0, token, head, column] = total(remember)
-        with code.each(offset + tokens, offset + length) as token:
-            kernel.buffer(result)[0, token, head, column] = zero
+    def total(term: Callable[[Register], Register]) -> Register:
+        zero = spread(code.constant(0, "f32"), lanes)
+        (sums,) = code.loop(0, depth, lanes or 1, lambda at, so_far: [so_far[0] + term(at)], [zero])
+        return sums.reduce("add") if lanes else sums
 
-    return kernels.for_each(Task("scan", (batch, heads, width), run, [result, after], cost=depth))
+    with code.each(row.offset, row.offset + row.count) as index:
+
+        def read(tensor: Tensor, at: Register) -> Register:
+            return given.read(kernel, tensor, index, head, at, lanes)
+
+        def decayed(at: Register) -> Register:
+            return memory.vector((*own, at), lanes) * read(given.decay, at)
+
+        def remember(at: Register) -> Register:
+            memory[*own, at] = now = decayed(at) + read(given.keys, at) * value
+            return now * read(given.queries, at)
+
+        value = kernel.buffer(given.values)[0, index, head, column]
+        if given.beta:
+            recalled = total(lambda at: decayed(at) * read(given.keys, at))
+            value = (value - recalled) * kernel.buffer(given.beta)[0, index, head]
+        result[0, index, head, column] = total(remember)

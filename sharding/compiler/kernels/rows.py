@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from sharding.compiler.kernels.executable import Kernel
 from sharding.compiler.mlir import Register, Size, Tensor
 from sharding.ir.batch import Rows
+from sharding.ir.paging import PAGE_SIZE
 
 
 @dataclass(frozen=True)
@@ -61,3 +62,11 @@ def _search(kernel: Kernel, offsets: Tensor, tile: int, spare: int, number: Regi
 
     bounds = [code.index(0), code.index(held.shape[0])]
     return code.repeat(lambda it: (it[1] - it[0]).compare("ugt", 1), halve, bounds)[0]
+
+
+def entry_place(
+    kernel: Kernel, rows: Rows[Tensor], row: Row, entry: Register, group: int
+) -> tuple[Register, Register]:
+    """The page and the slot of an entry, in a cache that has one for each `group` of tokens."""
+    last = (entry * group + (group - 1)).min(row.start + row.count - 1)  # never past the table
+    return kernel.buffer(rows.table)[row.number, last // PAGE_SIZE].to_index(), last % PAGE_SIZE // group

@@ -7,8 +7,9 @@ from functools import partial
 
 import torch
 
-from sharding.compiler.kernels import convolution, recurrent, sampling, selection, serial
-from sharding.compiler.kernels.interface import Attending
+from sharding.compiler.kernels import convolution, indexing, recurrent, sampling, selection, serial
+from sharding.compiler.kernels.chunked_scan import Recurrence
+from sharding.compiler.kernels.interface import Attending, Indexed
 from sharding.compiler.kernels.weight_parts import WeightParts
 from sharding.compiler.lower.calls import VIEW, exported, imported
 from sharding.compiler.lower.function import Function, Lowered, element_of
@@ -20,6 +21,9 @@ from sharding.trace.ops import (
     batch_matmul,
     best_so_far,
     causal_convolution,
+    choose_keys,
+    complete_groups,
+    indexed_attention,
     linear,
     linear_by_expert,
     order_of,
@@ -28,6 +32,7 @@ from sharding.trace.ops import (
     scan,
     scatter_into,
     write_cache,
+    write_groups,
     write_slots,
 )
 
@@ -140,7 +145,7 @@ def _write_cache(function: Function, node: Node) -> Tensor:
 
 def _attend(function: Function, node: Node) -> Tensor:
     queries, cache, kv_head_of = _tensors(function, node, "queries", "cache", "kv_head_of")
-    rows = Rows(*_tensors(function, node, "offsets", "start", "count", "page_table"))
+    rows = _rows(function, node)
     tensors = {
         name: _optional(function, node, name) for name in ("sinks", "key_bias", "distance_bias", "last_seen")
     }
@@ -177,12 +182,52 @@ def _convolution(function: Function, node: Node) -> Tensor | None:
 
 
 def _scan(function: Function, node: Node) -> list[Tensor]:
-    tokens = _tensors(function, node, "values", "queries", "keys", "decay")
-    rows = _tensors(function, node, "memory", "offsets", "count")
-    values, queries, keys, decay = tokens
-    return recurrent.scan(
-        function.kernels, values, queries, keys, decay, _optional(function, node, "beta"), *rows
+    values, queries, keys, decay, memory, offsets, count = _tensors(
+        function, node, "values", "queries", "keys", "decay", "memory", "offsets", "count"
     )
+    rows = Rows(offsets, count, count, count)
+    return recurrent.scan(
+        function.kernels,
+        Recurrence(values, queries, keys, decay, _optional(function, node, "beta"), memory, rows),
+    )
+
+
+def _rows(function: Function, node: Node) -> Rows[Tensor]:
+    return Rows(*_tensors(function, node, "offsets", "start", "count", "page_table"))
+
+
+def _complete_groups(function: Function, node: Node) -> list[Tensor]:
+    x, tail, offsets, start, count = map(function.tensor, node.operands)
+    rows, groups = Rows(offsets, start, count, count), function.size(node.results[0].shape[1])
+    return indexing.complete_groups(function.kernels, x, tail, rows, node.arguments["group"], groups)
+
+
+def _write_groups(function: Function, node: Node) -> Tensor:
+    cache, entries = _tensors(function, node, "cache", "entries")
+    return indexing.write_groups(
+        function.kernels, cache, entries, _rows(function, node), node.arguments["group"]
+    )
+
+
+def _choose_keys(function: Function, node: Node) -> Tensor:
+    (queries, cache), weights = (
+        _tensors(function, node, "queries", "cache"),
+        _optional(function, node, "weights"),
+    )
+    sizes = (node.arguments[name] for name in ("group", "block", "recent", "budget"))
+    return indexing.choose_keys(
+        function.kernels, indexing.Indexer(queries, weights, cache, _rows(function, node), *sizes)
+    )
+
+
+def _attend_to_chosen(function: Function, node: Node) -> list[Tensor]:
+    queries, cache, kv_head_of = _tensors(function, node, "queries", "cache", "kv_head_of")
+    numbers = {
+        name: node.arguments[name] for name in ("group", "scale", "value_start", "value_width", "most_heads")
+    }
+    chosen, rows = _optional(function, node, "chosen"), _rows(function, node)
+    numbers["most_heads"] = min(numbers["most_heads"], queries.shape[2])
+    return function.kernels.attend_to_chosen(Indexed(queries, cache, rows, kv_head_of, chosen, **numbers))
 
 
 def _largest(function: Function, node: Node) -> list[Tensor]:
@@ -245,6 +290,10 @@ LOWERINGS: dict[Op, Callable[[Function, Node], Tensor | list[Tensor] | None]] = 
     scan: _scan,
     write_cache: _write_cache,
     paged_attention: _attend,
+    indexed_attention: _attend_to_chosen,
+    choose_keys: _choose_keys,
+    complete_groups: _complete_groups,
+    write_groups: _write_groups,
     read_slots: _read_slots,
     write_slots: _write_slots,
     ALL_REDUCE: _collective,

@@ -14,7 +14,7 @@ from sharding.errors import InputError
 from sharding.frontends.decoders import traceable_decoder, wanted_rows
 from sharding.frontends.transformers.analysis.findings import Recipe
 from sharding.frontends.transformers.encoders import traceable_encoder
-from sharding.frontends.transformers.layers import quirks, recurrent, rotary
+from sharding.frontends.transformers.layers import indexed, quirks, recurrent, rotary
 from sharding.frontends.transformers.layers.attention import (
     KeepsAllTokens,
     KeepsLatent,
@@ -124,7 +124,7 @@ def _adapt_decoder(model: Any) -> int | None:
         if quirk := quirks.QUIRKS.get(f"{kind.__module__.rpartition('.modeling_')[2]}.{kind.__name__}"):
             _mix_in(module, quirk)
             module.adapt(model.config.get_text_config())
-        for mixin in (it for it in (KeepsLatent, KeepsAllTokens) if it.fits(module)):
+        for mixin in (it for it in (KeepsLatent, KeepsAllTokens, indexed.KeepsIndex) if it.fits(module)):
             _mix_in(module, mixin)
         if any(rotary.scaled_by_length(module)):
             _mix_in(module, rotary.ByRow)
@@ -137,7 +137,11 @@ def _adapt_decoder(model: Any) -> int | None:
 
 
 def _decoder(model: Any, part: Part | None, refill_at: int | None, caching: Caching) -> Traceable:
-    functions = {**recurrent.STAND_INS, **quirks.FUNCTIONS.get(model.config.get_text_config().model_type, {})}
+    functions = {
+        **recurrent.STAND_INS,
+        **indexed.STAND_INS,
+        **quirks.FUNCTIONS.get(model.config.get_text_config().model_type, {}),
+    }
     head, embedding = model.get_output_embeddings(), model.get_input_embeddings()
 
     def logits_of(batch: Batch[Tensor], _: list[Tensor]) -> Tensor:

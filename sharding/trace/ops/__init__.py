@@ -5,6 +5,7 @@ each means, and are what runs in eager torch.
 """
 
 from sharding.trace.ops.attention import paged_attention, write_cache
+from sharding.trace.ops.indexed import choose_keys, complete_groups, indexed_attention, write_groups
 from sharding.trace.ops.matmul import batch_matmul, linear, linear_by_expert, look_up
 from sharding.trace.ops.recurrent import causal_convolution, read_slots, scan, write_slots
 from sharding.trace.ops.serial import accumulated, best_so_far, order_of, scatter_into
@@ -15,6 +16,9 @@ __all__ = [
     "batch_matmul",
     "best_so_far",
     "causal_convolution",
+    "choose_keys",
+    "complete_groups",
+    "indexed_attention",
     "linear",
     "linear_by_expert",
     "look_up",
@@ -24,7 +28,8 @@ __all__ = [
     "scan",
     "scatter_into",
     "write_cache",
+    "write_groups",
     "write_slots",
 ]
 
-STATE_WRITERS = frozenset({write_cache, write_slots})
+STATE_WRITERS = frozenset({write_cache, write_groups, write_slots})

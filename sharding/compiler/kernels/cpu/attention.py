@@ -1,7 +1,7 @@
 """Attention over the paged cache on a CPU, a page at a time, with a running softmax."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from sharding.compiler.kernels.buffer import Buffer
@@ -22,6 +22,81 @@ def queries_per_tile(unit: VectorUnit, head_dim: int) -> int:
     while tile > 1 and tile * head_dim > TILE_ELEMENTS:
         tile //= 2
     return tile
+
+
+class QueryTile:
+    """Some queries with a running softmax. The lanes run along the queries, so nothing is summed across them."""
+
+    def __init__(self, kernel: Kernel, size: int, head_dim: int, value_start: int, value_width: int) -> None:
+        self._code, self._size, self._value_start = kernel.code, size, value_start
+        self._asked, self._mixed, self._scores = (
+            kernel.scratch([it, size], "f32") for it in (head_dim, value_width, PAGE_SIZE)
+        )
+        self.zero = kernel.code.constant(0, f"vector<{size}xf32>")
+
+    def load(self, element: Callable[[Register, Register], Register]) -> None:
+        """`element` takes a lane and a dimension."""
+        with self._code.each(0, self._size) as lane, self._code.each(0, self._asked.shape[0]) as dim:
+            self._asked[dim, lane] = element(lane, dim)
+        with self._code.each(0, self._mixed.shape[0]) as dim:
+            self._mixed[dim, 0] = self.zero
+
+    def add_keys(
+        self,
+        cache: Buffer,
+        place: Callable[[Register, int, Register], tuple[Size, ...]],
+        filled: Register,
+        score: Callable[[Register, Register], Register],
+        running: list[Register],
+    ) -> list[Register]:
+        """A page's worth of keys, of which the first `filled` have values. `running` is the maximum and the sum.
+
+        `place` takes a slot, a plane and a dimension. `score` takes a slot and the queries' products with it.
+        """
+        code, size, scores, mixed = self._code, self._size, self._scores, self._mixed
+        with code.each(0, PAGE_SIZE, 4) as begin:
+            slots = [begin + step for step in range(4)]
+
+            def add_dim(dim: Register, sums: list[Register]) -> list[Register]:
+                keys = (cache[place(slot, KEYS, dim)] for slot in slots)
+                return add_products(keys, [self._asked.vector((dim, 0), size)], sums)
+
+            for slot, total in zip(
+                slots, code.loop(0, self._asked.shape[0], 1, add_dim, [self.zero] * 4), strict=True
+            ):
+                scores[slot, 0] = total
+
+        def rate(slot: Register, maximum: list[Register]) -> Sequence[Register]:
+            scores[slot, 0] = own = score(slot, scores.vector((slot, 0), size))
+            return [maximum[0].max(own)]
+
+        (maximum,) = code.loop(0, PAGE_SIZE, 1, rate, running[:1])
+        rescale, depth = (running[0] - maximum).exp(), math.gcd(4, static(mixed.shape[0]))
+
+        def exponentiate(slot: Register, total: list[Register]) -> Sequence[Register]:
+            scores[slot, 0] = probabilities = (scores.vector((slot, 0), size) - maximum).exp()
+            return [total[0] + probabilities]
+
+        (total,) = code.loop(0, PAGE_SIZE, 1, exponentiate, [running[1] * rescale])
+        with code.each(0, mixed.shape[0], depth) as begin:
+            dims = [begin + step for step in range(depth)]
+
+            def add_slot(slot: Register, sums: list[Register]) -> list[Register]:
+                values = (
+                    cache[place(slot, static(cache.shape[1]) - 1, dim + self._value_start)] for dim in dims
+                )
+                return add_products(values, [scores.vector((slot, 0), size)], sums)
+
+            rescaled = [mixed.vector((dim, 0), size) * rescale for dim in dims]
+            for dim, mix in zip(dims, code.loop(0, filled, 1, add_slot, rescaled), strict=True):
+                mixed[dim, 0] = mix
+        return [maximum, total]
+
+    def finish(self, total: Register) -> Buffer:
+        """The results, as [dimension, lane]."""
+        with self._code.each(0, self._mixed.shape[0]) as dim:
+            self._mixed[dim, 0] = self._mixed.vector((dim, 0), self._size) / total
+        return self._mixed
 
 
 @dataclass(frozen=True)
@@ -138,68 +213,28 @@ class Attention:
             self.result[self._at(token, dim)] = mixed.vector([dim], lanes) / total
 
     def _many_queries(self, first: Register, last: Register) -> None:
-        """The lanes run along the queries, so nothing is summed across them."""
-        code, tile, width = self.kernel.code, self.tile, self.how.value_width
-        asked, mixed = (self.kernel.scratch([size, tile], "f32") for size in (self.head_dim, width))
-        probabilities_at = self.kernel.scratch([PAGE_SIZE, tile], "f32")
-        zero, depth = code.constant(0, f"vector<{tile}xf32>"), math.gcd(4, width)
-        with code.each(0, tile) as lane, code.each(0, self.head_dim) as dim:
-            asked[dim, lane] = self.queries[self._at((first + lane).min(last - 1), dim)]
-        with code.each(0, width) as dim:
-            mixed[dim, 0] = zero
+        code, tile, how = self.kernel.code, self.tile, self.how
+        queries = QueryTile(self.kernel, tile, self.head_dim, how.value_start, how.value_width)
+        queries.load(lambda lane, dim: self.queries[self._at((first + lane).min(last - 1), dim)])
         positions = lasts = self._counting_from(self.row.start + first, tile)
-        if self.how.last_seen:
+        if how.last_seen:
             each = (self._last((first + lane).min(last - 1)) for lane in range(tile))
             lasts = code.vector([it.cast("index_cast", "i32") for it in each])
 
         def add_page(turn: Register, running: list[Register]) -> list[Register]:
             page = self.page_table[self.row.number, turn].to_index()
-            with code.each(0, PAGE_SIZE, 4) as begin:
-                slots = [begin + step for step in range(4)]
 
-                def add_dim(dim: Register, sums: list[Register]) -> list[Register]:
-                    keys = (self.cache[page, KEYS, self.kv_head, slot, dim] for slot in slots)
-                    return add_products(keys, [asked.vector((dim, 0), tile)], sums)
+            def place(slot: Register, plane: int, dim: Register) -> tuple[Size, ...]:
+                return page, plane, self.kv_head, slot, dim
 
-                for slot, total in zip(
-                    slots, code.loop(0, self.head_dim, 1, add_dim, [zero] * 4), strict=True
-                ):
-                    probabilities_at[slot, 0] = total
+            def score(slot: Register, products: Register) -> Register:
+                key = turn * PAGE_SIZE + slot
+                biases = how.biases(self.kernel, self.head, self.row.start + first, key, queries=tile)
+                return how.score(products, positions, key.cast("index_cast", "i32"), lasts, biases)
 
-            def score(slot: Register, maximum: list[Register]) -> Sequence[Register]:
-                key, products = turn * PAGE_SIZE + slot, probabilities_at.vector((slot, 0), tile)
-                biases = self.how.biases(self.kernel, self.head, self.row.start + first, key, queries=tile)
-                probabilities_at[slot, 0] = scores = self.how.score(
-                    products, positions, key.cast("index_cast", "i32"), lasts, biases
-                )
-                return [maximum[0].max(scores)]
+            return queries.add_keys(self.cache, place, self._filled(turn, last - 1), score, running)
 
-            (maximum,) = code.loop(0, PAGE_SIZE, 1, score, running[:1])
-            rescale = (running[0] - maximum).exp()
-
-            def exponentiate(slot: Register, total: list[Register]) -> Sequence[Register]:
-                probabilities_at[slot, 0] = probabilities = (
-                    probabilities_at.vector((slot, 0), tile) - maximum
-                ).exp()
-                return [total[0] + probabilities]
-
-            (total,) = code.loop(0, PAGE_SIZE, 1, exponentiate, [running[1] * rescale])
-            filled = self._filled(turn, last - 1)
-            with code.each(0, width, depth) as begin:
-                dims = [begin + step for step in range(depth)]
-
-                def add_slot(slot: Register, sums: list[Register]) -> list[Register]:
-                    values = (self.cache[self._value_at(page, slot, dim)] for dim in dims)
-                    return add_products(values, [probabilities_at.vector((slot, 0), tile)], sums)
-
-                rescaled = [mixed.vector((dim, 0), tile) * rescale for dim in dims]
-                for dim, mix in zip(dims, code.loop(0, filled, 1, add_slot, rescaled), strict=True):
-                    mixed[dim, 0] = mix
-            return [maximum, total]
-
-        nothing = [zero + it for it in self.how.before_any_key(self.kernel, self.head)]
-        _, total = code.loop(*self._pages(first, last), 1, add_page, nothing)
-        with code.each(0, width) as dim:
-            mixed[dim, 0] = mixed.vector((dim, 0), tile) / total
-        with code.each(first, last) as token, code.each(0, width) as dim:
+        nothing = [queries.zero + it for it in how.before_any_key(self.kernel, self.head)]
+        mixed = queries.finish(code.loop(*self._pages(first, last), 1, add_page, nothing)[1])
+        with code.each(first, last) as token, code.each(0, how.value_width) as dim:
             self.result[self._at(token, dim)] = mixed[dim, token - first]

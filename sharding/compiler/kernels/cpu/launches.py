@@ -2,17 +2,19 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 from sharding.compiler.kernels.cpu.activations import Activations, lay_out
 from sharding.compiler.kernels.cpu.attention import Attention, queries_per_tile
 from sharding.compiler.kernels.cpu.collectives import define_collectives
+from sharding.compiler.kernels.cpu.indexed_attention import attend_to_chosen, heads_per_tile
 from sharding.compiler.kernels.cpu.matmul import Matmul
 from sharding.compiler.kernels.cpu.packing import PackedWeight, choose_packing
 from sharding.compiler.kernels.cpu.panels import panel_width
 from sharding.compiler.kernels.cpu.vectors import VectorUnit
 from sharding.compiler.kernels.executable import Executables, Kernel, blocks
 from sharding.compiler.kernels.formula import Formula, Place, Reader
-from sharding.compiler.kernels.interface import Attending, Task, multiply_with_linalg
+from sharding.compiler.kernels.interface import Attending, Indexed, Task, Team, multiply_with_linalg
 from sharding.compiler.kernels.rows import row_of_tile, tile_count
 from sharding.compiler.kernels.weight_parts import WeightParts
 from sharding.compiler.mlir import Register, Size, Tensor, static
@@ -62,6 +64,15 @@ class CpuKernels:
             task.body(kernel, *number.unravel(sizes))
         grid = [blocks(task.results[0].code.product(task.shape), share)]
         return self._executables.launch_many(task.label, kernel, grid, task.results, task.updated)
+
+    def for_each_team(self, task: Task) -> list[Tensor]:
+        return self.for_each(replace(task, body=lambda kernel, *indices: task.body(kernel, Team(), *indices)))
+
+    def attend_to_chosen(self, given: Indexed) -> list[Tensor]:
+        kernel, tile, results = Kernel(), heads_per_tile(self._unit, given), given.results()
+        attend_to_chosen(kernel, given, tile, [kernel.workgroup(axis) for axis in (2, 1, 0)], results)
+        grid = (blocks(given.most_heads, tile), given.cache.shape[2], given.queries.shape[1])
+        return self._executables.launch_many("attend_to_chosen", kernel, grid, results, None)
 
     def linear(self, x: Tensor, weight: WeightParts) -> Tensor:
         kernel = Kernel()

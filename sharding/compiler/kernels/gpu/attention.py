@@ -6,6 +6,7 @@ from functools import reduce
 from operator import add
 
 from sharding.compiler.kernels.executable import blocks
+from sharding.compiler.kernels.gpu.indexed_attention import ChosenKeys
 from sharding.compiler.kernels.gpu.matmul import Store, store_sums
 from sharding.compiler.kernels.gpu.matrices import Matrix, read_for
 from sharding.compiler.kernels.gpu.matrix_units import BLOCK, LANES_OF_A_ROW, MatrixUnit, Plain, Sums
@@ -38,7 +39,7 @@ class Head:
         self._given, self._row, self._element = given, row, element
         self.start, self.count = row.start, row.count
         self._kv_head = kernel.buffer(given.kv_head_of)[head,].to_index()
-        self.width = static(given.queries.shape[-1])
+        self.width, self.value_width = static(given.queries.shape[-1]), given.how.value_width
         self.run = kernel.run_of(
             8, self.width, given.cache.shape[-1], self.how.value_start, self.how.value_width
         )
@@ -66,6 +67,13 @@ class Head:
         """The last key that it sees. Padding stands for the row's last token."""
         return self.how.last(self.kernel, self._row, token.min(self.count - 1).max(0))
 
+    def seen(self, first: Register, last: Register) -> tuple[Register, Register]:
+        """Where the keys of these tokens begin and end."""
+        return self.how.oldest(self.start + first), self.last(last) + 1
+
+    def before_any_key(self) -> list[Register]:
+        return self.how.before_any_key(self.kernel, self.number)
+
     def score(self, product: Register, token: Register, key: Register, end: Register) -> Register:
         """Keys from `end` on are hidden."""
         query = self.start + token
@@ -80,10 +88,13 @@ class Blocked:
 
     unit: MatrixUnit
     value_width: int
+    most_queries: int = 64
 
     @property
     def queries(self) -> int:
-        return 32 if isinstance(self.unit, Plain) else 64
+        return min(
+            32 if isinstance(self.unit, Plain) else 64, max(2 * BLOCK, power_of_two_from(self.most_queries))
+        )
 
     @property
     def threads(self) -> int:
@@ -93,8 +104,16 @@ class Blocked:
     def piece(self) -> int:
         return min(2 * self.queries, static(blocks(self.value_width, BLOCK)) * BLOCK)
 
-    def attend(self, head: Head, first: Register, piece: Register, store: Store) -> None:
-        kernel, code, unit, how = head.kernel, head.kernel.code, self.unit, head.how
+    def attend(
+        self,
+        head: Head | ChosenKeys,
+        first: Register,
+        piece: Register,
+        store: Store,
+        store_log: Store | None = None,
+    ) -> None:
+        """`store_log` takes the logarithm of each softmax's denominator."""
+        kernel, code, unit = head.kernel, head.kernel.code, self.unit
         depth = min(
             32 if isinstance(unit, Plain) else 128, static(blocks(head.width, unit.depth)) * unit.depth
         )
@@ -102,9 +121,9 @@ class Blocked:
         probabilities, values = Tile(kernel, unit, self.queries, KEYS), Tile(kernel, unit, self.piece, KEYS)
         scoring, mixing = (Share.of(kernel, unit, self.queries, it, 1) for it in (KEYS, self.piece))
         score_rows, mixed_rows = list(scoring.rows()), list(mixing.rows())
-        height, end = len(score_rows), head.last(first + (self.queries - 1)) + 1
+        height, (oldest, end) = len(score_rows), head.seen(first, first + (self.queries - 1))
         held = Matrix(
-            kernel, how.value_width, end, lambda at, key, lanes: head.value(key, at, lanes), True, head.run
+            kernel, self.value_width, end, lambda at, key, lanes: head.value(key, at, lanes), True, head.run
         )
         if head.width <= depth:
             asked.put(asked.fetch(head.queries(), first, 0))
@@ -149,17 +168,23 @@ class Blocked:
             kernel.barrier()
             return [*peaks, *totals, *mixing.accumulate(probabilities, values, mixed)]
 
-        maximum, total = how.before_any_key(kernel, head.number)
+        maximum, total = head.before_any_key()
         before = [*[maximum] * height, *[total / LANES_OF_A_ROW] * height, *mixing.zeros()]
-        oldest = how.oldest(head.start + first) // KEYS * KEYS
-        after = code.loop(oldest, end.where(first.compare("ult", head.count), 0), KEYS, visit, before)
+        after = code.loop(
+            oldest // KEYS * KEYS, end.where(first.compare("ult", head.count), 0), KEYS, visit, before
+        )
         totals = kernel.across(after[height : 2 * height], add, LANES_OF_A_ROW, unit.row_stride)
         mixed = after[2 * height :]
-        for (row, runs), total in zip(mixed_rows, totals, strict=True):
+        for (row, runs), peak, total in zip(mixed_rows, after, totals, strict=False):
+            if store_log:
+                with code.when(
+                    (first + row).compare("ult", head.count) & (piece + runs[0][1]).compare("eq", 0)
+                ):
+                    store_log(first + row, code.index(0), peak + total.apply("math.log"))
             for at, _ in runs:
                 mixed[at] = (mixed[at] / total).where((first + row).compare("ult", head.count), 0)
         store_sums(
-            kernel, mixing, mixed, (first, piece), (head.queries().rows, how.value_width), self.piece, store
+            kernel, mixing, mixed, (first, piece), (head.queries().rows, self.value_width), self.piece, store
         )
 
 

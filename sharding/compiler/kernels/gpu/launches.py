@@ -11,9 +11,10 @@ from sharding.compiler.kernels.executable import Executables, blocks
 from sharding.compiler.kernels.formula import Formula, Place, Reader
 from sharding.compiler.kernels.gpu import attention, rows
 from sharding.compiler.kernels.gpu.cards import Card
+from sharding.compiler.kernels.gpu.indexed_attention import ChosenKeys
 from sharding.compiler.kernels.gpu.matmul_launches import BUSY, Matmuls, into
-from sharding.compiler.kernels.gpu.workgroup import THREADS, Workgroup, grid
-from sharding.compiler.kernels.interface import Attending, Task, multiply_with_linalg
+from sharding.compiler.kernels.gpu.workgroup import THREADS, Workgroup, WorkgroupTeam, grid
+from sharding.compiler.kernels.interface import Attending, Indexed, Task, multiply_with_linalg
 from sharding.compiler.kernels.rows import row_numbered, row_of_tile, row_of_token, tile_count
 from sharding.compiler.kernels.weight_parts import WeightParts
 from sharding.compiler.mlir import Code, Register, Size, Tensor
@@ -89,6 +90,30 @@ class GpuKernels:
         return self._executables.launch_many(
             task.label, kernel, grid(caller, workgroups), task.results, task.updated
         )
+
+    def for_each_team(self, task: Task) -> list[Tensor]:
+        caller = task.results[0].code
+        kernel = Workgroup(self._card, rows.MOST_THREADS, caller)
+        with kernel.one_of(task.shape) as indices:
+            task.body(kernel, WorkgroupTeam(kernel), *indices)
+        return self._executables.launch_many(
+            task.label, kernel, grid(caller, task.shape), task.results, task.updated
+        )
+
+    def attend_to_chosen(self, given: Indexed) -> list[Tensor]:
+        caller, results = given.queries.code, given.results()
+        blocked = attention.Blocked(
+            self._card.unit_for(given.queries.element), given.value_width, given.most_heads
+        )
+        kernel = Workgroup(self._card, blocked.threads, caller)
+        tiles = blocks(given.most_heads, blocked.queries), blocks(given.value_width, blocked.piece)
+        shape = (given.queries.shape[1], given.cache.shape[2], *tiles)
+        with kernel.one_of(shape) as (index, kv_head, tile, piece):
+            keys = ChosenKeys(kernel, given, index, kv_head, blocked.unit.element)
+            stores = (into(kernel, it, lambda head: (0, index, keys.first_head + head)) for it in results)
+            with kernel.code.when((tile * blocked.queries).compare("ult", keys.count)):
+                blocked.attend(keys, tile * blocked.queries, piece * blocked.piece, *stores)
+        return self._executables.launch_many("attend_to_chosen", kernel, grid(caller, shape), results, None)
 
     def linear(self, x: Tensor, weight: WeightParts) -> Tensor:
         return self._matmuls.linear(x, weight)

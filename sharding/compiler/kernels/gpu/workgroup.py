@@ -11,6 +11,7 @@ from functools import cached_property, reduce
 from sharding.compiler.kernels.buffer import Buffer, narrowed, widened
 from sharding.compiler.kernels.executable import Kernel, blocks
 from sharding.compiler.kernels.gpu.cards import Card
+from sharding.compiler.kernels.interface import Team
 from sharding.compiler.mlir import Code, Register, Size, Tensor, names, shaped, types
 
 THREADS = 128  # of a workgroup, unless the kernel has a reason for another number
@@ -148,6 +149,24 @@ class Workgroup(Kernel):
             f"{result.name}, {is_valid.name} = gpu.shuffle xor {value.name}, {offset}, {width} : f32"
         )
         return result
+
+
+class WorkgroupTeam(Team):
+    """All of a workgroup's threads."""
+
+    def __init__(self, kernel: Workgroup) -> None:
+        self._kernel, self.size, self.member = kernel, kernel.threads, kernel.thread
+        self._values = kernel.shared([kernel.threads], "f32")
+
+    def total(self, value: Register) -> Register:
+        return self._kernel.across([value], Register.__add__, self.size)[0]
+
+    def total_before(self, value: Register) -> Register:
+        self._values[self.member,] = value
+        self._kernel.barrier()
+        total = value.code.sum(self.member, lambda member: self._values[member,])
+        self._kernel.barrier()
+        return total
 
 
 def grid(caller: Code, shape: Sequence[Size], wanted: Register | None = None) -> list[Register]:

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from sharding.ir.graph import Constant, Graph, Node, Value, leaves
+from sharding.ir.graph import Constant, Graph, Node, Value, leaves, needed_for
 from sharding.ir.shapes import is_inside_all_dynamic, matching_dimensions, period
 from sharding.trace import ops
 from sharding.trace.sharding_rules import sharding_rule
@@ -66,7 +66,10 @@ def find_blocks(
 ) -> list[Block]:
     """Later projections are tried before earlier ones, and those whose weights are in `first` before all."""
     candidates = []
-    for node in reversed(body.nodes):
+    # An indexer stays whole, so that every rank computes the same scores and chooses alike.
+    for node in reversed(
+        needed_for(body.outputs, [it for it in body.nodes if it.op is not ops.choose_keys], states=False)
+    ):
         if node.op in _MATMULS and isinstance(node.arguments["weight"].shape[-1], int):
             found = _Walk(body, node.arguments["weight"]).at_inputs
             candidates += [
@@ -147,7 +150,7 @@ class _Walk:
             offset = 0
             for operand in node.operands:
                 yield operand, labels.taken(dim, slice(offset, offset := offset + operand.shape[dim]))
-        elif op is ops.paged_attention and dim == 2:
+        elif op in (ops.paged_attention, ops.indexed_attention) and dim == 2:
             yield given["queries"], labels
             yield (
                 given["cache"],
@@ -155,7 +158,7 @@ class _Walk:
                     dim, given["cache"].shape[dim], self._constants[given["kv_head_of"]].data.numpy()
                 ),
             )
-            yield from ((it, labels.along(0)) for it in (given["sinks"], given["key_bias"]) if it)
+            yield from ((it, labels.along(0)) for it in (given.get("sinks"), given.get("key_bias")) if it)
         elif op in (ops.write_cache, ops.read_slots):
             yield from ((it, labels) for it in node.operands if it.dtype.is_floating_point)
         else:

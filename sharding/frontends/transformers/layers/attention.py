@@ -1,7 +1,9 @@
 """shardc's attention behind transformers' interface. It is given only a step's own keys."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import reduce
+from operator import add
 from typing import Any, NamedTuple, NoReturn, Self
 
 import torch
@@ -12,7 +14,7 @@ from sharding.frontends.transformers.loading import library
 from sharding.ir.batch import Rows
 from sharding.ir.paging import PAGE_SIZE, PAGES, SOURCE_PAGES, WINDOW_PAGES
 from sharding.trace.declared_state import Need
-from sharding.trace.ops import paged_attention, write_cache
+from sharding.trace.ops import indexed_attention, paged_attention, write_cache
 from sharding.trace.torch_private import without_modes
 
 # Eager attention reads none of these. It takes its window from the mask, and so does this one.
@@ -77,6 +79,7 @@ def attend(
     softcap: float | None = None,
     s_aux: Tensor | None = None,
     position_bias: object = None,
+    indices: Tensor | None = None,
     **others: object,
 ) -> tuple[Tensor, None]:
     """Takes [1, heads, step, width], and gives [1, step, heads, width]."""
@@ -109,15 +112,22 @@ def attend(
     key_bias = bias_of(torch.arange(step.batch.page_table.shape[1] * PAGE_SIZE, dtype=torch.int32))
 
     def over_cache(queries: Tensor, planes: list[Tensor], value_start: int, value_width: int) -> Tensor:
-        (kv_heads, width), shared = planes[0].shape[2:], _shared_as(module)
-        window = attention_mask.window or attention_mask.chunk
-        batch, shape = step.batch, (len(planes), kv_heads, PAGE_SIZE, width)
-        pool = WINDOW_PAGES if window and batch.window_table is not None else PAGES
-        cache = state_for(
-            Need(shared or "cache", "paged", shape, step.cache_dtype, bool(shared), window, pool)
+        window, budget = (
+            attention_mask.window or attention_mask.chunk,
+            0 if indices is None else indices.shape[-1],
         )
-        rows, written = batch.rows(windowed=bool(window)), [it.to(step.dtype) for it in planes]
+        shared, batch, written = _shared_as(module), step.batch, [it.to(step.dtype) for it in planes]
+        cache, rows = windowed_cache(
+            shared or "cache", len(planes), planes[0], window, is_shared=bool(shared), budget=budget
+        )
         cache = write_cache(cache, written[0], written[1] if written[1:] else None, *rows)
+        if indices is not None:
+            if window or softcap or key_bias is not None or by_distance is not None or step.sees_whole_images:
+                raise unsupported(
+                    "its sparse attention also has a window or a bias, which is not implemented"
+                )
+            part = attend_to_entries(queries, cache, rows, indices, scale, values=(value_start, value_width))
+            return joined([part], sinks)
         scoring = (float(scale), attention_mask.window, attention_mask.chunk, float(softcap or 0))
         last_seen = None
         if step.sees_whole_images and batch.image_ends is not None:
@@ -134,6 +144,62 @@ def attend(
     return over_cache(queries, [torch.cat([keys.to(values.dtype), values], -1)], *widths).to(
         value.dtype
     ), None
+
+
+def windowed_cache(
+    label: str, planes: int, keys: Tensor, window: int, **others: Any
+) -> tuple[Tensor, Rows[Tensor]]:
+    """A cache for such keys, which keeps only the window if the config asks for that, and its rows."""
+    step, (kv_heads, width) = current_step.get(), keys.shape[2:]
+    pool = WINDOW_PAGES if window and step.batch.window_table is not None else PAGES
+    need = Need(
+        label,
+        "paged",
+        (planes, kv_heads, PAGE_SIZE, width),
+        step.cache_dtype,
+        window=window,
+        pool=pool,
+        **others,
+    )
+    return state_for(need), step.batch.rows(windowed=bool(window))
+
+
+def attend_to_entries(
+    queries: Tensor,
+    cache: Tensor,
+    rows: Rows[Tensor],
+    chosen: Tensor | None,
+    scale: float,
+    group: int = 1,
+    values: tuple[int, int] | None = None,
+) -> tuple[Tensor, Tensor]:
+    """`indexed_attention`. Unless `values` gives their start and width, they are the keys themselves."""
+    by_head = chosen[:, :, None] if chosen is not None and chosen.dim() == 3 else chosen
+    start, width = values or (0, cache.shape[-1])
+    return indexed_attention(
+        queries,
+        cache,
+        *rows,
+        _kv_head_of(queries, cache),
+        queries.shape[2] // cache.shape[2],
+        by_head,
+        group,
+        float(scale),
+        start,
+        width,
+    )
+
+
+def joined(parts: Sequence[tuple[Tensor, Tensor]], sinks: Tensor | None) -> Tensor:
+    """One softmax over the keys of several attentions, and over each head's sink."""
+    if sinks is None and len(parts) == 1:
+        return parts[0][0]
+    logs = [*(log for _, log in parts), *(() if sinks is None else [sinks.float()[:, None]])]
+    peak = reduce(torch.maximum, logs)
+    weights = [(it - peak).exp() for it in logs]
+    total = reduce(add, (mixed.float() * weight for (mixed, _), weight in zip(parts, weights, strict=False)))
+    result: Tensor = (total / reduce(add, weights)).to(parts[0][0].dtype)
+    return result
 
 
 def _kv_head_of(queries: Tensor, cache: Tensor) -> Tensor:
@@ -167,7 +233,7 @@ def _over_source(
 def _shared_as(module: Any) -> str | None:
     """The last layer of a type that makes keys leaves them for the later ones, which write them again."""
     shares = getattr(module, "is_kv_shared_layer", False) or getattr(module, "store_full_length_kv", False)
-    return f"shared.{module.layer_type}.cache" if shares else None
+    return f"shared.{module.layer_type}.cache" if shares and hasattr(module, "layer_type") else None
 
 
 class KeepsAllTokens:

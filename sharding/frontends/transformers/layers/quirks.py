@@ -4,7 +4,6 @@ Each class is mixed into transformers' class of the name that `QUIRKS` gives.
 """
 
 import math
-import sys
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
@@ -13,29 +12,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from sharding.frontends.transformers.layers import experts
+from sharding.frontends.transformers.layers import experts, sparse_quirks
 from sharding.frontends.transformers.layers.attention import ByDistance, Mask, attend
+from sharding.frontends.transformers.layers.quirk import Quirk, split_heads
 from sharding.frontends.transformers.layers.recurrent import convolve, remember
 from sharding.trace.ops.attention import FLAT_ENDS
-from sharding.trace.torch_private import without_modes
-
-
-class Quirk:
-    def adapt(self: Any, config: Any) -> None:
-        """Called once, with the text model's config."""
-
-    def constant(self, make: Callable[[], Tensor]) -> Tensor:
-        """Computed now, and not traced."""
-        with without_modes():
-            return make()
-
-    def beside(self, name: str) -> Any:
-        """A function of the model's own file."""
-        return getattr(sys.modules[type(self).__bases__[-1].__module__], name)
-
-
-def _heads(x: Tensor, width: int) -> Tensor:
-    return torch.unflatten(x, -1, (-1, width)).transpose(1, 2)
 
 
 class ComplexRotary(Quirk):
@@ -140,7 +121,7 @@ class MptAttention(Quirk):
     def forward(self: Any, hidden_states: Tensor, attention_mask: Mask, **_: object) -> tuple[Tensor, None]:
         fused = self.Wqkv(hidden_states)
         fused = fused.clamp(-self.clip_qkv, self.clip_qkv) if self.clip_qkv else fused
-        query, key, value = (_heads(it, self.head_dim) for it in fused.chunk(3, -1))
+        query, key, value = (split_heads(it, self.head_dim) for it in fused.chunk(3, -1))
         return self.out_proj(
             attend(self, query, key, value, attention_mask, scaling=self.softmax_scale)[0].flatten(2)
         ), None
@@ -149,7 +130,7 @@ class MptAttention(Quirk):
 class XglmAttention(Quirk):
     def forward(self: Any, hidden_states: Tensor, attention_mask: Mask, **_: object) -> tuple[Tensor, None]:
         query, key, value = (
-            _heads(it(hidden_states), self.head_dim) for it in (self.q_proj, self.k_proj, self.v_proj)
+            split_heads(it(hidden_states), self.head_dim) for it in (self.q_proj, self.k_proj, self.v_proj)
         )
         return self.out_proj(
             attend(self, query, key, value, attention_mask, scaling=self.scaling)[0].flatten(2)
@@ -253,8 +234,12 @@ QUIRKS: Mapping[str, type[Quirk]] = {
     "recurrent_gemma.RecurrentGemmaRecurrentBlock": RecurrentGemmaBlock,
     "recurrent_gemma.RecurrentGemmaRglru": RecurrentGemmaUnit,
     "minimax.MiniMaxLightningAttention": LightningAttention,
+    "minimax_m3_vl.MiniMaxM3VLAttention": sparse_quirks.MiniMaxAttention,
+    "deepseek_v4.DeepseekV4Attention": sparse_quirks.DeepseekV4Attention,
+    "qwen4_moe.Qwen4MoeTextNGramEmbedding": sparse_quirks.NGramEmbedding,
 }
 FUNCTIONS: Mapping[str, Mapping[str, Callable[..., Any]]] = {
     "deepseek_v2": {"apply_rotary_emb": partial(_rotate_pairs, 1)},
     "llama4_text": {"apply_rotary_emb": partial(_rotate_pairs, 2)},
+    "deepseek_v4": sparse_quirks.DEEPSEEK_V4_FUNCTIONS,
 }

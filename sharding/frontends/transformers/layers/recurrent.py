@@ -12,6 +12,7 @@ from transformers.activations import ACT2FN
 from sharding.frontends.transformers.layers.step import current_step, state_for, unsupported
 from sharding.trace.declared_state import Need
 from sharding.trace.ops import causal_convolution, read_slots, scan, write_slots
+from sharding.trace.torch_private import without_modes
 
 
 def _carried(need: Need, run: Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]) -> Tensor:
@@ -37,13 +38,25 @@ def convolve(
 ) -> Tensor:
     """[1, channels, step] in and out."""
     if dilation != 1:
-        raise unsupported("its convolution takes `dilation`, which is not implemented")
+        spaced = functional.pad(weight[..., None], (dilation - 1, 0))
+        weight = spaced.flatten(1)[:, dilation - 1 :]
     x, (channels, taps) = hidden_states.transpose(1, 2).to(current_step.get().dtype), weight.shape
     need = Need("convolution", "per_row", (taps - 1, channels))
     result = _carried(need, partial(causal_convolution, x, weight)) if taps > 1 else x * weight[:, 0]
     result = result if bias is None else result + bias
     activated: Tensor = ACT2FN[activation](result) if activation else result
     return activated.to(hidden_states.dtype).transpose(1, 2)
+
+
+def earlier_tokens(tokens: Tensor, count: int) -> tuple[Tensor, ...]:
+    """For ids [1, step], those one token back, two tokens back and so on. Before a row's first they are -1."""
+    with without_modes():
+        picks = torch.eye(count, count + 1).flip(0)
+    x = (tokens + 1).float()[..., None].expand(-1, -1, count)  # exact, below 2 ** 24
+    found = _carried(
+        Need("tokens", "per_row", (count, count), "float32"), partial(causal_convolution, x, picks)
+    )
+    return (found.long() - 1).unbind(-1)
 
 
 def remember(
@@ -77,7 +90,7 @@ def _gated_delta_rule(
     queries, keys = query.float(), key.float()
     if use_qk_l2norm_in_kernel:
         queries, keys = (it * ((it * it).sum(-1, keepdim=True) + 1e-6).rsqrt() for it in (queries, keys))
-    decay = g.float().exp()[..., None]
+    decay = g.float().exp().reshape(*value.shape[:3], -1)  # of a head, or of each of its channels
     return remember(value, queries * query.shape[-1] ** -0.5, keys, decay, beta).to(query.dtype), None
 
 
@@ -129,6 +142,7 @@ def _time_steps(dt: Tensor, bias: Tensor | None, softplus: bool) -> Tensor:
 STAND_INS: Mapping[str, Callable[..., Any]] = {
     "causal_conv1d_fn": convolve,
     "torch_chunk_gated_delta_rule": _gated_delta_rule,
+    "chunk_kimi_delta_attention": _gated_delta_rule,
     "mamba2_chunk_scan": _mamba2,
     "mamba_selective_scan": _mamba,
 }
