@@ -11,8 +11,8 @@ from sharding.runtime.engine.pipeline import load_pipeline
 from tests.support.running import prompts_of
 
 # How many tokens each of two rows takes in each call: unequal chunks that cross a page, then single steps.
-COUNTS = [(5, 1), (14, 3), (1, 1), (9, 15), (1, 6), (1, 1)]
-PAGE_TABLE = np.array([[5, 0, 3], [1, 4, 2]], np.int32)
+COUNTS = [(5, 1), (14, 3), (1, 1), (9, 15), (1, 6), (49, 30), (1, 1)]
+PAGE_TABLE = np.array([[5, 0, 3, 9, 6, 11], [1, 4, 2, 8, 10, 7]], np.int32)
 SLOTS = np.array([1, 0], np.int32)
 
 
@@ -61,7 +61,7 @@ def padded(pipeline, tokens, start, count):
 def largest_error(folder, model):
     """As a share of a token's largest logit. The second round reuses the first one's pages and slots."""
     bundle, errors = open_bundle(folder), []
-    rows = prompts_of(40, 40, 40, 40)
+    rows = prompts_of(*[96] * 4)
     with load_pipeline(bundle, open_weights(bundle, None), {}, PoolSizes(PAGE_TABLE.size, 2)) as pipeline:
         for call, tokens in ((padded, np.array(rows[:2], np.int32)), (by_step, np.array(rows[2:], np.int32))):
             wanted = model(input_ids=torch.tensor(tokens).long(), use_cache=False).logits.numpy()

@@ -25,7 +25,7 @@ def queries_per_tile(unit: VectorUnit, head_dim: int) -> int:
 
 
 class QueryTile:
-    """Some queries with a running softmax. The lanes run along the queries, so nothing is summed across them."""
+    """Some queries with a running softmax. The lanes run along the queries, and are never summed."""
 
     def __init__(self, kernel: Kernel, size: int, head_dim: int, value_start: int, value_width: int) -> None:
         self._code, self._size, self._value_start = kernel.code, size, value_start
@@ -49,7 +49,7 @@ class QueryTile:
         score: Callable[[Register, Register], Register],
         running: list[Register],
     ) -> list[Register]:
-        """A page's worth of keys, of which the first `filled` have values. `running` is the maximum and the sum.
+        """Sixteen keys, of which the first `filled` have values. `running` is the maximum and the sum.
 
         `place` takes a slot, a plane and a dimension. `score` takes a slot and the queries' products with it.
         """

@@ -70,7 +70,11 @@ def find_blocks(
     for node in reversed(
         needed_for(body.outputs, [it for it in body.nodes if it.op is not ops.choose_keys], states=False)
     ):
-        if node.op in _MATMULS and isinstance(node.arguments["weight"].shape[-1], int):
+        if (
+            node.op in _MATMULS
+            and isinstance(node.arguments["weight"].shape[-1], int)
+            and not _mixes_streams(body, node)
+        ):
             found = _Walk(body, node.arguments["weight"]).at_inputs
             candidates += [
                 (at, labels, node) for at, labels in found.items() if at in weights and len(found) == 1
@@ -97,6 +101,15 @@ def find_blocks(
             )
         )
     return blocks
+
+
+def _mixes_streams(body: Graph, matmul: Node) -> bool:
+    """Whether it gives the few coefficients of a hyper-connection, from several residual streams."""
+    streams = next(
+        (it.shape[2:] for it in body.outputs if len(it.shape) == 4 and isinstance(it.shape[2], int)), None
+    )
+    outputs, inputs = matmul.arguments["weight"].shape[-2:]
+    return streams is not None and inputs == math.prod(streams) and outputs < streams[-1]
 
 
 def _as_cut(labels: _Labels, size: int) -> Cut | None:

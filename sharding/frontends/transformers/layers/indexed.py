@@ -34,7 +34,7 @@ def _unknown(what: object) -> NoReturn:
 
 @dataclass(frozen=True)
 class Entries:
-    """What a step adds to a cache with one entry for each `group` of tokens. It stands for all of that cache."""
+    """What a step adds to a cache with an entry for each `group` of tokens. It stands for that cache."""
 
     new: Tensor  # [1, tokens or groups, width]
     group: int = 1

@@ -236,6 +236,7 @@ QUIRKS: Mapping[str, type[Quirk]] = {
     "minimax.MiniMaxLightningAttention": LightningAttention,
     "minimax_m3_vl.MiniMaxM3VLAttention": sparse_quirks.MiniMaxAttention,
     "deepseek_v4.DeepseekV4Attention": sparse_quirks.DeepseekV4Attention,
+    "mistral_large4.MistralLarge4TextAttention": sparse_quirks.MistralLarge4Attention,
     "qwen4_moe.Qwen4MoeTextNGramEmbedding": sparse_quirks.NGramEmbedding,
 }
 FUNCTIONS: Mapping[str, Mapping[str, Callable[..., Any]]] = {

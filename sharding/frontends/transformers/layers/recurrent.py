@@ -49,7 +49,7 @@ def convolve(
 
 
 def earlier_tokens(tokens: Tensor, count: int) -> tuple[Tensor, ...]:
-    """For ids [1, step], those one token back, two tokens back and so on. Before a row's first they are -1."""
+    """For ids [1, step], those one token back, two back and so on. Before a row's first they are -1."""
     with without_modes():
         picks = torch.eye(count, count + 1).flip(0)
     x = (tokens + 1).float()[..., None].expand(-1, -1, count)  # exact, below 2 ** 24

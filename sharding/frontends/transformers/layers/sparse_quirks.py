@@ -110,6 +110,14 @@ class DeepseekV4Attention(Quirk):
         ), None
 
 
+class MistralLarge4Attention(Quirk):
+    """Its layers share a cache by the number of the layer that fills it, and not by their type."""
+
+    def adapt(self: Any, config: Any) -> None:
+        if self.is_kv_shared_layer or self.store_full_length_kv:
+            self.layer_type = f"layer{config.kv_source_layers[self.layer_idx]}"
+
+
 class NGramEmbedding(Quirk):
     """It finds each token's predecessors by their places in one whole row."""
 
