@@ -6,13 +6,14 @@ import os
 import tempfile
 import warnings
 from collections import defaultdict
+from functools import partial
 from pathlib import Path
 
 import click
 import torch
 import transformers
 
-from sharding.frontends.transformers.loading.library import CAUSAL_TYPES
+from sharding.frontends.transformers.loading.library import CAUSAL_TYPES, IMAGE_TEXT_TYPES
 from tests.support.cli import shardc
 from tests.support.stepping import largest_error
 from tests.support.tiny_models import write_tiny
@@ -21,7 +22,7 @@ TOLERANCE = 1e-3
 RIGHT, REFUSED, NOT_TRIED, FAILED = "right", "refused", "not tried", "FAILED"
 
 
-def try_type(model_type: str) -> tuple[str, str, str]:
+def try_type(model_type: str, pipeline: int = 2, tensor: int = 2) -> tuple[str, str, str]:
     """The type, its result and a remark."""
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
@@ -35,7 +36,7 @@ def try_type(model_type: str) -> tuple[str, str, str]:
         layout = {
             "weights": "model",
             "implementation": "transformers",
-            "parallel": {"pipeline": 2, "tensor": 2},
+            "parallel": {"pipeline": pipeline, "tensor": tensor},
         }
         (folder / "plan.yaml").write_text(json.dumps(layout))
         result = shardc("export", folder / "plan.yaml", "-o", folder / "bundle", "--json", "--jobs", 1)
@@ -49,15 +50,19 @@ def try_type(model_type: str) -> tuple[str, str, str]:
 
 @click.command()
 @click.argument("types", nargs=-1)
-def main(types: tuple[str, ...]) -> None:
-    """Export a tiny random model of each of TYPES, or of every causal type, over 2 x 2 devices.
+@click.option("--pipeline", default=2, show_default=True)
+@click.option("--tensor", default=2, show_default=True)
+def main(types: tuple[str, ...], pipeline: int, tensor: int) -> None:
+    """Export a tiny random model of each of TYPES, or of every causal and image-text type.
 
     Chunked prefill and cached decoding, of rows of unequal length, are compared with transformers. Exits 1 if
     a model is wrong, or fails in any way but a refusal.
     """
-    results = defaultdict(dict)
+    results, one = defaultdict(dict), partial(try_type, pipeline=pipeline, tensor=tensor)
     with multiprocessing.get_context("spawn").Pool(os.cpu_count(), maxtasksperchild=25) as pool:
-        for model_type, result, remark in pool.imap_unordered(try_type, types or CAUSAL_TYPES):
+        for model_type, result, remark in pool.imap_unordered(
+            one, types or sorted({*CAUSAL_TYPES, *IMAGE_TEXT_TYPES})
+        ):
             click.echo(f"{model_type}: {result}: {remark}", err=True)
             results[result][model_type] = remark
     click.echo(f"| `model_type` | with transformers {transformers.__version__} |\n|---|---|")

@@ -28,7 +28,7 @@ def edit_config(folder, **settings):
 @pytest.mark.parametrize(
     ("model_type", "cause"),
     [
-        ("jetmoe", "`JetMoeTopKGating.forward`: `item` makes a size or a Python value depend"),
+        ("jetmoe", "`JetMoeTopKGating.forward`: it routes or selects tokens by their values"),
         ("doge", "it computes with the attention mask itself"),
         ("inkling_text", "its attention takes `position_bias`, which is not implemented"),
     ],
@@ -41,6 +41,7 @@ def test_a_refusal_names_the_cause_and_the_models_line(tmp_path, model_type, cau
     assert cause in error["message"]
     assert "modeling_" in error["at"]["file"]
     assert error["at"]["line"] > 1
+    assert "docs/models.md" in error["hint"]
 
 
 def test_a_decoder_that_looks_ahead_is_refused(tmp_path):

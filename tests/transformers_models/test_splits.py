@@ -66,6 +66,11 @@ def assert_right_without_gathers(export, model):
         ("nemotron_h", {"n_groups": 2}, {"tensor": 3}),
         ("minimax_m2", {}, {"tensor": 2}),
         ("olmo3", {}, {"tensor": 4}),
+        ("glm_moe_dsa", {"index_topk": 4}, {"pipeline": 2, "tensor": 2}),
+        ("deepseek_v4", {}, {"tensor": 3}),
+        ("qwen4_moe", {"indexer_budget": 4, "indexer_compress_ratio": 2}, {"tensor": 2}),
+        ("kimi_linear", {}, {"tensor": 3}),
+        ("gemma4_unified", {}, {"tensor": 2}),
     ],
 )
 def test_other_settings_and_uneven_ranks(tmp_path, model_type, settings, parallel):

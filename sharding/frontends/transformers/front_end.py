@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterator
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING
@@ -20,11 +21,13 @@ from sharding.frontends.pooling import read_pooling
 from sharding.frontends.protocol import FrontEnd, Reference
 from sharding.frontends.transformers.analysis.findings import Analysis
 from sharding.frontends.unused import check_layers, dropped_biases
+from sharding.ir.functions import STEP
 from sharding.ir.outline import Outline
 from sharding.theta import Theta
 
 if TYPE_CHECKING:
     from sharding.frontends.transformers.adapted import Adapted
+    from sharding.ir.graph import ModelGraph
     from sharding.trace.tracer import Traceable
 
 PREPROCESSOR = "preprocessor_config.json"
@@ -92,6 +95,14 @@ class Transformers(FrontEnd):
     @cached_property
     def traceable(self) -> Traceable:
         return self._adapted.traceable
+
+    @cached_property
+    def graph(self) -> ModelGraph:
+        from sharding.frontends.transformers.refusals import explaining_a_decoder
+        from sharding.trace.tracer import trace
+
+        with explaining_a_decoder() if self.traceable.name == STEP else nullcontext():
+            return trace(self.traceable, self.config.dtype)
 
     def own_reference(self) -> Reference:
         """transformers' code as it is, so that `verify` also checks what shardc put in its place."""

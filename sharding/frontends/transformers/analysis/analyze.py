@@ -23,6 +23,7 @@ from sharding.ir.programs import programs
 from sharding.ir.stage_assignment import layers_needing
 from sharding.theta import Theta
 from sharding.trace.measures import chosen_experts, largest_values
+from sharding.trace.ops import look_up
 
 _SIZES = {
     "vocab": "vocab_size",
@@ -34,6 +35,7 @@ _SIZES = {
     "experts": "num_local_experts",
     "expert_intermediate": "moe_intermediate_size",
 }
+_LARGE_TABLE = 2**16  # rows of a layer's own embedding, such as one of n-grams, that are worth a sum
 _TOWERS = ("vision", "visual", "audio", "multi_modal")
 
 
@@ -168,6 +170,10 @@ class _Splits:
                 for at in own
                 if any(fnmatch.fnmatch(given[at].removesuffix(".weight"), it) for it in by_rows)
             )
+            for table in (it.arguments["weight"] for it in node.op.body.nodes if it.op is look_up):
+                at = node.op.body.inputs.index(table) if table in node.op.body.inputs else None
+                if at in own and table.dtype.is_floating_point and table.shape[0] >= _LARGE_TABLE:
+                    self.rules[given[at]] = FoundRule("", 0)
             for block in find(node.op.body, own, states, planned):
                 for at, cut in block.cuts.items():
                     self._add(given[at], cut, given[block.leader], block.by_expert)

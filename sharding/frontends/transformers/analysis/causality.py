@@ -10,7 +10,7 @@ from pathlib import Path
 import sympy
 import torch
 
-from sharding.frontends.transformers.layers.step import OWN_MODULE
+from sharding.frontends.transformers.layers.step import NO_SUCH_LAYER
 from sharding.ir.graph import Graph, LayerCall, Node, Size, Value, leaves
 from sharding.ir.source_location import refusal
 from sharding.trace.ops import batch_matmul, linear, look_up
@@ -42,7 +42,7 @@ def check_causality(graph: Graph, checked: set[Graph] | None = None) -> None:
             raise refusal(
                 f"`{name}` works across tokens, outside the attention and recurrences that shardc knows",
                 node.location,
-                OWN_MODULE,
+                NO_SUCH_LAYER,
             )
 
 

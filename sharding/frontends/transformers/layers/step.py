@@ -17,7 +17,7 @@ from sharding.ir.source_location import refusal
 from sharding.trace.declared_state import Need, declare_state
 from sharding.trace.source_locations import innermost
 
-OWN_MODULE = "shardc cannot run this with a cache; `model.factory` exports a model's plain `forward`"
+NO_SUCH_LAYER = "shardc has no cached form of this layer; docs/models.md lists the types that it runs"
 
 
 @dataclass(frozen=True)
@@ -74,7 +74,7 @@ def unsupported(cause: str) -> InputError:
     frame: FrameType | None = sys._getframe()
     while frame and not frame.f_globals.get("__name__", "").startswith("transformers.models."):
         frame = frame.f_back
-    return refusal(cause, innermost([(frame, frame.f_lineno)] if frame else []), OWN_MODULE)
+    return refusal(cause, innermost([(frame, frame.f_lineno)] if frame else []), NO_SUCH_LAYER)
 
 
 def state_for(need: Need) -> Tensor:

@@ -44,6 +44,8 @@ def _converted(
     stacked = kinds[:1] == ["MergeModulelist"] and operations[0].dim == 0
     last, dimensions = operations[-1] if operations else None, state[name].dim()
     match kinds[stacked:]:
+        case ["Concatenate"] if last and keys[1:] and not stacked and not sections[1:]:  # a table in shards
+            yield name, Recipe(tuple((key,) for key in keys), False, last.dim % dimensions)
         case _ if keys[1:] and not stacked:
             message = f"the checkpoint has both `{keys[0]}` and `{keys[1]}`, two names for one weight"
             yield (

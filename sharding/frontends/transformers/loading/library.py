@@ -41,6 +41,7 @@ GENERATING_CLASSES = frozenset(
     }
 )
 CAUSAL_TYPES = tuple(modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
+IMAGE_TEXT_TYPES = tuple(modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES)
 
 
 def build_on_meta(kind: Any, config: Any) -> Any:
@@ -100,8 +101,11 @@ def mask_parts(function: Callable[..., Any]) -> Iterator[tuple[str, dict[str, An
         function.__qualname__.partition(".")[0],
         dict(inspect.getclosurevars(function).nonlocals),
     )
-    if maker == "and_masks":
-        for part in captured["mask_functions"]:
+    parts = captured.get("mask_functions", ())
+    # This overlay joins the tokens of an image or a sound, which transformers is never told of.
+    others = [it for it in parts if not it.__qualname__.startswith("blockwise_overlay.")]
+    if maker == "and_masks" or (maker == "or_masks" and len(others) == 1):
+        for part in parts if maker == "and_masks" else others:
             yield from mask_parts(part)
     else:
         yield maker, captured
