@@ -16,6 +16,8 @@ Dimension = int | str  # a number, a name bounded under `limits`, or an expressi
 
 @dataclass(frozen=True)
 class TensorSpec:
+    """A named argument, result or cache."""
+
     name: str
     dtype: str
     shape: tuple[Dimension, ...]
@@ -23,12 +25,16 @@ class TensorSpec:
 
 @dataclass(frozen=True)
 class InputSpec(TensorSpec):
+    """An input that the host gives."""
+
     below: int | None = None  # the values index a table of this many rows
     default: int | None = None  # what fills the input if the user gives none
 
 
 @dataclass(frozen=True)
 class Signature:
+    """What a function takes before the device's caches, and what it gives."""
+
     arguments: tuple[TensorSpec, ...]
     results: tuple[TensorSpec, ...]
 
@@ -61,12 +67,16 @@ class RepeatedParameter(Parameter):
 
 @dataclass(frozen=True)
 class File:
+    """A file of the bundle."""
+
     name: str
     sha256: str
 
 
 @dataclass(frozen=True)
 class Device:
+    """One rank's module, with its parameters and caches."""
+
     id: int
     module: File
     parameters: tuple[Parameter, ...]
@@ -77,6 +87,8 @@ class Device:
 
 @dataclass(frozen=True)
 class Target:
+    """What a stage's modules were compiled for."""
+
     name: str  # as the config spells it, normalised
     driver: str  # IREE's: local-task, cuda, hip, vulkan or metal
     architecture: str  # what the code was really built for; for a CPU, the machine: x86_64 or aarch64
@@ -86,6 +98,8 @@ class Target:
 
 @dataclass(frozen=True)
 class Stage:
+    """A run of layers, and the devices that share it."""
+
     layers: tuple[int, int]  # the first and the last
     target: Target
     arguments: tuple[TensorSpec, ...]  # each a model input or a result of the stage before, by name
@@ -104,6 +118,8 @@ class Stage:
 
 @dataclass(frozen=True)
 class Factory:
+    """Where a user's own module comes from."""
+
     source: str  # a Python file, relative to the bundle unless the config's was absolute, or a module's name
     function: str
     layers: str
@@ -112,6 +128,8 @@ class Factory:
 
 @dataclass(frozen=True)
 class Model:
+    """What was compiled, and how to call it."""
+
     family: str
     kind: Literal["decoder", "forward"]  # a decoder has `step`, `prefill` and `decode`
     dtype: str
@@ -158,6 +176,8 @@ class RepeatedTensor:
 
 @dataclass(frozen=True)
 class Weights:
+    """The checkpoint that the modules were compiled for."""
+
     location: str | None  # hf://name@commit, or a path from the bundle unless the config's was absolute
     tensors: dict[str, Stored]  # by key
     ties: dict[str, str]  # a weight's name, to the key of another weight whose bytes it reads
@@ -169,6 +189,8 @@ class Weights:
 
 @dataclass(frozen=True)
 class Manifest:
+    """The content of manifest.json."""
+
     version: int
     shardc: str
     iree: str

@@ -22,6 +22,8 @@ _COPY_AGAIN = "copy the bundle again, or export it again"
 
 @dataclass(frozen=True)
 class Bundle:
+    """An exported folder, with its checked manifest."""
+
     folder: Path
     manifest: Manifest
 

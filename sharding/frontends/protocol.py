@@ -25,14 +25,14 @@ class Readable(Protocol):
 
 @dataclass(frozen=True)
 class Reference:
-    """The unsharded model that `verify` runs. It is called as the front end's own subject is."""
+    """The unsharded model that `verify` runs. It is called as the front end's own traceable module is."""
 
     traceable: Traceable
     weights: Mapping[str, Readable]  # those that its module does not hold itself
 
 
 class FrontEnd(ABC):
-    """One model. Importing a front end and making one load no torch; `subject` does."""
+    """One model. Importing a front end and making one load no torch; `traceable` does."""
 
     name: ClassVar[str]
     is_proven: ClassVar[bool] = False  # tests cover every graph that it gives, so the compiler may check less

@@ -19,6 +19,8 @@ DType = Any  # torch's; like its operators and tensors, only carried here
 
 @dataclass(frozen=True, eq=False)
 class Value:
+    """A tensor in a graph. Two are equal only if they are the same."""
+
     shape: tuple[Size, ...]
     dtype: DType
 
@@ -40,6 +42,8 @@ class Table:
 
 @dataclass(frozen=True)
 class Collective:
+    """An operator over all of a stage's ranks."""
+
     name: str
 
 
@@ -64,6 +68,8 @@ Op = Any  # a torch operator, or one of the kinds above
 
 @dataclass(frozen=True, eq=False)
 class Node:
+    """One call of an operator."""
+
     op: Op
     arguments: Mapping[str, Any]  # by their names in the operator's schema, defaults included
     results: tuple[Value, ...]
@@ -80,6 +86,8 @@ class Node:
 
 @dataclass(frozen=True, eq=False)
 class Graph:
+    """Nodes in an order in which they can run."""
+
     inputs: tuple[Value, ...]
     nodes: tuple[Node, ...]
     outputs: tuple[Value, ...]

@@ -60,6 +60,8 @@ class State:
 
 @dataclass(frozen=True)
 class Outline:
+    """A model as the planner sees it: layers, weights, state and default placements."""
+
     family: str  # the `model_type`, or "custom" for a user's own module
     layers: int
     weights: tuple[Weight, ...]

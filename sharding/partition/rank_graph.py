@@ -58,6 +58,8 @@ class Gather:
 
 
 class RankGraph(NodeList):
+    """One rank's nodes so far, and its shard of each of the whole model's values."""
+
     def __init__(self, index: int, width: int) -> None:
         super().__init__()
         self.index = index

@@ -72,8 +72,8 @@ def _work(plan: Plan, stage: Stage, rank: int) -> _Work:
         else:
             seen, heads = state.window or state.budget, outline.sizes.get("heads", 1) / len(stage.devices)
             caches[seen] += uses * elements * size // PAGE_SIZE
-            flops = state.index_flops or 4 * heads * state.shape[-1] * state.shape[-2] / PAGE_SIZE
-            attention[seen] += int(uses * flops)
+            each = state.index_flops or 4 * heads * state.shape[-1] * state.shape[-2] / PAGE_SIZE
+            attention[seen] += int(uses * each)
     return _Work(
         totals["dense"],
         totals["head"],

@@ -72,6 +72,8 @@ class _Tally:
 
 
 class Footprint:
+    """Each rank's bytes of weights and state, by layer, in a stage of some width."""
+
     def __init__(self, outline: Outline, layout: Layout, limits: Mapping[str, int], dtype: str) -> None:
         self._depth, ranks = outline.layers, range(layout.width)
         self.weights = _Tally(outline.layers, layout.width)

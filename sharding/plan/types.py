@@ -13,6 +13,8 @@ from sharding.theta.placement import Placement
 
 @dataclass(frozen=True)
 class PlacedWeight:
+    """A weight with its shards on one stage."""
+
     weight: Weight
     sharded: ShardedTensor  # `Replicated` in a stage of one device
     rule: Rule | None  # the rule that decided, if one matched
@@ -21,6 +23,8 @@ class PlacedWeight:
 
 @dataclass(frozen=True)
 class Device:
+    """One rank of a stage, and the bytes that it holds."""
+
     id: int
     stage: int
     rank: int
@@ -41,6 +45,8 @@ class Device:
 
 @dataclass(frozen=True)
 class Stage:
+    """A run of layers, its devices, and where each weight and state lies on them."""
+
     index: int
     layers: range
     devices: tuple[Device, ...]  # by rank
@@ -60,6 +66,8 @@ class Stage:
 
 @dataclass(frozen=True)
 class Plan:
+    """The stages of a config, with every placement decided."""
+
     config: Config
     outline: Outline
     limits: Mapping[str, int]  # with the defaults filled in

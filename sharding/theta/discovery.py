@@ -96,13 +96,13 @@ def _only_candidate(source: Source) -> str:
 class _Index:
     def __init__(self, source: Source, document: JsonFile) -> None:
         self._source, self._json = source, document
-        self._homes = _homes(document)
-        self.files = sorted(set(self._homes.values()))
+        self._file_of = _file_of(document)
+        self.files = sorted(set(self._file_of.values()))
 
     def headers(self) -> list[Header]:
         for name in self.files:
             if not self._source.has(name):
-                key = next(key for key, home in self._homes.items() if home == name)
+                key = next(key for key, file_name in self._file_of.items() if file_name == name)
                 raise self._disagreement(key, "which does not exist")
         headers = self._source.headers(self.files)
         found: dict[str, str] = {}
@@ -114,14 +114,14 @@ class _Index:
                         f"of {self._source.location}",
                         hint=_AGAIN_HINT,
                     )
-        for key, home in self._homes.items():
-            if found.get(key) != home:
+        for key, file_name in self._file_of.items():
+            if found.get(key) != file_name:
                 raise self._disagreement(key, f"but it is in {found.get(key, 'none of the files')}")
         return headers
 
     def _disagreement(self, key: str, fact: str) -> InputError:
         return InputError(
-            f"{self._json.where} puts `{key}` in {self._homes[key]}, {fact}",
+            f"{self._json.where} puts `{key}` in {self._file_of[key]}, {fact}",
             at=self._json.position(key),
             hint=_AGAIN_HINT,
         )
@@ -132,8 +132,12 @@ def _read_index(source: Source, name: str) -> JsonFile:
     if path is None:
         raise InputError(f"{where} does not exist")
     index = read_json_file(path, where, MAX_INDEX_BYTES)
-    homes = index.data.get("weight_map")
-    if not homes or not isinstance(homes, dict) or not all(type(name) is str for name in homes.values()):
+    file_of = index.data.get("weight_map")
+    if (
+        not file_of
+        or not isinstance(file_of, dict)
+        or not all(type(name) is str for name in file_of.values())
+    ):
         raise InputError(
             f"{index.where} is not a safetensors index: it needs a `weight_map` from keys to file names",
             at=index.position("weight_map"),
@@ -142,10 +146,10 @@ def _read_index(source: Source, name: str) -> JsonFile:
     return index
 
 
-def _homes(index: JsonFile) -> dict[str, str]:
+def _file_of(index: JsonFile) -> dict[str, str]:
     """The file of each key."""
-    homes = index.data["weight_map"]
-    keys = {name: key for key, name in homes.items()}
+    file_of = index.data["weight_map"]
+    keys = {name: key for key, name in file_of.items()}
     for name, key in keys.items():
         if not stays_inside(name):
             raise InputError(
@@ -154,4 +158,4 @@ def _homes(index: JsonFile) -> dict[str, str]:
                 hint="an index may name only files in or below its own folder",
             )
     plain = {name: posixpath.normpath(name) for name in keys}
-    return {key: plain[name] for key, name in homes.items()}
+    return {key: plain[name] for key, name in file_of.items()}

@@ -42,6 +42,8 @@ class _Traced:
 
 
 class LayerCalls:
+    """Stands in for the calls of a model's repeated layers while it is traced."""
+
     def __init__(
         self, recorder: Recorder, states: DeclaredStates, ambient: Collection[Tensor], drops_unread: bool
     ) -> None:

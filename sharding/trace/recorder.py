@@ -22,6 +22,8 @@ _RESHAPES = {aten.unsqueeze.default, aten.squeeze.dims, aten.alias.default}
 
 
 class Recorder(TorchDispatchMode):
+    """A dispatch mode that writes down every operator as a node."""
+
     def __init__(self, sizes: Sizes) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.sizes = sizes

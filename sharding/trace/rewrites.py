@@ -1,4 +1,4 @@
-"""Operators in terms of simpler ones, so that the partitioner and the compiler meet few kinds."""
+"""Operators in terms of simpler ones, so that the partitioner and the compiler see few kinds."""
 
 import math
 from collections.abc import Callable, Sequence

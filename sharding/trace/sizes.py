@@ -43,6 +43,8 @@ class _Guards(list[Any]):
 
 
 class Sizes:
+    """The symbolic sizes of one trace, and what torch and the model have assumed of them."""
+
     def __init__(
         self, limits: Mapping[str, int], minimums: Mapping[str, int], branch_at: Point | None = None
     ) -> None:

@@ -184,7 +184,7 @@ def test_a_snapshot_is_made_where_two_prompts_have_parted(capacity):
     stages, system = FakeStages(replace(capacity, batch=2)), [n % 19 for n in range(700)]
     events = [stages.finish(request(system + [n] * 900, 1))[0] for n in range(3)]
     assert events[-1].reused == 688
-    assert not capacity.has_slots or events[1].reused == 512
+    assert events[1].reused == (688 if capacity is ROOMY else 512)
 
 
 @every_kind

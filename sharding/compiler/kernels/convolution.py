@@ -1,4 +1,4 @@
-"""A convolution as a product, whose rows are the windows of x. IREE's own is thirty times slower."""
+"""A convolution as a matmul, whose rows are the windows of x. IREE's own is thirty times slower."""
 
 import math
 from collections.abc import Sequence

@@ -42,6 +42,8 @@ class Formula:
 
 @dataclass
 class Reader:
+    """Writes the code that computes formulas' elements within one kernel, each only once."""
+
     kernel: Kernel
     lanes: int  # 0 on a GPU
     _known: dict[tuple[Formula, Place], Register] = field(default_factory=dict)

@@ -237,9 +237,8 @@ def _best(kernels: Kernels, indexer: Indexer, scores: Tensor) -> Tensor:
         (least,) = code.loop(0, bits, 1, try_bit, [code.constant(-(2**31), "i32")])
         each = code.index(blocks(count, team.size))
         start, stop = (each * team.member).min(count), (each * team.member + each).min(count)
-        above, equal = (
-            tally(start, stop, 1, lambda it, how=how: it.compare(how, least)) for how in ("sgt", "eq")
-        )  # type: ignore[misc]
+        above = tally(start, stop, 1, lambda it: it.compare("sgt", least))
+        equal = tally(start, stop, 1, lambda it: it.compare("eq", least))
         ties = zero.like(budget) - team.total(above)  # that there is room for
 
         def list_next(at: Register, state: list[Register]) -> list[Register]:

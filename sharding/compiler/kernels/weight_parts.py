@@ -32,6 +32,8 @@ class Run:
 
 @dataclass(frozen=True)
 class WeightParts:
+    """A weight as it is stored: its values, and perhaps their scales and zero points."""
+
     parts: Mapping[str, Tensor]  # by role, each in its `stored_shape`
     shape: tuple[Size, ...]  # expanded, before any transposing
     quantization: Quantization | None = None

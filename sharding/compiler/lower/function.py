@@ -61,6 +61,8 @@ def element_of(dtype: torch.dtype) -> str:
 
 
 class Function:
+    """An MLIR function that is being written, with what stands for each of its graph's values."""
+
     def __init__(self, kernels: Kernels) -> None:
         self.kernels = kernels
         self.code = Code()

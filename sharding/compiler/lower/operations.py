@@ -13,7 +13,7 @@ from sharding.compiler.kernels.interface import Attending, Indexed
 from sharding.compiler.kernels.weight_parts import WeightParts
 from sharding.compiler.lower.calls import VIEW, exported, imported
 from sharding.compiler.lower.function import Function, Lowered, element_of
-from sharding.compiler.mlir import Code, Size, Tensor
+from sharding.compiler.mlir import Code, Size, Tensor, static
 from sharding.ir.batch import Rows
 from sharding.ir.graph import ALL_GATHER, ALL_REDUCE, CHOOSE_TOKENS, Collective, Constant, Node, Op, Value
 from sharding.trace.ops import (
@@ -124,10 +124,10 @@ def _linear_by_expert(function: Function, node: Node) -> Tensor:
     code, (x, chosen, experts) = function.code, node.operands
     weight, choices = function.weight(experts), function.tensor(chosen)
     flat = code.reshape(choices, (code.product(choices.shape),))
-    product = function.kernels.linear_by_expert(
+    result = function.kernels.linear_by_expert(
         _as_rows(function, x), flat, weight, chosen.shape[-1] // x.shape[-2]
     )
-    return _result_like(function, node, product)
+    return _result_like(function, node, result)
 
 
 def _tensors(function: Function, node: Node, *names: str) -> list[Tensor]:
@@ -226,7 +226,7 @@ def _attend_to_chosen(function: Function, node: Node) -> list[Tensor]:
         name: node.arguments[name] for name in ("group", "scale", "value_start", "value_width", "most_heads")
     }
     chosen, rows = _optional(function, node, "chosen"), _rows(function, node)
-    numbers["most_heads"] = min(numbers["most_heads"], queries.shape[2])
+    numbers["most_heads"] = min(numbers["most_heads"], static(queries.shape[2]))
     return function.kernels.attend_to_chosen(Indexed(queries, cache, rows, kv_head_of, chosen, **numbers))
 
 

@@ -48,6 +48,8 @@ class StepProgram:
 
 
 class StepFunctions:
+    """Writes the functions of one rank's step."""
+
     def __init__(
         self, program: StepProgram, states: int, define_part: Callable[[str, Graph, bool], Part]
     ) -> None:

@@ -199,6 +199,8 @@ def static(size: Size) -> int:
 
 @dataclass(frozen=True)
 class Tensor:
+    """An MLIR tensor, whose dynamic sizes are registers."""
+
     code: Code
     name: str
     shape: tuple[Size, ...]

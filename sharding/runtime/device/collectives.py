@@ -1,4 +1,4 @@
-"""The `comm` module that a tensor-parallel module imports, and a meeting place for ranks on threads."""
+"""The `comm` module that a tensor-parallel module imports, and its communicator for ranks on threads."""
 
 import ctypes
 import threading

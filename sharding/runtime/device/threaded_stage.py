@@ -21,6 +21,8 @@ T = TypeVar("T")
 
 
 class LoadedStage:
+    """A stage's ranks, called as one."""
+
     def __init__(self, ranks: Sequence[LoadedDevice], group: ThreadGroup, workers: Sequence[Worker]) -> None:
         self._ranks, self._group, self._workers = ranks, group, workers
         self._cards: Sequence[str] = ()
@@ -69,7 +71,7 @@ class LoadedStage:
 def load_stage(
     bundle: Bundle, index: int, theta: Theta | None, device_map: DeviceMap, pools: PoolSizes
 ) -> Iterator[LoadedStage]:
-    """Load a stage from `theta`, or without one from its archives, with this much room for state."""
+    """Load a stage from `theta`, or without one from its archives, with pools of these sizes."""
     stage = bundle.manifest.stages[index]
     bindings = [bind_device(bundle.manifest, device.id, device_map) for device in stage.devices]
     if theta is not None:

@@ -17,7 +17,7 @@ _NUMBER_BYTES = 4
 def connect_neighbours(world: World, exchange: Exchange) -> dict[int, socket.socket]:
     """A socket to each process of this host that can be reached so. All processes call it at once.
 
-    They meet in private folders, which are gone when this returns.
+    They connect in private folders, which are gone when this returns.
     """
     sockets, path = {}, b""
     with ExitStack() as stack:

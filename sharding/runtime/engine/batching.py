@@ -1,6 +1,5 @@
 """From the spans that a step computes to its inputs."""
 
-from collections.abc import Sequence as Many
 from typing import NamedTuple
 
 import numpy as np
@@ -24,7 +23,7 @@ class Wanted(NamedTuple):
 class PreparedStep:
     """All of a step's inputs but its tokens, the last of which may still be on their way."""
 
-    def __init__(self, spans: Many[Span], state: State) -> None:
+    def __init__(self, spans: list[Span], state: State) -> None:
         self.spans, self.wanted = spans, list[Wanted]()
         offsets, indices, kept, settings, offset = [], list[int](), list[int](), [], 0
         for sequence, start, stop in spans:

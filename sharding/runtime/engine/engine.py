@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Iterator
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from dataclasses import dataclass
 from itertools import count
 from typing import Protocol
@@ -21,6 +21,8 @@ from sharding.runtime.engine.scheduler import Scheduler
 from sharding.runtime.engine.sequence import Sequence
 from sharding.runtime.engine.state.combined import State
 from sharding.theta.layout import Array
+
+_POLL_SECONDS = 0.01  # for which a step waits for an encoder, before new requests get their turn
 
 
 class Stages(Protocol):
@@ -81,7 +83,7 @@ class Engine:
             self._submit(PreparedStep(spans, self.state))
         if not self._in_flight:
             if encoding := encoding or self.state.awaited():
-                encoding.result()
+                wait([encoding], _POLL_SECONDS)
             elif self.scheduler.running and self.scheduler.waiting:  # beams hold what their last one needs
                 self.scheduler.preempt()
             return []

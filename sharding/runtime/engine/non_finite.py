@@ -1,4 +1,4 @@
-"""What to say when a model's results are not numbers."""
+"""What to say when a model's results are not finite."""
 
 from collections.abc import Callable
 

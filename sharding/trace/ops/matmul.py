@@ -21,7 +21,7 @@ def linear(x: Tensor, weight: Tensor) -> Tensor:
 
 @operation(lambda left, right: left.new_empty((*left.shape[:-1], right.shape[-1])))
 def batch_matmul(left: Tensor, right: Tensor) -> Tensor:
-    """A matrix product over equal leading dimensions, which torch would merge into one."""
+    """A matmul over equal leading dimensions, which torch would merge into one."""
     return left @ right
 
 

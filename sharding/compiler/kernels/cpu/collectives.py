@@ -122,7 +122,7 @@ def define_collectives(executables: Executables, architecture: str) -> str:
     )
     with code.each(0, (length + collective.slot_bytes - 1) // collective.slot_bytes) as turn:
         collective.one_round(source, target, turn * collective.slot_bytes, length.compare("eq", whole))
-    filled = executables.launch("meet", kernel, [1], taken, in_place=True)
+    filled = executables.launch("exchange", kernel, [1], taken, in_place=True)
     caller.value(f"util.optimization_barrier {filled.name} : {filled.type}", filled.type)
     header = f"util.func public @step_through_memory({formals([*buffers, *sizes])})"
     return f"{header} {{\n{caller.text()}\n  util.return\n}}"

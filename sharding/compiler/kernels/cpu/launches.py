@@ -30,6 +30,8 @@ TYPICAL_ROW = 256  # of a dynamic length
 
 
 class CpuKernels:
+    """Writes one module's kernels for a CPU."""
+
     threads_per_row = 1
 
     def __init__(self, unit: VectorUnit) -> None:
@@ -76,10 +78,10 @@ class CpuKernels:
 
     def linear(self, x: Tensor, weight: WeightParts) -> Tensor:
         kernel = Kernel()
-        product, results, workgroups = self._matmul(kernel, weight, (), x, x.shape[0])
+        matmul, results, workgroups = self._matmul(kernel, weight, (), x, x.shape[0])
         first = kernel.workgroup(1) * ROWS_PER_WORKGROUP
         count = (kernel.code.index(kernel.size(x.shape[0])) - first).min(ROWS_PER_WORKGROUP)
-        product.multiply(count, lambda at: (first + at,) * 2)
+        matmul.multiply(count, lambda at: (first + at,) * 2)
         grid = (workgroups, blocks(x.shape[0], ROWS_PER_WORKGROUP))
         return self._executables.launch_many("linear", kernel, grid, results, results[1])[0]
 
@@ -90,7 +92,7 @@ class CpuKernels:
         """A workgroup gathers the rows that chose its expert, so an expert that none chose is never read."""
         kernel = Kernel()
         code, expert, choices = kernel.code, kernel.workgroup(1), kernel.buffer(chosen)
-        product, results, workgroups = self._matmul(kernel, weight, (expert,), x, chosen.shape[0])
+        matmul, results, workgroups = self._matmul(kernel, weight, (expert,), x, chosen.shape[0])
         own = kernel.scratch([CHOICES_PER_SCAN], "i32")
 
         def note(choice: Register, found: list[Register]) -> list[Register]:
@@ -100,7 +102,7 @@ class CpuKernels:
         with code.each(0, choices.shape[0], CHOICES_PER_SCAN) as first:
             last = (first + CHOICES_PER_SCAN).min(choices.shape[0])
             (count,) = code.loop(first, last, 1, note, [code.index(0)])
-            product.multiply(count, lambda at: (own[at,].to_index() // shared_by, own[at,].to_index()))
+            matmul.multiply(count, lambda at: (own[at,].to_index() // shared_by, own[at,].to_index()))
         grid = (workgroups, weight.shape[0])
         return self._executables.launch_many("experts", kernel, grid, results, results[1])[0]
 
@@ -131,8 +133,8 @@ class CpuKernels:
         # The last workgroup takes the rest too, so that no two ever write the same output.
         last = end.where((first + block * 2).compare("ugt", end), first + block)
         words = PackedWeight(packing, weight, parts, expert, math.gcd(outputs, self.lanes))
-        product = Matmul(kernel, words, laid_out, target, partial, min(outputs, width), first, last)
-        return product, results, max(1, outputs // share)
+        matmul = Matmul(kernel, words, laid_out, target, partial, min(outputs, width), first, last)
+        return matmul, results, max(1, outputs // share)
 
     def write_cache(self, cache: Tensor, planes: Sequence[Tensor], rows: Rows[Tensor]) -> Tensor:
         kernel, (_, step, heads, head_dim) = Kernel(), planes[0].shape

@@ -7,6 +7,8 @@ from sharding.compiler.kernels.gpu.matrix_units import MatrixUnit, Mfma, Mma, Pl
 
 @dataclass(frozen=True)
 class Card:
+    """What the kernels must know of a GPU."""
+
     driver: str
     architecture: str
 

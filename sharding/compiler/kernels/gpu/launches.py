@@ -26,6 +26,8 @@ KEYS_PER_PART, MOST_PARTS = 128, 32
 
 
 class GpuKernels:
+    """Writes one module's kernels for a GPU."""
+
     threads_per_row = THREADS
 
     def __init__(self, card: Card) -> None:

@@ -1,4 +1,4 @@
-"""Which kernels a product gets, and their grids."""
+"""Which kernels a matmul gets, and their grids."""
 
 from collections.abc import Callable, Sequence
 
@@ -14,10 +14,12 @@ from sharding.compiler.mlir import Code, Register, Size, Tensor, static
 BUSY = 120  # so many workgroups give nearly every multiprocessor of a large card one
 FEW_ROWS = 2  # up to here, each row reads the weight by itself
 
-Locate = Callable[[Register], Sequence[Size]]  # from a row of a product to a tensor's leading indices
+Locate = Callable[[Register], Sequence[Size]]  # from a row of a matmul to a tensor's leading indices
 
 
 class Matmuls:
+    """Launches the kernels among which a matmul's sizes choose."""
+
     def __init__(self, card: Card, launch: Callable[..., Tensor]) -> None:
         self._card, self._launch = card, launch
 
@@ -46,12 +48,12 @@ class Matmuls:
         code, target, number = kernel.code, kernel.buffer(result), kernel.number()
         row, block = number % target.shape[0], number // target.shape[0]
         expert = [kernel.buffer(chosen)[row,].to_index()] if chosen else []
-        product = matmul.ThinMatmul(weight_matrix(kernel, weight, expert, "f32"))
+        thin = matmul.ThinMatmul(weight_matrix(kernel, weight, expert, "f32"))
         inputs = _rows_of(kernel, x, "f32", target.shape[0], lambda at: (at // shared_by,))
-        is_needed = (block * product.outputs).compare("ult", weight.outputs)
+        is_needed = (block * thin.outputs).compare("ult", weight.outputs)
         with code.when(is_needed & expert[0].compare("sge", 0) if expert else is_needed):
-            product.multiply(inputs, row, block * product.outputs, into(kernel, result, lambda at: (at,)))
-        shape = (blocks(weight.outputs, product.outputs), result.shape[0])
+            thin.multiply(inputs, row, block * thin.outputs, into(kernel, result, lambda at: (at,)))
+        shape = (blocks(weight.outputs, thin.outputs), result.shape[0])
         return self._launch(f"{label}_thin", kernel, shape, result, wanted)
 
     def _multiply_tiles(

@@ -1,4 +1,4 @@
-"""The operands of products, wherever they lie: activations, weights in any format, and cached keys."""
+"""The operands of matmuls, wherever they lie: activations, weights in any format, and cached keys."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ from sharding.compiler.mlir import Register, Size
 
 @dataclass(frozen=True)
 class Matrix:
-    """A product sums along its depth."""
+    """A matmul sums along its depth."""
 
     kernel: Workgroup
     rows: Size
@@ -47,7 +47,7 @@ class Matrix:
 
 
 def read_for(element: str, buffer: AlignedBuffer, indices: Sequence[Size], lanes: int) -> Register:
-    """For a product in `element`: its very bits where the buffer holds that narrow type, and else float32."""
+    """For a matmul in `element`: its very bits where the buffer holds that narrow type, and else float32."""
     if buffer.element == element != "f32":
         return buffer.bits(indices, lanes).cast("bitcast", "i16")
     return buffer.vector(indices, lanes if lanes > 1 else 0)

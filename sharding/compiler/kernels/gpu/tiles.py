@@ -1,4 +1,4 @@
-"""Tiles of a product's operands in shared memory, and a warp's share of their product."""
+"""Tiles of a matmul's operands in shared memory, and a warp's share of their product."""
 
 from __future__ import annotations
 
@@ -59,7 +59,7 @@ class Tile:
 
 @dataclass(frozen=True)
 class Share:
-    """The blocks of a product that one warp sums up."""
+    """The blocks of a matmul that one warp sums up."""
 
     unit: MatrixUnit
     lane: Register

@@ -91,7 +91,7 @@ def find_blocks(
         if not is_inner or not walk.crossed_a_matmul or any(leader in block.cuts for block in blocks):
             continue
         if earlier := next((block for block in blocks if block.cuts.keys() & held.keys()), None):
-            if earlier.cuts[earlier.leader].parts == (size,):  # a second product of the same channels
+            if earlier.cuts[earlier.leader].parts == (size,):  # a second matmul of the same channels
                 earlier.cuts[leader] = Cut(own.dim, (size,), (1,))
             continue
         cuts = {at: cut for at, labels in held.items() if (cut := _as_cut(labels, size))}

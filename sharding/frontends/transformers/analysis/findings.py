@@ -84,6 +84,8 @@ class FoundRule:
 
 @dataclass(frozen=True)
 class Analysis:
+    """An outline that names its tensors by their keys, so that it can be cached."""
+
     kind: Literal["decoder", "forward"]
     layers: int
     weights: tuple[FoundWeight, ...]

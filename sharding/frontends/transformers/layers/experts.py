@@ -1,4 +1,4 @@
-"""shardc's experts behind transformers' interface: products by expert, with the model's own code between."""
+"""shardc's experts behind transformers' interface: matmuls by expert, with the model's own code between."""
 
 from dataclasses import replace
 from typing import Any

@@ -108,10 +108,12 @@ class Scores:
 
     @classmethod
     def __torch_function__(cls, function: Any, _: object, arguments: Any = (), named: Any = None) -> "Scores":
+        scores: Scores = next(it for it in arguments if isinstance(it, Scores))
         if function in (functional.relu, torch.relu):
-            return Scores.relu(arguments[0])
-        if function is torch.matmul and isinstance(arguments[1], Scores):
-            return Scores.sum(arguments[1] * arguments[0].mT, 2)
+            return scores.relu()
+        if function is torch.matmul and scores is arguments[1]:
+            weights: Tensor = arguments[0].mT
+            return (scores * weights).sum(2)
         _unknown(function.__name__)
 
     def best(self, budget: int) -> Tensor:

@@ -47,7 +47,8 @@ class MiniMaxAttention(Quirk):
                 Entries(keys[:, 0]).choose(queries.transpose(1, 2), None, *sizes), indexer.block_size
             )
         values = split_heads(self.v_proj(hidden_states), self.head_dim)
-        mixed, _ = attend(self, *rotated(self), values, attention_mask, scaling=self.scaling, indices=indices)
+        queries, keys = rotated(self)
+        mixed = attend(self, queries, keys, values, attention_mask, scaling=self.scaling, indices=indices)[0]
         return self.o_proj(mixed.flatten(2)), None
 
 

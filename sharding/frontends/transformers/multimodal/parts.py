@@ -24,6 +24,8 @@ Given = Mapping[str, Tensor]
 
 
 class Part(ABC):
+    """An encoder or a vision tower."""
+
     encoder: Encoder
     layers: Sequence[nn.Module]
     inputs: tuple[InputSpec, ...]  # of one source
@@ -66,6 +68,8 @@ class Part(ABC):
 
 
 class CrossAttended(Part):
+    """The encoder of an encoder-decoder."""
+
     decoder_inputs = (
         InputSpec("source_count", ("batch",), "int32"),
         InputSpec("source_table", ("batch", "source_table"), "int32"),

@@ -24,6 +24,8 @@ _EXPORT_TEXT = "remove `image` from `inputs` to export its text model"
 
 
 class Tower(Part):
+    """A vision tower, whose features take the place of an image's token embeddings."""
+
     features_per_token = 1  # more go to the first layers, and not to the embedding
     has_places = False  # a token has a position in time, height and width
 

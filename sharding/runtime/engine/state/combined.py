@@ -2,7 +2,6 @@
 
 from collections import deque
 from collections.abc import Callable
-from collections.abc import Sequence as Many
 from concurrent.futures import Future
 from functools import partial
 
@@ -90,7 +89,7 @@ class State:
             manager.advance(span)
         span.sequence.computed = span.stop
 
-    def inputs(self, spans: Many[Span]) -> dict[str, Array]:
+    def inputs(self, spans: list[Span]) -> dict[str, Array]:
         """Tables grow by doubling, so that a step's shapes, and with them its recording, seldom change."""
         needed = max(_NARROWEST_TABLE, pages_for(max(span.stop for span in spans)))
         width = min(1 << (needed - 1).bit_length(), pages_for(self._capacity.context))

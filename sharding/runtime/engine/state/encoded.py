@@ -5,7 +5,6 @@ A sequence waits for its call of `encode`, and the others go on meanwhile.
 
 from collections import deque
 from collections.abc import Callable, Iterator
-from collections.abc import Sequence as Many
 from concurrent.futures import Future
 
 import numpy as np
@@ -75,7 +74,7 @@ class Sources(_Encoded):
         encoding.result()
         return stop
 
-    def inputs(self, spans: Many[Span], width: int) -> dict[str, Array]:
+    def inputs(self, spans: list[Span], width: int) -> dict[str, Array]:
         counts = np.array([span.sequence.request.asked_tokens for span in spans], np.int32)
         firsts = (
             np.array([self._blocks[span.sequence] for span in spans], np.int32) * self._capacity.source_pages
@@ -112,7 +111,7 @@ class Images(_Encoded):
                 return begin if begin > sequence.computed else image.end
         return stop
 
-    def inputs(self, spans: Many[Span], width: int) -> dict[str, Array]:
+    def inputs(self, spans: list[Span], width: int) -> dict[str, Array]:
         step, offset = sum(span.stop - span.start for span in spans), 0
         features, ends = np.zeros((step, self._capacity.feature_width), np.float32), np.zeros(step, np.int32)
         for span in spans:

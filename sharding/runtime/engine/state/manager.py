@@ -1,11 +1,12 @@
 """What every kind of state answers."""
 
-from collections.abc import Sequence as Many
 from concurrent.futures import Future
 
 from sharding.runtime.device.loaded import Values
 from sharding.runtime.engine.sequence import Sequence, Span
 from sharding.theta.layout import Array
+
+SNAPSHOT_INTERVAL = 512  # tokens of a prompt
 
 
 class Manager:
@@ -43,7 +44,7 @@ class Manager:
     def advance(self, span: Span) -> None:
         """Note that a step which computes these tokens has been submitted."""
 
-    def inputs(self, spans: Many[Span], width: int) -> dict[str, Array]:
+    def inputs(self, spans: list[Span], width: int) -> dict[str, Array]:
         """Its fields of a `Batch`, whose tables have this width."""
         return {}
 

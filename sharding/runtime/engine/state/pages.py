@@ -1,14 +1,14 @@
 """Paged state: the keys and values of every token, or only of those within a sliding window."""
 
 from array import array
-from collections.abc import Sequence as Many
+from collections.abc import Reversible
 
 import numpy as np
 
 from sharding.ir.paging import PAGE_SIZE, pages_for
 from sharding.runtime.engine.sequence import Sequence, Span
-from sharding.runtime.engine.state.manager import Manager
-from sharding.runtime.engine.state.pool import Copy, Pool
+from sharding.runtime.engine.state.manager import SNAPSHOT_INTERVAL, Manager
+from sharding.runtime.engine.state.pool import Copy, Pool, Worth
 from sharding.theta.layout import Array
 
 _GONE = -1  # in a table, a page that the window has passed
@@ -90,7 +90,7 @@ class Pages(Manager):
             self.pool.unpublish(page)
         self._drop(table)
 
-    def _drop(self, pages: Many[int]) -> None:
+    def _drop(self, pages: Reversible[int]) -> None:
         """The last first, since a page is of no use without those before it."""
         self.pool.release(page for page in reversed(pages) if page != _GONE)
 
@@ -98,7 +98,7 @@ class Pages(Manager):
         for page in range(span.start // PAGE_SIZE, span.stop // PAGE_SIZE):
             self.pool.publish(self._tables[span.sequence][page], span.sequence.key(page))
 
-    def inputs(self, spans: Many[Span], width: int) -> dict[str, Array]:
+    def inputs(self, spans: list[Span], width: int) -> dict[str, Array]:
         tables = np.zeros((len(spans), width), np.int32)
         for row, span in zip(tables, spans, strict=True):
             own, first = self._tables[span.sequence][:width], self._first(span.start)
@@ -138,8 +138,20 @@ class WindowPages(Pages):
 
     def advance(self, span: Span) -> None:
         super().advance(span)
-        table, points = self._tables[span.sequence], span.sequence.branch_points
+        table = self._tables[span.sequence]
         for page in range(self._first(span.start), self._first(span.stop)):
-            is_wanted = any(self._first(point) <= page < point // PAGE_SIZE for point in points)
-            self.pool.release([table[page]], is_minor=not is_wanted)
+            self.pool.release([table[page]], self._worth(span.sequence, page))
             table[page] = _GONE
+
+    def _worth(self, sequence: Sequence, page: int) -> Worth:
+        def is_in_window_before(position: int) -> bool:
+            return self._first(position) <= page < position // PAGE_SIZE
+
+        if any(map(is_in_window_before, sequence.branch_points)):
+            return Worth.LIKELY
+        interval = -(-2 * self._window // SNAPSHOT_INTERVAL) * SNAPSHOT_INTERVAL
+        return (
+            Worth.INTERVAL
+            if is_in_window_before((page * PAGE_SIZE // interval + 1) * interval)
+            else Worth.PASSED
+        )

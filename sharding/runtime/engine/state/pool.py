@@ -2,8 +2,17 @@
 
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
+from enum import IntEnum
 
 Copy = Callable[[int, int], None]  # on every device, from one block to another
+
+
+class Worth(IntEnum):
+    """Of a published block without users. The least worth is evicted first, and of those the oldest."""
+
+    PASSED = 0  # only a sequence that parts at just this place could use it
+    INTERVAL = 1
+    LIKELY = 2
 
 
 class Pool:
@@ -13,19 +22,18 @@ class Pool:
         self.size = size
         self._users = [0] * size
         self._blank = list(reversed(range(size)))
-        # The published blocks without users. The oldest goes first, and the minor ones before the others.
-        self._minor, self._idle = OrderedDict[int, None](), OrderedDict[int, None]()
+        self._idle = [OrderedDict[int, None]() for _ in Worth]
         self._blocks: dict[bytes, int] = {}
         self._keys: dict[int, bytes] = {}
 
     @property
     def free(self) -> int:
-        return len(self._blank) + len(self._minor) + len(self._idle)
+        return len(self._blank) + sum(map(len, self._idle))
 
     def take(self) -> int:
         """A block to write to. One must be free."""
         if not self._blank:
-            self.unpublish(next(iter(self._minor or self._idle)))
+            self.unpublish(next(iter(next(filter(None, self._idle)))))
         self._users[block := self._blank.pop()] = 1
         return block
 
@@ -34,14 +42,17 @@ class Pool:
 
     def retain(self, block: int) -> int:
         self._users[block] += 1
-        self._minor.pop(block, None)
-        self._idle.pop(block, None)
+        self._wake(block)
         return block
+
+    def _wake(self, block: int) -> None:
+        for idle in self._idle:
+            idle.pop(block, None)
 
     def is_exclusive(self, block: int) -> bool:
         return self._users[block] == 1 and block not in self._keys
 
-    def writable(self, block: int, copy: Copy) -> int | None:
+    def writable(self, block: int, copy: Copy, worth: Worth = Worth.LIKELY) -> int | None:
         """The block, or a copy in its place if others may read it. None if no block is free for that."""
         if self._users[block] == 1 and not self.free:
             self.unpublish(block)
@@ -50,7 +61,7 @@ class Pool:
         if not self.free:
             return None
         copy(block, own := self.take())
-        self.release([block])
+        self.release([block], worth)
         return own
 
     def publish(self, block: int, key: bytes) -> None:
@@ -62,20 +73,15 @@ class Pool:
             return
         del self._blocks[key]
         if not self._users[block]:
-            (self._minor if block in self._minor else self._idle).pop(block)
+            self._wake(block)
             self._blank.append(block)
 
-    def release(self, blocks: Iterable[int], *, is_minor: bool = False) -> None:
+    def release(self, blocks: Iterable[int], worth: Worth = Worth.LIKELY) -> None:
         for block in blocks:
             self._users[block] -= 1
             if self._users[block]:
                 continue
             if block in self._keys:
-                (self._minor if is_minor else self._idle)[block] = None
+                self._idle[worth][block] = None
             else:
                 self._blank.append(block)
-
-    def demote(self, block: int) -> None:
-        """If it is idle, it goes before the others."""
-        if block in self._idle:
-            self._minor[block] = self._idle.pop(block)

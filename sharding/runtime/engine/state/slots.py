@@ -1,22 +1,18 @@
 """Recurrent state: one slot sums up all of a sequence's tokens, so it can be resumed only from a snapshot."""
 
-from collections.abc import Sequence as Many
-
 import numpy as np
 
 from sharding.ir.paging import PAGE_SIZE
 from sharding.runtime.engine.sequence import Sequence, Span
-from sharding.runtime.engine.state.manager import Manager
-from sharding.runtime.engine.state.pool import Copy, Pool
+from sharding.runtime.engine.state.manager import SNAPSHOT_INTERVAL, Manager
+from sharding.runtime.engine.state.pool import Copy, Pool, Worth
 from sharding.theta.layout import Array
-
-INTERVAL = 512  # tokens of a prompt between snapshots
 
 
 class Slots(Manager):
     """A snapshot is a slot that is published, after which its sequence goes on in a copy.
 
-    One is kept at each branch point and at the last page's end of an answer. Those at intervals are minor.
+    One is made at each branch point, at intervals, and after the last full page of an answer.
     """
 
     def __init__(self, size: int, copy: Copy) -> None:
@@ -27,8 +23,12 @@ class Slots(Manager):
     def reserve(self, sequence: Sequence, stop: int) -> bool:
         if (before := self._slots.get(sequence)) is None:
             slot = self.pool.take() if self.pool.free else None
-        elif (slot := self.pool.writable(before, self._copy)) != before and _is_minor(sequence):
-            self.pool.demote(before)
+        else:
+            is_interval = (
+                sequence.computed < len(sequence.request.prompt)
+                and sequence.computed not in sequence.branch_points
+            )
+            slot = self.pool.writable(before, self._copy, Worth.INTERVAL if is_interval else Worth.LIKELY)
         if slot is not None:
             self._slots[sequence] = slot
         return slot is not None
@@ -63,13 +63,15 @@ class Slots(Manager):
     def limit(self, sequence: Sequence, stop: int) -> int:
         if not self.pool.free:
             return stop
-        interval = (sequence.computed // INTERVAL + 1) * INTERVAL
+        interval = (sequence.computed // SNAPSHOT_INTERVAL + 1) * SNAPSHOT_INTERVAL
         return min(it for it in (stop, interval, *sequence.branch_points) if it > sequence.computed)
 
     def advance(self, span: Span) -> None:
         sequence, stop = span.sequence, span.stop
         is_answer = stop > len(sequence.request.prompt) and span.stop - span.start == 1
-        if stop % PAGE_SIZE or not (is_answer or stop in sequence.branch_points or not stop % INTERVAL):
+        if stop % PAGE_SIZE or not (
+            is_answer or stop in sequence.branch_points or not stop % SNAPSHOT_INTERVAL
+        ):
             return
         made = self._snapshots.setdefault(sequence, {})
         if is_answer and stop - PAGE_SIZE > len(sequence.request.prompt):
@@ -79,12 +81,5 @@ class Slots(Manager):
         made[stop] = sequence.key(stop // PAGE_SIZE - 1)
         self.pool.publish(self._slots[sequence], made[stop])
 
-    def inputs(self, spans: Many[Span], width: int) -> dict[str, Array]:
+    def inputs(self, spans: list[Span], width: int) -> dict[str, Array]:
         return {"slots": np.array([self._slots[span.sequence] for span in spans], np.int32)}
-
-
-def _is_minor(sequence: Sequence) -> bool:
-    """Of a snapshot at the position that it has reached."""
-    return (
-        sequence.computed < len(sequence.request.prompt) and sequence.computed not in sequence.branch_points
-    )
