@@ -5,7 +5,7 @@ from pathlib import Path
 import click
 
 from .failures import SIGNALLED
-from .running import bundle_argument, device_option, weights_option
+from .running import bundle_argument, device_option, prepare_for_text, weights_option
 from .terminal import err, progress, warn
 
 
@@ -42,6 +42,14 @@ from .terminal import err, progress, warn
     metavar="N",
     help="Refuse requests while so many run or wait.",
 )
+@click.option(
+    "--shutdown-timeout",
+    default=20,
+    show_default=True,
+    type=click.IntRange(0),
+    metavar="S",
+    help="After a signal, open requests have so many seconds to finish.",
+)
 @weights_option
 @device_option
 @click.pass_context
@@ -54,6 +62,7 @@ def serve(
     name: str | None,
     cache_tokens: int | None,
     max_requests: int,
+    shutdown_timeout: int,
     weights: str | None,
     devices: tuple[str, ...],
 ) -> None:
@@ -66,6 +75,7 @@ def serve(
     """
     if api_key is not None and not (api_key.isascii() and api_key.split() == [api_key]):
         context.fail("--api-key must be one word of ASCII characters")
+    prepare_for_text()
 
     from sharding.bundle import open_bundle
     from sharding.runtime.hosting import Setup
@@ -73,7 +83,7 @@ def serve(
     from sharding.runtime.server.app import Policy
 
     setup = Setup(open_bundle(folder), weights, devices, progress, warn)
-    policy = Policy(name or folder.resolve().name, api_key, max_requests)
+    policy = Policy(name or folder.resolve().name, api_key, max_requests, shutdown_timeout)
     signal = serving.serve(
         setup,
         serving.Address(host, port),

@@ -75,7 +75,10 @@ class Host:
 
     @contextmanager
     def service(self, capacity: Capacity, prompts_first: bool = False) -> Iterator[Service]:
-        with self.engine(capacity, prompts_first) as engine, closing(Service(engine)) as service:
+        with (
+            self.engine(capacity, prompts_first) as engine,
+            closing(Service(engine, capacity.batch)) as service,
+        ):
             yield service
 
 

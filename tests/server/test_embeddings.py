@@ -10,7 +10,9 @@ import transformers
 from safetensors.numpy import load_file
 
 import sharding
-from tests.server.clients import serving
+from tests.server import strategies
+from tests.server.clients import serving, serving_here
+from tests.server.fuzzing import answer_to, fuzzed
 from tests.support.bundles import export
 from tests.support.checkpoints import reference_model, write_checkpoint
 from tests.support.cli import shardc
@@ -55,7 +57,9 @@ def test_the_server_gives_them_in_order(bundle, rows, wanted):
             np.testing.assert_allclose([it.embedding for it in found.data], wanted[:count], atol=1e-4)
             assert found.usage.prompt_tokens == sum(map(len, rows[:count]))
         for options, words in [
-            ({"input": "a" * 257}, "`limits.context` of 256"),
+            ({"input": [5] * 257}, "`limits.context` of 256"),
+            ({"input": "a" * 257, "extra_body": {"truncate": False}}, "`max_seq_length` of 256"),
+            ({"input": "a", "extra_body": {"prompt_name": "querry"}}, "no prompt `querry`"),
             ({"input": ["a", ""]}, "input 2 has no tokens"),
             ({"input": [101]}, "indexes a table"),
             ({"input": [2**70]}, "must be a text or token ids"),
@@ -65,6 +69,17 @@ def test_the_server_gives_them_in_order(bundle, rows, wanted):
                 client.embeddings.create(model="tiny", **options)
         with pytest.raises(openai.BadRequestError, match="generates no text"):
             client.completions.create(model="tiny", prompt="a")
+
+
+@pytest.fixture(scope="module")
+def client(bundle):
+    with serving_here(bundle) as (_, client):
+        yield client
+
+
+@fuzzed(100, strategies.embeddings)
+def test_any_body_gets_embeddings_or_a_4xx(client, body):
+    answer_to(client, "embeddings", body)
 
 
 def test_run_takes_more_prompts_than_the_batch(bundle, wanted, tmp_path):

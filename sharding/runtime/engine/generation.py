@@ -2,12 +2,26 @@
 
 import time
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
+from concurrent.futures import Future
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, Protocol
 
 from sharding.runtime.engine.request import Event, Finish, Request
 from sharding.runtime.engine.sampling import Constraint, Rule, Sampling, Score
 from sharding.theta.layout import Array
+
+
+class Guide(Constraint, Protocol):
+    """A constraint that holds resources, and whose `forbid` may raise `MaskNotReady`."""
+
+    def close(self) -> None: ...
+
+
+class MaskNotReady(Exception):
+    """A constraint is still computing its token mask. The engine goes on without that generation."""
+
+    def __init__(self, mask: Future[Any]) -> None:
+        self.mask = mask
 
 
 @dataclass(frozen=True)
@@ -22,7 +36,7 @@ class Options:
     logprobs: int | None = None  # how many of the likeliest tokens to list beside each chosen one
     scores_prompt: bool = False
     keep_logits: bool = False
-    constraint: Callable[[], Constraint] | None = None
+    constraint: Callable[[], Guide] | None = None
     rule: Rule | None = None
     beams: int = 1
 
@@ -33,6 +47,9 @@ class Detokenizer(Protocol):
 
     def rest(self) -> str:
         """The text of the tokens that are not settled yet."""
+
+    def visible(self, text: str) -> str:
+        """Without what is in it only for stop strings to match."""
 
 
 class Delta(NamedTuple):
@@ -46,23 +63,30 @@ class Delta(NamedTuple):
 
 class Generation:
     def __init__(
-        self, request: Request, options: Options, stream: Detokenizer | None, constraint: Constraint | None
+        self, request: Request, options: Options, stream: Detokenizer | None, constraint: Guide | None
     ) -> None:
         self.request = request
         self.tokens: list[int] = []  # the new ones
         self.times: list[float] = []  # at which each came
         self.logits: list[Array] = []
-        self.text = ""  # without what may yet turn out to begin a stop string
         self.finish: Finish | None = None
         self.reused = 0
         self._options, self._stream, self._constraint = options, stream, constraint
+        self._texts: list[str] = []  # the settled parts; none is empty
         self._held, self._taken = "", 0
         self._scores: list[Score] = []
+
+    @property
+    def text(self) -> str:
+        """Without what may yet turn out to begin a stop string."""
+        return "".join(self._texts)
 
     def advance(self, event: Event) -> None:
         if event.error:
             raise event.error
-        self.finish, self.reused = event.finish, event.reused
+        self.finish = event.finish
+        if not self.tokens:
+            self.reused = event.reused
         if event.token is None:
             return
         if event.score:
@@ -78,25 +102,38 @@ class Generation:
         if self._stream:
             self._write(self._stream, event.token)
 
+    def remainder(self) -> Request:
+        """The request for the tokens that are still to come."""
+        if not self.tokens:
+            return self.request
+        return replace(self.request, generated=tuple(self.tokens), scores_prompt=False)
+
+    def close(self) -> None:
+        """Free what only the next token would need."""
+        if self._constraint:
+            self._constraint.close()
+
     @property
     def has_news(self) -> bool:
-        return bool(self.finish) or len(self.text) > self._taken
+        return bool(self.finish) or len(self._texts) > self._taken
 
     def take(self) -> Delta:
-        piece = Delta(self, self.text[self._taken :], self._scores, self.finish)
-        self._taken, self._scores = len(self.text), []
+        piece = Delta(self, "".join(self._texts[self._taken :]), self._scores, self.finish)
+        self._taken, self._scores = len(self._texts), []
         return piece
 
     def _write(self, stream: Detokenizer, token: int) -> None:
         stops, settled = self._options.stop, self._held + stream.add(token)
         whole = settled + stream.rest() if stops or self.finish else settled
         if found := [at for stop in stops if (at := whole.find(stop)) >= 0]:
-            self.text, self.finish = self.text + whole[: min(found)], "stop"
+            new, self.finish = whole[: min(found)], "stop"
         elif self.finish:
-            self.text += whole
+            new = whole
         else:
             safe = before_any_start(settled, stops)
-            self.text, self._held = self.text + settled[:safe], settled[safe:]
+            new, self._held = settled[:safe], settled[safe:]
+        if visible := stream.visible(new):
+            self._texts.append(visible)
 
 
 def before_any_start(text: str, words: Collection[str]) -> int:
