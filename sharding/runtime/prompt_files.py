@@ -74,7 +74,9 @@ def _of_document(text: str, name: str) -> list[Prompt]:
         at = Position("stdin" if name == STDIN else name, error.lineno, error.colno, 1, line)
         raise InputError(f"this is not valid JSON: {error.msg}", at=at, hint=_LINE_FORMS) from None
     except (ValueError, RecursionError, InputError) as error:
-        raise InputError(f"cannot use --prompts {name}: {error}", hint=_LINE_FORMS) from None
+        number, line = next(it for it in enumerate(text.split("\n"), start=1) if it[1].strip())
+        at = Position("stdin" if name == STDIN else name, number, 1, len(line), line)
+        raise InputError(f"what begins here is not a prompt: {error}", at=at, hint=_LINE_FORMS) from None
 
 
 def _prompts_in(value: Any) -> list[Prompt]:

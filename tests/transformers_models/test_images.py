@@ -6,6 +6,8 @@ import io
 import json
 import shutil
 import struct
+import subprocess
+import sys
 import zlib
 
 import openai
@@ -143,6 +145,32 @@ def test_a_config_without_architectures_plans_as_with_them(tmp_path, model_type)
     result = shardc("plan", tmp_path / "plan.yaml", "--json")
     assert result.exit_code == 0, result.output
     assert json.loads(result.stdout)["devices"] == wanted["devices"]
+
+
+WITHOUT_TORCH = """
+import json, pathlib, sys
+from PIL import Image
+from sharding.frontends.tokenizing import import_transformers_without_torch, load_processor
+import_transformers_without_torch()
+sys.modules["torch"] = None
+for folder in map(pathlib.Path, sys.argv[1:]):
+    processor = load_processor({it.name: it for it in folder.iterdir()}, "it", folder.name)
+    chat = [{"role": "user", "content": [{"type": "image", "image": Image.open(folder / "image")}]}]
+    made = processor.apply_chat_template(chat, tokenize=True, return_dict=True, return_tensors="np")
+    tokens = processor._get_num_multimodal_tokens(image_sizes=[(30, 50)]).num_image_tokens
+    print(json.dumps([made["input_ids"][0].tolist().count(4) == sum(tokens), made["pixel_values"].tolist()]))
+"""
+
+
+def test_processors_work_without_torch_as_run_and_serve_load_them(tmp_path):
+    wanted = []
+    for model_type in CUTS:
+        _, processor = write_seer(tmp_path / model_type, model_type)
+        (tmp_path / model_type / "image").write_bytes(FILES[0])
+        wanted.append([True, processed(processor, FILES[:1])["pixel_values"].tolist()])
+    command = [sys.executable, "-c", WITHOUT_TORCH, *(tmp_path / it for it in CUTS)]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert list(map(json.loads, result.stdout.splitlines())) == wanted, result.stderr
 
 
 def claiming_size(width, height):
