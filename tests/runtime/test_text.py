@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -33,6 +34,10 @@ def files_in(folder):
         location=str(folder), file=lambda name: folder / name if (folder / name).exists() else None
     )
     return SideFiles(None, SimpleNamespace(checkpoint=checkpoint))
+
+
+def capacity_of(context):
+    return replace(Capacity(1, context, context, 16, 300), vocabulary=300)
 
 
 @pytest.fixture
@@ -197,19 +202,19 @@ def test_an_endless_run_of_stray_bytes_is_not_held_back(tmp_path):
 )
 def test_a_stop_string_may_be_or_hold_a_special_token(tmp_path, stop, text, finish):
     tokenizer_files.vocabulary_and_merges(tmp_path)
-    processor = InputProcessor(files_in(tmp_path), Capacity(1, 64, 4, 16, 300))
+    processor = InputProcessor(files_in(tmp_path), capacity_of(64))
     (generation,) = processor.prepare("a", Options(stop=[stop]))
     tokens = processor.tokenizer.encode("ab<s>cd")
     for count, token in enumerate(tokens, start=1):
         if not generation.finish:
             ending = "length" if count == len(tokens) else None
-            generation.advance(Event(generation.request, count, None, token, ending))
+            generation.advance(Event(generation.request, count, logits=None, token=token, finish=ending))
     assert (generation.text, generation.finish) == (text, finish)
 
 
 def test_a_text_far_past_the_context_is_refused_before_it_is_tokenized_whole(folder, monkeypatch):
     tokenizer, lengths = Tokenizer(files_in(folder)), []
-    encode, capacity = tokenizer.loaded.encode, Capacity(1, 2**17, 2**13, 16, 101)
+    encode, capacity = tokenizer.loaded.encode, capacity_of(2**17)
     monkeypatch.setattr(
         tokenizer.loaded, "encode", lambda it, **rest: lengths.append(len(it)) or encode(it, **rest)
     )

@@ -84,7 +84,7 @@ def test_a_packed_and_upgraded_bundle_keeps_the_settings_and_serves_them(tmp_pat
     assert shardc("pack", bundle, "-o", tmp_path / "packed").exit_code == 0
     assert shardc("upgrade", tmp_path / "packed", "-o", tmp_path / "upgraded").exit_code == 0
     with serving(tmp_path / "upgraded") as (_, client):
-        texts = [*TEXTS, "long " * 1_000_000]
+        texts = [*TEXTS, "long " * 100_000]
         found = client.embeddings.create(model="tiny", input=texts, extra_body={"prompt_name": "passage"})
     wanted = SentenceTransformer(str(folder), device="cpu").encode([it[:500] for it in texts], "passage")
     np.testing.assert_allclose([it.embedding for it in found.data], wanted, atol=1e-4)
