@@ -12,7 +12,6 @@ from torch import Tensor, nn
 from sharding.config import Config
 from sharding.errors import InputError
 from sharding.frontends.decoders import traceable_decoder, wanted_rows
-from sharding.frontends.transformers.analysis.findings import Recipe
 from sharding.frontends.transformers.encoders import traceable_encoder
 from sharding.frontends.transformers.layers import indexed, quirks, recurrent, rotary
 from sharding.frontends.transformers.layers.attention import (
@@ -31,6 +30,7 @@ from sharding.frontends.transformers.loading.building import (
     translates,
 )
 from sharding.frontends.transformers.loading.conversion import Recipes, find_recipes
+from sharding.frontends.transformers.loading.recipes import Recipe
 from sharding.frontends.transformers.multimodal.parts import CrossAttended, Part, PositionsByRow
 from sharding.frontends.transformers.multimodal.towers import tower_of
 from sharding.ir.batch import Batch

@@ -14,7 +14,7 @@ from sharding.errors import InputError
 from sharding.frontends.decoders import UNLIMITED
 from sharding.frontends.pooling import ALL_LAYERS, with_embeddings
 from sharding.frontends.sentence_modules import read_embedder
-from sharding.frontends.transformers.front_end import PREPROCESSOR
+from sharding.frontends.transformers.loading import PREPROCESSOR
 from sharding.frontends.transformers.loading.building import repeated_layers
 from sharding.theta import Theta
 from sharding.trace.torch_private import CALL, replaced

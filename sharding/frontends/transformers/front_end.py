@@ -20,6 +20,7 @@ from sharding.frontends.differences import setting_differences
 from sharding.frontends.protocol import FrontEnd, Reference
 from sharding.frontends.sentence_modules import read_embedder
 from sharding.frontends.transformers.analysis.findings import Analysis
+from sharding.frontends.transformers.loading import PREPROCESSOR
 from sharding.frontends.unused import check_layers, dropped_biases
 from sharding.ir.functions import STEP
 from sharding.ir.outline import Outline
@@ -29,8 +30,6 @@ if TYPE_CHECKING:
     from sharding.frontends.transformers.adapted import Adapted
     from sharding.ir.graph import ModelGraph
     from sharding.trace.tracer import Traceable
-
-PREPROCESSOR = "preprocessor_config.json"
 
 
 class Transformers(FrontEnd):

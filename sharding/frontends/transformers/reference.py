@@ -13,10 +13,10 @@ from sharding.frontends.pooling import attach_modules
 from sharding.frontends.protocol import Readable, Reference
 from sharding.frontends.sentence_modules import read_embedder
 from sharding.frontends.transformers.adapted import part_of
-from sharding.frontends.transformers.analysis.findings import Converted, Recipe
 from sharding.frontends.transformers.encoders import traceable_encoder
 from sharding.frontends.transformers.loading.building import build_model, generates, repeated_layers
 from sharding.frontends.transformers.loading.conversion import find_recipes
+from sharding.frontends.transformers.loading.recipes import Converted, Recipe
 from sharding.ir.functions import ENCODE
 from sharding.theta import Theta
 from sharding.trace.tracer import Traceable

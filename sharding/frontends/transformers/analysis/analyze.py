@@ -13,10 +13,11 @@ from sharding.frontends.stored_weights import SAME_MODEL, absent, check_is_float
 from sharding.frontends.transformers.adapted import Adapted
 from sharding.frontends.transformers.analysis.blocks import Cut, find_blocks
 from sharding.frontends.transformers.analysis.causality import check_causality
-from sharding.frontends.transformers.analysis.findings import Analysis, FoundRule, FoundWeight, Recipe
+from sharding.frontends.transformers.analysis.findings import Analysis, FoundRule, FoundWeight
 from sharding.frontends.transformers.encoders import TEXT_DEFAULTS, USUAL_SAMPLES, max_context
 from sharding.frontends.transformers.loading import library
 from sharding.frontends.transformers.loading.building import generates
+from sharding.frontends.transformers.loading.recipes import Recipe
 from sharding.ir.graph import LayerCall, ModelGraph, Value
 from sharding.ir.outline import State, StateSplit
 from sharding.ir.programs import programs

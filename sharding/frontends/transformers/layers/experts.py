@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from sharding.frontends.transformers.analysis.findings import Recipe
 from sharding.frontends.transformers.loading import library
 from sharding.frontends.transformers.loading.conversion import Recipes
+from sharding.frontends.transformers.loading.recipes import Recipe
 from sharding.trace.ops import linear_by_expert
 
 _PROJECTIONS = ("gate_up_proj", "up_proj", "down_proj")

@@ -8,8 +8,8 @@ from typing import Any
 from torch import Tensor, nn
 
 from sharding.errors import InputError
-from sharding.frontends.transformers.analysis.findings import Recipe
 from sharding.frontends.transformers.loading import library
+from sharding.frontends.transformers.loading.recipes import Recipe
 from sharding.theta import Theta
 
 Recipes = dict[str, Recipe | InputError]  # an error counts only if the weight turns out to be read
