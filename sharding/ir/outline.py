@@ -45,6 +45,9 @@ class State:
     split: StateSplit | None = None
     window: int = 0  # its layers see only so many of the last tokens
     pool: str = PAGES  # of a paged one
+    budget: int = 0  # its attention reads only so many tokens, which an indexer chooses
+    index_flops: float = 0  # if it is an indexer's: for a query and each token before it, on every rank
+    index_scores: float = 0  # and the scores that this leaves
 
     @property
     def keeps_window(self) -> bool:
@@ -57,6 +60,8 @@ class State:
 
 @dataclass(frozen=True)
 class Outline:
+    """A model as the planner sees it: layers, weights, state and default placements."""
+
     family: str  # the `model_type`, or "custom" for a user's own module
     layers: int
     weights: tuple[Weight, ...]

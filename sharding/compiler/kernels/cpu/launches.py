@@ -2,17 +2,19 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 from sharding.compiler.kernels.cpu.activations import Activations, lay_out
 from sharding.compiler.kernels.cpu.attention import Attention, queries_per_tile
 from sharding.compiler.kernels.cpu.collectives import define_collectives
+from sharding.compiler.kernels.cpu.indexed_attention import attend_to_chosen, heads_per_tile
 from sharding.compiler.kernels.cpu.matmul import Matmul
 from sharding.compiler.kernels.cpu.packing import PackedWeight, choose_packing
 from sharding.compiler.kernels.cpu.panels import panel_width
 from sharding.compiler.kernels.cpu.vectors import VectorUnit
 from sharding.compiler.kernels.executable import Executables, Kernel, blocks
 from sharding.compiler.kernels.formula import Formula, Place, Reader
-from sharding.compiler.kernels.interface import Attending, Task, multiply_with_linalg
+from sharding.compiler.kernels.interface import Attending, Indexed, Task, Team, multiply_with_linalg
 from sharding.compiler.kernels.rows import row_of_tile, tile_count
 from sharding.compiler.kernels.weight_parts import WeightParts
 from sharding.compiler.mlir import Register, Size, Tensor, static
@@ -28,6 +30,8 @@ TYPICAL_ROW = 256  # of a dynamic length
 
 
 class CpuKernels:
+    """Writes one module's kernels for a CPU."""
+
     threads_per_row = 1
 
     def __init__(self, unit: VectorUnit) -> None:
@@ -63,12 +67,21 @@ class CpuKernels:
         grid = [blocks(task.results[0].code.product(task.shape), share)]
         return self._executables.launch_many(task.label, kernel, grid, task.results, task.updated)
 
+    def for_each_team(self, task: Task) -> list[Tensor]:
+        return self.for_each(replace(task, body=lambda kernel, *indices: task.body(kernel, Team(), *indices)))
+
+    def attend_to_chosen(self, given: Indexed) -> list[Tensor]:
+        kernel, tile, results = Kernel(), heads_per_tile(self._unit, given), given.results()
+        attend_to_chosen(kernel, given, tile, [kernel.workgroup(axis) for axis in (2, 1, 0)], results)
+        grid = (blocks(given.most_heads, tile), given.cache.shape[2], given.queries.shape[1])
+        return self._executables.launch_many("attend_to_chosen", kernel, grid, results, None)
+
     def linear(self, x: Tensor, weight: WeightParts) -> Tensor:
         kernel = Kernel()
-        product, results, workgroups = self._matmul(kernel, weight, (), x, x.shape[0])
+        matmul, results, workgroups = self._matmul(kernel, weight, (), x, x.shape[0])
         first = kernel.workgroup(1) * ROWS_PER_WORKGROUP
         count = (kernel.code.index(kernel.size(x.shape[0])) - first).min(ROWS_PER_WORKGROUP)
-        product.multiply(count, lambda at: (first + at,) * 2)
+        matmul.multiply(count, lambda at: (first + at,) * 2)
         grid = (workgroups, blocks(x.shape[0], ROWS_PER_WORKGROUP))
         return self._executables.launch_many("linear", kernel, grid, results, results[1])[0]
 
@@ -79,7 +92,7 @@ class CpuKernels:
         """A workgroup gathers the rows that chose its expert, so an expert that none chose is never read."""
         kernel = Kernel()
         code, expert, choices = kernel.code, kernel.workgroup(1), kernel.buffer(chosen)
-        product, results, workgroups = self._matmul(kernel, weight, (expert,), x, chosen.shape[0])
+        matmul, results, workgroups = self._matmul(kernel, weight, (expert,), x, chosen.shape[0])
         own = kernel.scratch([CHOICES_PER_SCAN], "i32")
 
         def note(choice: Register, found: list[Register]) -> list[Register]:
@@ -89,7 +102,7 @@ class CpuKernels:
         with code.each(0, choices.shape[0], CHOICES_PER_SCAN) as first:
             last = (first + CHOICES_PER_SCAN).min(choices.shape[0])
             (count,) = code.loop(first, last, 1, note, [code.index(0)])
-            product.multiply(count, lambda at: (own[at,].to_index() // shared_by, own[at,].to_index()))
+            matmul.multiply(count, lambda at: (own[at,].to_index() // shared_by, own[at,].to_index()))
         grid = (workgroups, weight.shape[0])
         return self._executables.launch_many("experts", kernel, grid, results, results[1])[0]
 
@@ -120,8 +133,8 @@ class CpuKernels:
         # The last workgroup takes the rest too, so that no two ever write the same output.
         last = end.where((first + block * 2).compare("ugt", end), first + block)
         words = PackedWeight(packing, weight, parts, expert, math.gcd(outputs, self.lanes))
-        product = Matmul(kernel, words, laid_out, target, partial, min(outputs, width), first, last)
-        return product, results, max(1, outputs // share)
+        matmul = Matmul(kernel, words, laid_out, target, partial, min(outputs, width), first, last)
+        return matmul, results, max(1, outputs // share)
 
     def write_cache(self, cache: Tensor, planes: Sequence[Tensor], rows: Rows[Tensor]) -> Tensor:
         kernel, (_, step, heads, head_dim) = Kernel(), planes[0].shape

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from sharding.ir.graph import Constant, Graph, Node, Value, leaves
+from sharding.ir.graph import Constant, Graph, Node, Value, leaves, needed_for
 from sharding.ir.shapes import is_inside_all_dynamic, matching_dimensions, period
 from sharding.trace import ops
 from sharding.trace.sharding_rules import sharding_rule
@@ -66,8 +66,15 @@ def find_blocks(
 ) -> list[Block]:
     """Later projections are tried before earlier ones, and those whose weights are in `first` before all."""
     candidates = []
-    for node in reversed(body.nodes):
-        if node.op in _MATMULS and isinstance(node.arguments["weight"].shape[-1], int):
+    # An indexer stays whole, so that every rank computes the same scores and chooses alike.
+    for node in reversed(
+        needed_for(body.outputs, [it for it in body.nodes if it.op is not ops.choose_keys], states=False)
+    ):
+        if (
+            node.op in _MATMULS
+            and isinstance(node.arguments["weight"].shape[-1], int)
+            and not _mixes_streams(body, node)
+        ):
             found = _Walk(body, node.arguments["weight"]).at_inputs
             candidates += [
                 (at, labels, node) for at, labels in found.items() if at in weights and len(found) == 1
@@ -84,7 +91,7 @@ def find_blocks(
         if not is_inner or not walk.crossed_a_matmul or any(leader in block.cuts for block in blocks):
             continue
         if earlier := next((block for block in blocks if block.cuts.keys() & held.keys()), None):
-            if earlier.cuts[earlier.leader].parts == (size,):  # a second product of the same channels
+            if earlier.cuts[earlier.leader].parts == (size,):  # a second matmul of the same channels
                 earlier.cuts[leader] = Cut(own.dim, (size,), (1,))
             continue
         cuts = {at: cut for at, labels in held.items() if (cut := _as_cut(labels, size))}
@@ -94,6 +101,15 @@ def find_blocks(
             )
         )
     return blocks
+
+
+def _mixes_streams(body: Graph, matmul: Node) -> bool:
+    """Whether it gives the few coefficients of a hyper-connection, from several residual streams."""
+    streams = next(
+        (it.shape[2:] for it in body.outputs if len(it.shape) == 4 and isinstance(it.shape[2], int)), None
+    )
+    outputs, inputs = matmul.arguments["weight"].shape[-2:]
+    return streams is not None and inputs == math.prod(streams) and outputs < streams[-1]
 
 
 def _as_cut(labels: _Labels, size: int) -> Cut | None:
@@ -147,7 +163,7 @@ class _Walk:
             offset = 0
             for operand in node.operands:
                 yield operand, labels.taken(dim, slice(offset, offset := offset + operand.shape[dim]))
-        elif op is ops.paged_attention and dim == 2:
+        elif op in (ops.paged_attention, ops.indexed_attention) and dim == 2:
             yield given["queries"], labels
             yield (
                 given["cache"],
@@ -155,7 +171,7 @@ class _Walk:
                     dim, given["cache"].shape[dim], self._constants[given["kv_head_of"]].data.numpy()
                 ),
             )
-            yield from ((it, labels.along(0)) for it in (given["sinks"], given["key_bias"]) if it)
+            yield from ((it, labels.along(0)) for it in (given.get("sinks"), given.get("key_bias")) if it)
         elif op in (ops.write_cache, ops.read_slots):
             yield from ((it, labels) for it in node.operands if it.dtype.is_floating_point)
         else:

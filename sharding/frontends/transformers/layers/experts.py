@@ -1,4 +1,4 @@
-"""shardc's experts behind transformers' interface: products by expert, with the model's own code between."""
+"""shardc's experts behind transformers' interface: matmuls by expert, with the model's own code between."""
 
 from dataclasses import replace
 from typing import Any
@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from sharding.frontends.transformers.analysis.findings import Recipe
 from sharding.frontends.transformers.loading import library
 from sharding.frontends.transformers.loading.conversion import Recipes
+from sharding.frontends.transformers.loading.recipes import Recipe
 from sharding.trace.ops import linear_by_expert
 
 _PROJECTIONS = ("gate_up_proj", "up_proj", "down_proj")
