@@ -170,9 +170,7 @@ def test_the_bounds_of_wide_types_are_enforced(client, schema, digits):
     assert sum(map(str.isdigit, choice.message.content)) >= digits
 
 
-@pytest.mark.parametrize(
-    "schema", [{"enum": [1, [2**53 + 1]]}, {"multipleOf": 10**400}, {"minimum": 2**64}]
-)
+@pytest.mark.parametrize("schema", [{"enum": [1, [2**53 + 1]]}, {"multipleOf": 10**400}, {"minimum": 2**64}])
 def test_a_schema_that_llguidance_would_misread_is_refused(client, schema):
     assert "cannot enforce" in refusal(client, {"messages": HELLO, "response_format": form_of(schema)})
 

@@ -58,7 +58,7 @@ class Completions:
         self._sampling = processor.defaults.sampled()
         ends = processor.defaults.ends | self._tokenizer.end_of_turn()
         self._vocabulary = Vocabulary(self._tokenizer, processor.capacity.vocabulary, ends)
-        self._context, self._batch = processor.capacity.longest, processor.capacity.batch
+        self._context = processor.capacity.longest
 
     def warm_up(self) -> None:
         """Load what would stop all threads for seconds. A failure is left to the request that needs it."""
@@ -72,7 +72,7 @@ class Completions:
         prompts = listed(body.prompt, "prompt")
         check_texts([len(text) for text in prompts if isinstance(text, str)], self._context, "prompt")
         options = replace(
-            self._options(body, len(prompts), lease),
+            self._options(body, lease),
             usual_new_tokens=USUAL_COMPLETION_TOKENS,
             logprobs=body.logprobs,
             scores_prompt=body.echo and body.logprobs is not None,
@@ -101,7 +101,7 @@ class Completions:
             raise Refusal(f"`chat_template_kwargs` cannot set `{min(reserved)}`", "chat_template_kwargs")
         chat = replace(chat_of(body.messages, body.tools or None), variables=body.chat_template_kwargs)
         options = replace(
-            self._options(body, 1, lease),
+            self._options(body, lease),
             max_new_tokens=body.max_tokens
             if body.max_completion_tokens is None
             else body.max_completion_tokens,
@@ -127,7 +127,7 @@ class Completions:
             generations += self._processor.prepare(prompt, unscored, name, range(at_first, body.n))
         return generations
 
-    def _options(self, body: Generating, prompts: int, lease: Lease) -> Options:
+    def _options(self, body: Generating, lease: Lease) -> Options:
         sampling = self._sampling.but(
             **{name: getattr(body, name) for name in _AS_GIVEN},
             top_p=None if body.top_p is None else max(body.top_p, 1e-9),
@@ -142,17 +142,17 @@ class Completions:
             raise Refusal("`response_format` of type `json_schema` needs a `json_schema`", "response_format")
         schema = form.json_schema.schema if form.json_schema else {"type": "object"}
         check_schema_size(len(msgspec.json.encode(schema)), "response_format")
-        return self._held_to(json_grammar(schema), "response_format", options, prompts * body.n, lease)
+        return self._held_to(json_grammar(schema), "response_format", options, lease)
 
-    def _held_to(self, source: str, param: str, options: Options, choices: int, lease: Lease) -> Options:
-        grammar = Grammar(self._vocabulary.for_grammars, source, param, lease, min(choices, self._batch))
+    def _held_to(self, source: str, param: str, options: Options, lease: Lease) -> Options:
+        grammar = Grammar(self._vocabulary.for_grammars, source, param, lease)
         return replace(options, constraint=grammar.guide)
 
     def _for_calling(
         self, functions: Sequence[Function], body: ChatBody, chat: Chat, options: Options, lease: Lease
     ) -> Options:
         if body.tool_choice != "auto":
-            return self._held_to(call_grammar(functions), "tools", options, body.n, lease)
+            return self._held_to(call_grammar(functions), "tools", options, lease)
         force = "force a call with `tool_choice`"
         if options.constraint:
             raise Refusal(f"`response_format` would rule out every call; leave it out, or {force}", "tools")

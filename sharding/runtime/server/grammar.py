@@ -9,7 +9,6 @@ from sharding.errors import InputError
 from sharding.runtime.engine.generation import MaskNotReady
 from sharding.runtime.server.admission import THREADS, Lease
 from sharding.runtime.server.failures import Refusal
-from sharding.runtime.server.limits import MAX_GRAMMAR_BYTES, check_limit
 from sharding.runtime.server.schema_trial import compiled
 from sharding.runtime.server.schemas import measured_bytes
 from sharding.theta.layout import Array
@@ -20,14 +19,15 @@ _mask_threads = ThreadPoolExecutor(THREADS, "mask")
 
 
 class Grammar:
-    """A compiled grammar, which the choices of one request share."""
+    """A compiled grammar, which the choices of one request share.
 
-    def __init__(self, tokenizer: LLTokenizer, source: str, param: str, lease: Lease, copies: int) -> None:
-        """`copies` is how many of its generations may run at once."""
-        size = measured_bytes(source, param) * copies
-        what = f"compiled for {copies} choices at once, the bytes of `{param}` are"
-        check_limit(size, MAX_GRAMMAR_BYTES, what, "lower `n`, or simplify the schema", param)
-        lease.reserve(size)
+    So do their matchers' lexers, under a lock. A thread that waited for that lock would hold the
+    interpreter's, so no choice takes a token until `latest_mask` is done.
+    """
+
+    def __init__(self, tokenizer: LLTokenizer, source: str, param: str, lease: Lease) -> None:
+        lease.reserve(measured_bytes(source, param))
+        self.latest_mask: Future[bytes] | None = None
         self.start, self.first_mask = compiled(tokenizer, source)
         if self.start.is_error():
             raise Refusal(f"cannot enforce `{param}`: {self.start.get_error()[:500]}", param)
@@ -46,8 +46,8 @@ class GrammarGuide:
         self._is_complete = False
 
     def forbid(self, logits: Array) -> None:
-        if self._mask and wait([self._mask], MASK_SECONDS).not_done:
-            raise MaskNotReady(self._mask)
+        if (latest := self._grammar.latest_mask) and wait([latest], MASK_SECONDS).not_done:
+            raise MaskNotReady(latest)
         allowed = np.frombuffer(self._mask.result() if self._mask else self._grammar.first_mask, np.uint8)
         np.copyto(logits, -np.inf, where=allowed[: len(logits)] == 0)
 
@@ -56,14 +56,12 @@ class GrammarGuide:
         matcher.consume_token(token)
         _check(matcher)
         self._is_complete = matcher.is_stopped()
-        self._mask = _mask_threads.submit(_next_mask, matcher)
+        self._mask = self._grammar.latest_mask = _mask_threads.submit(_next_mask, matcher)
 
     def is_complete(self) -> bool:
         return self._is_complete
 
     def close(self) -> None:
-        if self._mask:
-            self._mask.cancel()
         self._matcher = self._mask = None
 
 

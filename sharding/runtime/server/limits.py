@@ -15,7 +15,6 @@ PROMPTS_AT_LIMIT = 4  # all texts of a request together may be so many times as 
 MAX_TOKENS = 2**22  # over all choices: of their prompts, and of their answers
 MAX_LOGPROBS = 2**21
 MAX_SCHEMA_BYTES, MAX_PROPERTIES = 2**19, 1000
-MAX_GRAMMAR_BYTES = 256 * 2**20  # compiled, over the choices that run at once
 
 _SCANNED_BYTES = 2**18  # at a time, so that the scan needs little memory and other threads get their turn
 
