@@ -61,13 +61,10 @@ def load_tokenizer(files: Mapping[str, Path], location: str, **options: Any) -> 
 
 def load_processor(files: Mapping[str, Path], location: str, model_type: str) -> Any:
     """The processor of images, or the feature extractor of sound."""
-    from sharding.frontends.transformers.processor import processor_class
-
-    def load(folder: str) -> Any:
-        return processor_class(model_type).from_pretrained(folder, trust_remote_code=False)
+    from sharding.frontends.transformers.processor import processor_in
 
     hint = "write its files beside the weights with the processor's `save_pretrained`"
-    return _load_from_copies(load, files, location, "processor", hint)
+    return _load_from_copies(lambda it: processor_in(it, model_type), files, location, "processor", hint)
 
 
 def template_variables(template: str) -> frozenset[str]:

@@ -9,8 +9,9 @@ import torch
 import transformers
 from PIL import Image
 
+from sharding.frontends.transformers.pillow_processors import KimiImages, Llama4Images
 from sharding.frontends.transformers.processor import processor_class
-from tests.support.tiny_models import VOCAB, randomize
+from tests.support.tiny_models import VOCAB, randomize, tiny_config
 
 _T5 = {"d_model": 48, "d_kv": 8, "d_ff": 72, "num_heads": 6, "num_layers": 3, "num_decoder_layers": 2}
 _T5 |= {
@@ -32,7 +33,8 @@ TRANSLATORS = {
     "marian": _BART | {"pad_token_id": 100, "decoder_start_token_id": 100, "scale_embedding": True},
 }
 
-_SPECIAL = ["<pad>", "<s>", "</s>", "<unk>", "<image>", "<open>", "<close>", "<break>", "<video>"]
+_SPECIAL = ["<pad>", "<s>", "</s>", "<unk>", "<image>", "<open>", "<close>", "<break>", "<|video|>"]
+_SPECIAL += ["<|image|>", "<|patch|>"]
 IMAGE, OPEN, CLOSE = 4, 5, 6
 _TEXT = {
     "vocab_size": VOCAB,
@@ -64,6 +66,27 @@ _DELTAS |= {
     "layer_types": ["linear_attention", "full_attention", "linear_attention"],
 }
 _WINDOWS = {"sliding_window": 7, "layer_types": ["sliding_attention", "full_attention", "sliding_attention"]}
+_GLM = {
+    "image_token_id": IMAGE,
+    "video_token_id": 8,
+    "vision_config": _QWEN_TOWER | {"image_size": 20, "projection_intermediate_size": 40},
+}
+_GEMMA4 = {
+    "use_bidirectional_attention": "vision",
+    "global_head_dim": 16,
+    "hidden_size_per_layer_input": 12,
+    "vocab_size_per_layer_input": VOCAB,
+}
+_GEMMA4_TOWER = {
+    "num_key_value_heads": 4,
+    "head_dim": 8,
+    "position_embedding_size": 64,
+    "pooling_kernel_size": 2,
+}
+_LLAMA4_TOWER = {"intermediate_size": 128} | dict.fromkeys(
+    ["projector_input_dim", "projector_output_dim", "vision_output_dim"], 40
+)
+# A text model that is given by its type is that type's tiny one.
 SEERS = {
     "llava": {
         "text_config": _TEXT | {"model_type": "llama"},
@@ -88,6 +111,28 @@ SEERS = {
     },
     "qwen3_5": _QWEN
     | {"text_config": _TEXT | _DELTAS | {"rope_parameters": _MROPE}, "vision_config": _QWEN_TOWER},
+    "qwen4_moe": _QWEN | {"text_config": "qwen4_moe_text", "vision_config": _QWEN_TOWER},
+    "glm4v": _GLM
+    | {
+        "text_config": _TEXT | {"num_attention_heads": 3, "num_key_value_heads": 3, "rope_parameters": _MROPE}
+    },
+    "glm5_next": _GLM | {"text_config": "glm5_next_text"},
+    "gemma4": {
+        "text_config": _TEXT | _WINDOWS | _GEMMA4,
+        "vision_config": _TOWER | _GEMMA4_TOWER,
+        "image_token_id": IMAGE,
+    },
+    "llama4": {
+        "text_config": "llama4_text",
+        "vision_config": _TOWER | _LLAMA4_TOWER,
+        "image_token_index": _SPECIAL.index("<|patch|>"),
+    },
+    "kimi_k25": {
+        "text_config": "deepseek_v3",
+        "vision_config": _TOWER | {"pos_emb_height": 5, "pos_emb_width": 5},
+        "projection_hidden_size": 32,
+        "image_token_id": IMAGE,
+    },
 }
 
 
@@ -112,11 +157,14 @@ def write_seer(folder, model_type):
     """The model and its processor."""
     processor = _processor(model_type)
     processor.save_pretrained(folder)
-    return _saved(folder, transformers.AutoModelForImageTextToText, model_type, SEERS[model_type]), processor
+    settings = SEERS[model_type]
+    if isinstance(text := settings["text_config"], str):
+        settings = settings | {"text_config": tiny_config(text)}
+    return _saved(folder, transformers.AutoModelForImageTextToText, model_type, settings), processor
 
 
 def _processor(model_type):
-    words = [*_SPECIAL, *string.printable[:85], *" \n{|}~^"]
+    words = [*_SPECIAL, *string.printable[:83], *" \n{|}~^"]
     characters = tokenizers.Tokenizer(
         tokenizers.models.BPE({it: at for at, it in enumerate(words)}, [], unk_token="<unk>")
     )
@@ -126,15 +174,16 @@ def _processor(model_type):
         "image_token": "<image>",
         "boi_token": "<open>",
         "eoi_token": "<close>",
-        "video_token": "<video>",
+        "video_token": "<|video|>",
     }
     roles |= {"vision_start_token": "<open>", "vision_end_token": "<close>"}
     tokenizer = transformers.PreTrainedTokenizerFast(
         tokenizer_object=characters, pad_token="<pad>", eos_token="</s>", extra_special_tokens=roles
     )
-    mark = {"gemma3": "<open>", "llava": "<image>", "mistral3": "<image>"}.get(
-        model_type, "<open><image><close>"
+    marks = {"gemma3": "<open>", "llama4": "<|image|>"} | dict.fromkeys(
+        ["llava", "mistral3", "gemma4"], "<image>"
     )
+    mark = marks.get(model_type, "<open><image><close>")
     template = (
         "{% for message in messages %}<s>{% for part in message.content %}"
         f"{{{{ part.text or '{mark}' }}}}"
@@ -152,10 +201,19 @@ def _processor(model_type):
         images = transformers.PixtralImageProcessorPil(size={"longest_edge": 64}, patch_size=4)
         marks = {"image_token": "<image>", "image_break_token": "<break>", "image_end_token": "<close>"}
         return processor_class(model_type)(images, patch_size=4, spatial_merge_size=2, **marks, **common)
-    images = transformers.Qwen2VLImageProcessorPil(
-        patch_size=4, size={"shortest_edge": 64, "longest_edge": 4096}
-    )
-    return processor_class(model_type)(images, **common)
+    if model_type == "llama4":
+        images = Llama4Images(size={"height": 24, "width": 24}, max_patches=4)
+        return processor_class(model_type)(images, patch_size=4, **common)
+    if model_type == "gemma4":
+        images = transformers.Gemma4ImageProcessorPil(patch_size=4, pooling_kernel_size=2, max_soft_tokens=70)
+        return processor_class(model_type)(None, images, video_processor=None, **common)
+    pixels = {"size": {"shortest_edge": 64, "longest_edge": 4096}}
+    kind, settings = {
+        "glm4v": (transformers.Glm4vImageProcessorPil, pixels),
+        "glm5_next": (transformers.Glm5NextImageProcessorPil, {}),
+        "kimi_k25": (KimiImages, {}),
+    }.get(model_type, (transformers.Qwen2VLImageProcessorPil, pixels))
+    return processor_class(model_type)(kind(patch_size=4, **settings), **common)
 
 
 def noise_image(width, height, format="PNG"):

@@ -28,13 +28,16 @@ from tests.support.sweeps import swept
 FILES = [noise_image(50, 30), noise_image(17, 41, "JPEG")]
 # With 3 layers in a tower, the cuts fall inside it, after it and inside the decoder.
 CUTS = {"llava": 1, "gemma3": 3, "mistral3": 4, "qwen3_vl": 2, "qwen3_5": 4}
+NEWER_CUTS = {"gemma4": 2, "llama4": 1, "kimi_k25": 3, "glm4v": 2, "glm5_next": 4, "qwen4_moe": 3}
+CUTS |= NEWER_CUTS
 
 
 @functools.cache
 def seer(model_type):
     folder, cut = scratch_folder(), CUTS[model_type]
     model, processor = write_seer(folder / "model", model_type)
-    last = 4 if model_type == "llava" else 5  # its projector does not read the tower's last layer
+    # Llava's projector does not read the tower's last layer.
+    last = model.config.text_config.num_hidden_layers + (1 if model_type == "llava" else 2)
     stages = [{"layers": f"0-{cut - 1}", "devices": [0, 1]}, {"layers": f"{cut}-{last}", "devices": [2, 3]}]
     return export(folder, "model", inputs=["text", "image"], stages=stages), model, processor
 
@@ -62,7 +65,9 @@ def as_message(parts):
     return [{"role": "user", "content": list(map(part, parts))}]
 
 
-@pytest.mark.parametrize("model_type", ["llava", "gemma3", "qwen3_vl", swept("mistral3"), swept("qwen3_5")])
+@pytest.mark.parametrize(
+    "model_type", ["llava", "gemma3", "qwen3_vl", *map(swept, ["mistral3", "qwen3_5", *NEWER_CUTS])]
+)
 def test_two_images_of_different_sizes(tmp_path, model_type):
     bundle, model, processor = seer(model_type)
     flags = [
@@ -158,7 +163,8 @@ for folder in map(pathlib.Path, sys.argv[1:]):
     chat = [{"role": "user", "content": [{"type": "image", "image": Image.open(folder / "image")}]}]
     made = processor.apply_chat_template(chat, tokenize=True, return_dict=True, return_tensors="np")
     tokens = processor._get_num_multimodal_tokens(image_sizes=[(30, 50)]).num_image_tokens
-    print(json.dumps([made["input_ids"][0].tolist().count(4) == sum(tokens), made["pixel_values"].tolist()]))
+    mark = 10 if folder.name == "llama4" else 4
+    print(json.dumps([made["input_ids"][0].tolist().count(mark) == sum(tokens), made["pixel_values"].tolist()]))
 """
 
 

@@ -148,8 +148,8 @@ def _decoder(model: Any, part: Part | None, refill_at: int | None, caching: Cach
         source = None
         if batch.source_count is not None and batch.source_table is not None:
             source = SourcePages(batch.source_count, batch.source_table)
-        sees_whole_images = bool(part and part.encoder.is_seen_whole)
-        step = Step(batch, embedding.weight.dtype, caching.dtype, sees_whole_images, source)
+        whole_images = part.whole_images if part else "never"
+        step = Step(batch, embedding.weight.dtype, caching.dtype, whole_images, source)
         narrowed = []
 
         def only_the_wanted(_: nn.Module, arguments: tuple[Tensor, ...]) -> tuple[Tensor, ...]:

@@ -76,12 +76,14 @@ class ImageProcessor:
     def _check_cost(self, sizes: list[tuple[int, int]], name: str) -> None:
         """By what the processor will make of images of these heights and widths."""
         with _failures_explained(name):
-            tokens = sum(self._processor._get_num_multimodal_tokens(image_sizes=sizes).num_image_tokens)
-        if tokens > self._capacity.longest:
+            counted = self._processor._get_num_multimodal_tokens(image_sizes=sizes)
+        if (tokens := sum(counted.num_image_tokens)) > self._capacity.longest:
             what = f"the images of {name} have {tokens} tokens, which is"
             raise self._capacity.too_long(what, "give fewer or smaller images")
         size = self._processor.image_processor.size
-        if size.shortest_edge and not size.longest_edge:  # it scales the short edge up before it crops
+        if (
+            size and size.shortest_edge and not size.longest_edge
+        ):  # it scales the short edge up before it crops
             for height, width in sizes:
                 if size.shortest_edge**2 * max(height, width) > MAX_SCALED_PIXELS * min(height, width):
                     raise InputError(
@@ -90,8 +92,8 @@ class ImageProcessor:
                         hint="crop it, or pad its short side",
                     )
         if self._encoder.positions:
-            values = len(sizes) * math.prod(map(int, self._first_input.shape))
-        elif size.shortest_edge:
+            values = sum(counted.num_image_patches) * math.prod(map(int, self._first_input.shape))
+        elif "image_sizes" not in self._processor.image_processor.model_input_names:
             values = tokens * self._encoder.positions_per_token * int(self._first_input.shape[-1])
         else:  # it pads all to the tallest and the widest
             scaled = [np.multiply(it, min(1, size.longest_edge / max(it))) for it in sizes]
@@ -143,7 +145,14 @@ class ImageProcessor:
                 for (_, rows, columns), own in zip(
                     grids, np.split(pixels, grids.prod(1).cumsum()), strict=False
                 ):
-                    yield patches_input(own.reshape(rows // side, columns // side, side, side, elements))
+                    if own.ndim > 2:  # Kimi's come row by row, and not yet token by token
+                        yield _by_token(own.reshape(rows, columns, elements), side)
+                    else:
+                        yield patches_input(own.reshape(rows // side, columns // side, side, side, elements))
+            elif (padded := made.get("image_position_ids")) is not None:
+                for places, own in zip(padded, pixels, strict=True):
+                    columns, rows = places.max(0) + 1
+                    yield _by_token(own[: rows * columns].reshape(rows, columns, elements), side)
             else:
                 for (height, width), image in zip(made["image_sizes"], pixels, strict=True):
                     size = int((elements // len(image)) ** 0.5)
@@ -161,6 +170,12 @@ class ImageProcessor:
         except ValueError as error:
             hint = "restore the processor's files that came with the weights"
             raise InputError(f"the processor does not fit the model: {error}", hint=hint) from None
+
+
+def _by_token(patches: Array, side: int) -> EncoderInput:
+    """From [rows, columns, elements] of patches, of which so many on each side make a token."""
+    rows, columns, elements = patches.shape
+    return patches_input(patches.reshape(rows // side, side, columns // side, side, elements).swapaxes(1, 2))
 
 
 def _decoded(images: list[Any]) -> list[Any]:

@@ -92,7 +92,11 @@ def attend(
     if dropout:
         raise unsupported("its attention takes `dropout`, which gives random numbers")
     step, scale = current_step.get(), query.shape[-1] ** -0.5 if scaling is None else scaling
-    if attention_mask is None and step.source and not getattr(module, "is_causal", True):
+    if (
+        attention_mask is None
+        and step.source
+        and not getattr(module, "is_causal", others.get("is_causal", True))
+    ):
         attention_mask = Mask(is_causal=False)
     if not isinstance(attention_mask, Mask):
         raise unsupported("its attention has a mask of its own, or none")
@@ -111,6 +115,10 @@ def attend(
     bias_of = getattr(module, "key_bias", lambda positions: None)
     key_bias = bias_of(torch.arange(step.batch.page_table.shape[1] * PAGE_SIZE, dtype=torch.int32))
 
+    sees_whole_images = step.whole_images == "always" or (
+        step.whole_images == "in windows" and attention_mask.window
+    )
+
     def over_cache(queries: Tensor, planes: list[Tensor], value_start: int, value_width: int) -> Tensor:
         window, budget = (
             attention_mask.window or attention_mask.chunk,
@@ -122,7 +130,7 @@ def attend(
         )
         cache = write_cache(cache, written[0], written[1] if written[1:] else None, *rows)
         if indices is not None:
-            if window or softcap or key_bias is not None or by_distance is not None or step.sees_whole_images:
+            if window or softcap or key_bias is not None or by_distance is not None or sees_whole_images:
                 raise unsupported(
                     "its sparse attention also has a window or a bias, which is not implemented"
                 )
@@ -130,7 +138,7 @@ def attend(
             return joined([part], sinks)
         scoring = (float(scale), attention_mask.window, attention_mask.chunk, float(softcap or 0))
         last_seen = None
-        if step.sees_whole_images and batch.image_ends is not None:
+        if sees_whole_images and batch.image_ends is not None:
             last_seen = torch.maximum(batch.positions, batch.image_ends - 1)[None]
         extras = (value_start, value_width, sinks, key_bias, by_distance, last_seen)
         settings: tuple[Any, ...] = (*rows, _kv_head_of(queries, cache), *scoring, *extras)

@@ -28,7 +28,7 @@ class ComplexRotary(Quirk):
         return turned
 
 
-def _rotate_pairs(heads_at: int, queries: Tensor, keys: Tensor, turned: Tensor) -> list[Tensor]:
+def rotate_pairs(heads_at: int, queries: Tensor, keys: Tensor, turned: Tensor) -> list[Tensor]:
     """The pairs come out in another order, which changes no product of a query and a key."""
     cos, sin = turned.unsqueeze(heads_at).chunk(2, -1)
     pairs = ((it.float()[..., ::2], it.float()[..., 1::2]) for it in (queries, keys))
@@ -240,7 +240,7 @@ QUIRKS: Mapping[str, type[Quirk]] = {
     "qwen4_moe.Qwen4MoeTextNGramEmbedding": sparse_quirks.NGramEmbedding,
 }
 FUNCTIONS: Mapping[str, Mapping[str, Callable[..., Any]]] = {
-    "deepseek_v2": {"apply_rotary_emb": partial(_rotate_pairs, 1)},
-    "llama4_text": {"apply_rotary_emb": partial(_rotate_pairs, 2)},
+    "deepseek_v2": {"apply_rotary_emb": partial(rotate_pairs, 1)},
+    "llama4_text": {"apply_rotary_emb": partial(rotate_pairs, 2)},
     "deepseek_v4": sparse_quirks.DEEPSEEK_V4_FUNCTIONS,
 }

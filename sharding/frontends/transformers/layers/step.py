@@ -18,6 +18,8 @@ from sharding.trace.declared_state import Need, declare_state
 from sharding.trace.source_locations import innermost
 
 NO_SUCH_LAYER = "shardc has no cached form of this layer; docs/models.md lists the types that it runs"
+# In which layers an image's tokens also attend to its later ones.
+WholeImages = Literal["never", "in windows", "always"]
 
 
 @dataclass(frozen=True)
@@ -40,7 +42,7 @@ class Step:
     decoded: Batch[Tensor] | None
     dtype: torch.dtype
     cache_dtype: str | None = None
-    sees_whole_images: bool = False
+    whole_images: WholeImages = "never"
     source: SourcePages | None = None
     # `encode` runs the encoder, and then the decoder, whose cross-attention remembers what it is given.
     phase: Literal["encoding", "remembering", "decoding"] = "decoding"

@@ -23,10 +23,11 @@ from transformers.core_model_loading import (
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 from transformers.models.auto import modeling_auto
+from transformers.vision_utils import _interpolation_axis_taps_weights as interpolation_taps
 
 from sharding.trace.torch_private import replaced
 
-__all__ = ["ALL_EXPERTS_FUNCTIONS", "ROPE_INIT_FUNCTIONS"]
+__all__ = ["ALL_EXPERTS_FUNCTIONS", "ROPE_INIT_FUNCTIONS", "interpolation_taps"]
 
 TRANSLATING_CLASSES = {
     **modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES,

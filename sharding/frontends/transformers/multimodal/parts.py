@@ -13,7 +13,7 @@ from transformers.modeling_outputs import BaseModelOutput
 from sharding.config.types import InputSpec
 from sharding.errors import InputError
 from sharding.frontends.decoders import unlimited
-from sharding.frontends.transformers.layers.step import SourcePages, Step, current_step
+from sharding.frontends.transformers.layers.step import SourcePages, Step, WholeImages, current_step
 from sharding.frontends.transformers.loading import library
 from sharding.frontends.transformers.loading.building import layers_in
 from sharding.ir.batch import Batch
@@ -30,6 +30,7 @@ class Part(ABC):
     layers: Sequence[nn.Module]
     inputs: tuple[InputSpec, ...]  # of one source
     decoder_inputs: tuple[InputSpec, ...]  # beyond every decoder's
+    whole_images: WholeImages = "never"
 
     def __init__(self, model: Any) -> None:
         self.model = model
