@@ -183,8 +183,7 @@ def test_a_second_turn_goes_on_from_the_answer_or_from_the_question(capacity, is
 def test_a_snapshot_is_made_where_two_prompts_have_parted(capacity):
     stages, system = FakeStages(replace(capacity, batch=2)), [n % 19 for n in range(700)]
     events = [stages.finish(request(system + [n] * 900, 1))[0] for n in range(3)]
-    assert events[-1].reused == 688
-    assert events[1].reused == (688 if capacity is ROOMY else 512)
+    assert [event.reused for event in events] == [0, 512 if capacity.has_slots else 688, 688]
 
 
 @every_kind

@@ -164,7 +164,8 @@ for folder in map(pathlib.Path, sys.argv[1:]):
     made = processor.apply_chat_template(chat, tokenize=True, return_dict=True, return_tensors="np")
     tokens = processor._get_num_multimodal_tokens(image_sizes=[(30, 50)]).num_image_tokens
     mark = 10 if folder.name == "llama4" else 4
-    print(json.dumps([made["input_ids"][0].tolist().count(mark) == sum(tokens), made["pixel_values"].tolist()]))
+    is_counted = made["input_ids"][0].tolist().count(mark) == sum(tokens)
+    print(json.dumps([is_counted, made["pixel_values"].tolist()]))
 """
 
 

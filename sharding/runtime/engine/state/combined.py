@@ -53,7 +53,7 @@ class State:
             and (least := min(it.cached(sequence, stop) for it in self.managers)) < stop
         ):
             stop = least
-        if known > max(stop, sequence.computed):
+        if known > sequence.computed:
             sequence.branch_at(known)  # another went this far with it, so a third may
         if stop <= sequence.computed:
             return 0
