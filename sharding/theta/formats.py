@@ -37,7 +37,13 @@ class Format:
 
 _FLOATS = ("float32", "float16", "bfloat16")
 _EXPONENTS = ("uint8", "float8_e8m0fnu")
-_SCALE = Part(("{weight}_scale", "{weight}_scale_inv", "{weight}_weight_scale"), _FLOATS)
+BARE_SCALE = (
+    "{module}.scale"  # DeepSeek's spelling, which beside a float weight is a parameter like any other
+)
+_SCALE = Part(
+    ("{weight}_scale", "{weight}_scale_inv", "{weight}_weight_scale", "{module}.qscale_weight", BARE_SCALE),
+    _FLOATS,
+)
 _FP4 = Part(("{weight}_packed", "{weight}"), ("uint8", "int8"), "e2m1", 4, (0, 1))
 _FP4_SCALE = replace(_SCALE, dtypes=("float8_e4m3fn",), numbers="e4m3")
 

@@ -10,7 +10,7 @@ import numpy as np
 from sharding.errors import InputError
 from sharding.theta.checkpoint import Checkpoint
 from sharding.theta.dense import Dense, Tensor
-from sharding.theta.formats import COLUMNS, FORMATS
+from sharding.theta.formats import BARE_SCALE, COLUMNS, FORMATS
 from sharding.theta.layout import DType, Shape
 from sharding.theta.lazy import Lazy
 from sharding.theta.quantization import Quantization
@@ -53,7 +53,9 @@ def group_parts(stored: Stored, checkpoint: Checkpoint) -> Mapping[str, Tensor |
     entries: dict[str, Tensor | Quantized] = {}
     absorbed: set[str] = set()
     foreign, scales, beside = tuple(_FOREIGN), in_use(_SCALES), in_use(_BESIDE)
-    for key, tensor in stored.items():
+    plain_scales = tuple(it for it in scales if it != BARE_SCALE)
+    listed, stored = stored, {**_scales_of_shards(stored), **stored}
+    for key, tensor in listed.items():
         if key.endswith(foreign):
             method = next(method for ending, method in _FOREIGN.items() if key.endswith(ending))
             raise _refusal(checkpoint, f"`{key}` belongs to {method} quantization, which is not supported")
@@ -61,7 +63,7 @@ def group_parts(stored: Stored, checkpoint: Checkpoint) -> Mapping[str, Tensor |
             entries[key] = tensor
             continue
         name = _weight_name(tensor)
-        scale_count = len(_found(scales, name, stored))
+        scale_count = len(_found(scales if tensor.dtype.itemsize == 1 else plain_scales, name, stored))
         if not _is_quantized(name, tensor, bool(scale_count), checkpoint):
             entries[key] = tensor
             continue
@@ -75,6 +77,12 @@ def group_parts(stored: Stored, checkpoint: Checkpoint) -> Mapping[str, Tensor |
         if "groups" in weight.quantization.format.parts:
             absorbed.update(_found(_GROUPS, name, stored))
     return {key: entry for key, entry in entries.items() if key not in absorbed}
+
+
+def _scales_of_shards(stored: Stored) -> Stored:
+    """A table that is stored in shards has one scale for them all."""
+    scales = {key: f"{key.rpartition('.shard_')[0]}.weight_scale" for key in stored if ".shard_" in key}
+    return {f"{key}_scale": stored[it] for key, it in scales.items() if it in stored}
 
 
 def spare_bias_of(weight: Lazy) -> str | None:

@@ -106,8 +106,13 @@ def stack(tensors: Sequence[Lazy], name: str) -> Lazy:
 
 
 def concatenate(tensors: Sequence[Lazy], dim: int, name: str) -> Lazy:
-    """Unquantized tensors side by side."""
+    """Tensors side by side: unquantized ones, or matrices with one and the same scale."""
     first, tiles, offset = tensors[0], [], 0
+    if isinstance(first, Quantized) and all(_differs_only_in_values(first, it) for it in tensors):
+        values = concatenate([it.parts()["values"] for it in tensors], dim, name)
+        assert isinstance(values, Dense)
+        members = (("values", values), *first.members[1:])
+        return Quantized(name, values.shape, first.dtype, first.encoding, members)
     for tensor in tensors:
         fits = tensor.dtype == first.dtype and with_item(tensor.shape, dim, 0) == with_item(
             first.shape, dim, 0
@@ -120,6 +125,12 @@ def concatenate(tensors: Sequence[Lazy], dim: int, name: str) -> Lazy:
         tiles += [Tile(with_item(at, dim, at[dim] + offset), view) for at, view in tensor.tiles()]
         offset += tensor.shape[dim]
     return Assembled(name, with_item(first.shape, dim, offset), first.dtype, tuple(tiles))
+
+
+def _differs_only_in_values(first: Quantized, other: Lazy) -> bool:
+    encoding = first.encoding
+    is_plain = encoding.block == (0, 0) and encoding.per_word == 1 and other.quantization == encoding
+    return is_plain and tuple(other.parts().items())[1:] == first.members[1:]
 
 
 def stack_dense(tensors: Sequence[Dense], name: str) -> Dense:

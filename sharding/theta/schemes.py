@@ -47,6 +47,8 @@ def read_schemes(config: Mapping[str, Any], locate: Locate) -> tuple[Scheme, ...
     if "quant_method" not in section.values:  # older bitsandbytes, and MLX
         for key in ("load_in_4bit", "load_in_8bit", "bits"):
             section.word(key, (None, False))
+    if "expert_dtype" in holder:  # DeepSeek V4 has it beside the section
+        section = section.with_defaults({"expert_dtype": holder["expert_dtype"]})
     implied = "modelopt" if section.has("quant_algo") else None
     return tuple(_METHODS[section.word("quant_method", tuple(_METHODS), implied)](section))
 
