@@ -8,13 +8,13 @@ import click
 
 from sharding.targets import host_features
 
-from . import planning, release, rows, serving, several_parts, speed, step
+from . import largest, planning, release, rows, serving, several_parts, speed, step
 from .measuring import CORES, MeasurementError, execute, say
 from .workbench import SHARDC, Workbench
 
 COMPARISONS = {
     name: it
-    for module in (rows, speed, several_parts, serving, step, planning, release)
+    for module in (rows, largest, speed, several_parts, serving, step, planning, release)
     for name, it in module.COMPARISONS.items()
 }
 

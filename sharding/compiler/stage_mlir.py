@@ -107,6 +107,8 @@ class StageMlir:
 
 def _inputs(trace: ModelGraph, outline: Outline) -> tuple[InputSpec, ...]:
     states, bounds = {state.name for state in outline.states}, _row_counts(trace.program)
+    if outline.encoder and outline.encoder.takes == "image" and "tokens" in trace.inputs:
+        bounds[trace.inputs["tokens"]] = outline.sizes["vocab"]  # they reach the table among images' marks
     return tuple(
         InputSpec(
             **vars(spec_of(name, value)), below=bounds.get(value), default=outline.input_defaults.get(name)

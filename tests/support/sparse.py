@@ -4,7 +4,7 @@ import json
 import math
 from pathlib import Path
 
-_BYTES = {"F8_E4M3": 1, "BF16": 2, "F32": 4}
+_BYTES = {"F8_E4M3": 1, "BF16": 2, "F32": 4, "I64": 8}
 _SIZES = ("num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads")
 PRESETS = {
     "8B": dict(zip(_SIZES, (32, 4096, 14336, 32), strict=True)),
@@ -68,6 +68,25 @@ def write_sparse_checkpoint(folder, config, shapes, file_bytes=5 * 10**9, dtypes
     (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
     (folder / "config.json").write_text(json.dumps(config, indent=2))
     return folder
+
+
+def write_sparse_default(folder, model_type):
+    """transformers' default size of a type, with the keys that `save_pretrained` would give it."""
+    import torch
+    import transformers
+    from transformers.core_model_loading import revert_weight_conversion
+
+    config = transformers.AutoConfig.for_model(model_type)
+    is_wrapper = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    auto = transformers.AutoModelForImageTextToText if is_wrapper else transformers.AutoModelForCausalLM
+    with torch.device("meta"):
+        model = auto.from_config(config)
+    config.architectures = [type(model).__name__]
+    tensors = {key: it for key, it in model.state_dict().items() if key not in model.all_tied_weights_keys}
+    tensors = revert_weight_conversion(model, tensors)
+    dtypes = {key: "I64" for key, it in tensors.items() if not it.is_floating_point()}
+    shapes = {key: tuple(it.shape) for key, it in tensors.items()}
+    return write_sparse_checkpoint(folder, json.loads(config.to_json_string()), shapes, dtypes=dtypes)
 
 
 def _llama_shapes(config):

@@ -11,6 +11,11 @@ transformers.logging.disable_progress_bar()
 
 VOCAB, LAYERS, WINDOW = 101, 4, 7
 MAX_PARAMETERS = 20_000_000
+# Their attention is sparse, or their delta rule decays by channel.
+LARGEST = (
+    *("deepseek_v32", "glm_moe_dsa", "glm5_next", "mistral_large4", "qwen4", "qwen4_moe", "minimax_m3_vl"),
+    *("kimi_linear", "bailing_hybrid", "hy_v4", "deepseek_v4"),
+)
 
 # Each value, and the settings that take it where a type has them.
 _SHRUNK = [

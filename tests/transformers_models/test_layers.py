@@ -9,13 +9,9 @@ from tests.support.cli import shardc
 from tests.support.running import assert_generates_as_transformers, prompts_of
 from tests.support.stepping import largest_error
 from tests.support.sweeps import swept
-from tests.support.tiny_models import write_tiny
+from tests.support.tiny_models import LARGEST, write_tiny
 
 TWO_BY_TWO, THREE_RANKS = {"pipeline": 2, "tensor": 2}, {"tensor": 3}
-SPARSE_OR_CHANNELWISE = (
-    *("deepseek_v32", "glm_moe_dsa", "glm5_next", "mistral_large4", "qwen4", "qwen4_moe", "minimax_m3_vl"),
-    *("kimi_linear", "bailing_hybrid", "hy_v4", "deepseek_v4"),
-)
 LONG_ROPE = {
     "rope_type": "longrope",
     "rope_theta": 100.0,
@@ -36,7 +32,7 @@ LONG_ROPE = {
         pytest.param("qwen3_next", TWO_BY_TWO, id="gated delta nets"),
         pytest.param("nemotron_h", TWO_BY_TWO, id="Mamba 2"),
         pytest.param("minimax_m3_vl", {"tensor": 2}, id="blocks that each head chooses, in a wrapper"),
-        *(swept(it, parallel) for it in SPARSE_OR_CHANNELWISE for parallel in (TWO_BY_TWO, THREE_RANKS)),
+        *(swept(it, parallel) for it in LARGEST for parallel in (TWO_BY_TWO, THREE_RANKS)),
         swept("jamba", THREE_RANKS, id="Mamba 1"),
         swept("lfm2", TWO_BY_TWO, id="short convolutions"),
     ],
