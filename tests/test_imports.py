@@ -52,7 +52,9 @@ def test_torch_modules_know_nothing_of_sharding():
     assert modules
     for path in modules:
         ours = within(imports_of(path), ["sharding"])
-        assert ours == within(ours, ["sharding.frontends", "sharding.trace.ops"]), path.name
+        assert ours == within(ours, ["sharding.frontends", "sharding.trace.ops", "sharding.ir.batch"]), (
+            path.name
+        )
 
 
 def test_torchs_private_api_is_used_in_one_file():

@@ -5,10 +5,9 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
-from sharding.ir import paging
 from sharding.runtime.device.threaded_stage import LoadedStage
 from sharding.verify.compare import relative_error
-from tests.support.bundles import exported
+from tests.support.bundles import export, exported
 from tests.support.checkpoints import write_checkpoint
 from tests.support.cli import shardc
 
@@ -69,13 +68,10 @@ def test_relative_error(got, wanted, error):
 
 
 def test_a_long_row_goes_in_by_the_engines_chunks_and_each_is_compared(tmp_path, monkeypatch):
-    monkeypatch.setattr(paging, "CHUNK_TOKENS", 32)
+    checkpoint = exported(pipeline=2, tensor=2).with_name("checkpoint")
+    bundle = export(tmp_path, checkpoint, parallel={"pipeline": 2, "tensor": 2}, limits={"step": 32})
     save_file({"input_ids": np.random.default_rng(0).integers(101, size=(1, 256))}, tmp_path / "in")
-    verify, call, starts = (
-        ["verify", exported(pipeline=2, tensor=2), "--inputs", tmp_path / "in"],
-        LoadedStage.call,
-        [],
-    )
+    verify, call, starts = ["verify", bundle, "--inputs", tmp_path / "in"], LoadedStage.call, []
     assert shardc(*verify).exit_code == 0
 
     def wrong_in_one_chunk(stage, function, values):
@@ -84,4 +80,4 @@ def test_a_long_row_goes_in_by_the_engines_chunks_and_each_is_compared(tmp_path,
 
     monkeypatch.setattr(LoadedStage, "call", wrong_in_one_chunk)
     assert json.loads(shardc(*verify, "--json").stdout)["diverged"] == 0
-    assert starts == [*range(0, 255, 32), 255] * 2
+    assert starts == [*range(0, 255, 32), 255] * 4  # padded and flat, on each stage

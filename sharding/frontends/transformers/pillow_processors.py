@@ -17,7 +17,7 @@ from sharding.theta.layout import Array
 Size = tuple[int, int]  # height and width
 
 
-class _Images(PilBackend):
+class _Images(PilBackend):  # type: ignore[misc]
     do_resize = do_rescale = do_normalize = do_convert_rgb = True
     image_mean = image_std = (0.5, 0.5, 0.5)
     resample: int
@@ -46,7 +46,7 @@ def _squares(image: Array, side: int) -> Array:
     return cut.transpose(1, 3, 0, 2, 4).reshape(-1, channels, side, side)
 
 
-class _KimiSettings(ImagesKwargs, total=False):
+class _KimiSettings(ImagesKwargs, total=False):  # type: ignore[misc, call-arg]
     max_patches: int
     patch_size: int
     merge_size: int
@@ -58,7 +58,7 @@ class KimiImages(_Images):
     valid_kwargs = _KimiSettings
     model_input_names = ["pixel_values", "image_grid_thw"]  # noqa: RUF012
     resample = Resampling.BICUBIC
-    size = {"max_height": 512, "max_width": 512}  # noqa: RUF012
+    size: Any = {"max_height": 512, "max_width": 512}  # noqa: RUF012
     max_patches, patch_size, merge_size = 16384, 14, 2
 
     def _sizes(self, height: int, width: int) -> tuple[Size, Size]:
@@ -83,7 +83,7 @@ class KimiImages(_Images):
         return BatchFeature(made, options.get("return_tensors"))
 
 
-class _Llama4Settings(ImagesKwargs, total=False):
+class _Llama4Settings(ImagesKwargs, total=False):  # type: ignore[misc, call-arg]
     max_patches: int
     resize_to_max_canvas: bool
 
@@ -93,7 +93,7 @@ class Llama4Images(_Images):
 
     valid_kwargs = _Llama4Settings
     resample = Resampling.BILINEAR
-    size = {"height": 336, "width": 336}  # noqa: RUF012
+    size: Any = {"height": 336, "width": 336}  # noqa: RUF012
     max_patches, resize_to_max_canvas = 16, False
 
     def _tiling(self, height: int, width: int) -> Size:

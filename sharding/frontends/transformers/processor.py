@@ -31,7 +31,7 @@ _OWN_IMAGE_PROCESSORS: dict[str, Any] = {"llama4": Llama4Images, "kimi_k25": Kim
 _LEFT_OUT = ("video_processor", "feature_extractor")
 
 
-class _OfImages(transformers.ProcessorMixin):
+class _OfImages(transformers.ProcessorMixin):  # type: ignore[misc]
     """It comes after a processor's own class, whose parts for videos and sound it drops."""
 
     def __init__(self, *parts: Any, **named: Any) -> None:

@@ -182,4 +182,5 @@ def _stretched(table: Tensor, given: Given, mode: str, *, align_corners: bool = 
     )
     taps = (rows[:, :, None] * side + columns[:, None]).flatten(1)
     weights = (down[:, :, None] * across[:, None]).flatten(1)
-    return (functional.embedding(taps, table).float() * weights[..., None]).sum(1)
+    positions: Tensor = (functional.embedding(taps, table).float() * weights[..., None]).sum(1)
+    return positions
