@@ -177,6 +177,7 @@ def _processor(model_type):
         "video_token": "<|video|>",
     }
     roles |= {"vision_start_token": "<open>", "vision_end_token": "<close>"}
+    roles |= {"boa_token": "<open>", "eoa_token": "<close>"}
     tokenizer = transformers.PreTrainedTokenizerFast(
         tokenizer_object=characters, pad_token="<pad>", eos_token="</s>", extra_special_tokens=roles
     )
@@ -202,7 +203,7 @@ def _processor(model_type):
         marks = {"image_token": "<image>", "image_break_token": "<break>", "image_end_token": "<close>"}
         return processor_class(model_type)(images, patch_size=4, spatial_merge_size=2, **marks, **common)
     if model_type == "llama4":
-        images = Llama4Images(size={"height": 24, "width": 24}, max_patches=4)
+        images = Llama4Images(size={"height": 24, "width": 24}, max_patches=2)
         return processor_class(model_type)(images, patch_size=4, **common)
     if model_type == "gemma4":
         images = transformers.Gemma4ImageProcessorPil(patch_size=4, pooling_kernel_size=2, max_soft_tokens=70)

@@ -78,9 +78,11 @@ def adapt(theta: Theta, config: Config, caching: Caching) -> Adapted:
         for name in (it for it in _LAYER_NUMBERS if type(vars(module).get(it)) is int):
             setattr(module, name, LayerNumber(getattr(module, name)))
     for name, recipe in recipes.items():
+        path, _, leaf = name.rpartition(".")
         if isinstance(recipe, Recipe) and recipe.transposed:
-            path, _, leaf = name.rpartition(".")
             _hold_transposed(model.get_submodule(path), leaf)
+        if isinstance(recipe, Recipe) and recipe.paired_heads:
+            _hold_paired(model.get_submodule(path), recipe.paired_heads)
     traceable = _decoder(model, part, refill_at, caching) if decodes else traceable_encoder(model, theta)
     return Adapted(
         model, replace(traceable, drops_unread=True), recipes, refill_at, part.encoder if part else None
@@ -111,6 +113,23 @@ def _hold_transposed(module: nn.Module, name: str) -> None:
     vars(module)["transposed"] = (*vars(module).get("transposed", ()), name)
     if not isinstance(module, _HoldsTransposed):
         _mix_in(module, _HoldsTransposed)
+
+
+class _HoldsPaired(nn.Linear):
+    """Its rows lie in rotary pairs, as the checkpoint has them, so its result is reordered instead."""
+
+    paired_heads: int
+
+    def forward(self, input: Tensor) -> Tensor:
+        pairs = super().forward(input).unflatten(-1, (self.paired_heads, -1, 2))
+        halves: Tensor = pairs.transpose(-1, -2).flatten(-3)
+        return halves
+
+
+def _hold_paired(module: nn.Module, heads: int) -> None:
+    vars(module)["paired_heads"] = heads
+    if not isinstance(module, _HoldsPaired):
+        _mix_in(module, _HoldsPaired)
 
 
 def _adapt_decoder(model: Any) -> int | None:

@@ -113,7 +113,8 @@ class Scores:
             return scores.relu()
         if function is torch.matmul and scores is arguments[1]:
             weights: Tensor = arguments[0].mT
-            return (scores * weights).sum(2)
+            weighted: Scores = scores * weights
+            return weighted.sum(2)
         _unknown(function.__name__)
 
     def best(self, budget: int) -> Tensor:

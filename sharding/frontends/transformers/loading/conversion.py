@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -25,7 +26,9 @@ def find_recipes(model: Any, theta: Theta) -> Recipes:
     recipes: Recipes = {}
     for name, by_place in found.items():
         sections = tuple(tuple(by_place[place]) for place in sorted(by_place))
-        recipes.update(_converted(name, sections, converters[name], state, theta))
+        for target, recipe in _converted(name, sections, converters[name], state, theta):
+            heads = _paired_heads(model, target, converters[name])
+            recipes[target] = replace(recipe, paired_heads=heads) if isinstance(recipe, Recipe) else recipe
     ties = model.all_tied_weights_keys
     for name, partner in [*((second, first) for first, second in ties.items()), *ties.items()]:
         if name not in recipes and partner in recipes:
@@ -36,10 +39,24 @@ def find_recipes(model: Any, theta: Theta) -> Recipes:
     return recipes
 
 
+def _unpairs(operation: Any) -> bool:
+    return type(operation).__name__ == "PermuteForRope" and not operation.inverse
+
+
+def _paired_heads(model: Any, name: str, converter: Any) -> int:
+    if not converter or not _unpairs(last := converter.operations[-1]):
+        return 0
+    if last.permute_layer_names is not None and not any(it in name for it in last.permute_layer_names):
+        return 0
+    return int(getattr(model.config, last.subconfig_key or "", model.config).num_attention_heads)
+
+
 def _converted(
     name: str, sections: tuple[tuple[str, ...], ...], converter: Any, state: dict[str, Tensor], theta: Theta
 ) -> Iterator[tuple[str, Recipe | InputError]]:
     operations = converter.operations if converter else []
+    if operations and _unpairs(operations[-1]):
+        operations = operations[:-1]
     kinds, keys = [type(it).__name__ for it in operations], sections[0]
     stacked = kinds[:1] == ["MergeModulelist"] and operations[0].dim == 0
     last, dimensions = operations[-1] if operations else None, state[name].dim()

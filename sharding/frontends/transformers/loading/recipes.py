@@ -18,6 +18,7 @@ class Recipe:
     dim: int = 0
     cut: tuple[int, int] | None = None  # it is only this range of `dim`
     transposed: bool = False  # in its last two dimensions
+    paired_heads: int = 0  # its rows are so many heads of rotary pairs, which the model reads as two halves
 
     @property
     def keys(self) -> tuple[str, ...]:
@@ -47,6 +48,8 @@ class Converted:
         array = np.concatenate(
             [np.atleast_1d(it.read()) for it in self.recipe.views(self.theta, "")], self.recipe.dim
         )
+        if heads := self.recipe.paired_heads:
+            array = array.reshape(heads, -1, 2, *array.shape[1:]).swapaxes(1, 2).reshape(array.shape)
         whole = self.theta[self.recipe.keys[0]]
         return (
             array.swapaxes(-1, -2) if self.recipe.transposed else array if whole.shape else array.reshape(())
