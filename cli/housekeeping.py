@@ -15,7 +15,7 @@ LIST_WIDTH = 80
 @click.command()
 @json_option
 def targets(as_json: bool) -> None:
-    """List the targets, and the devices found here.
+    """List the targets, and the devices and NUMA nodes found here.
 
     Any target compiles on any machine. A device is needed only to run a bundle.
 
@@ -23,11 +23,12 @@ def targets(as_json: bool) -> None:
     Example:
       shardc targets
     """
-    from sharding.runtime.device.discovery import find_devices
+    from sharding.runtime.device.discovery import find_devices, find_nodes
 
-    devices = find_devices()
+    devices, nodes = find_devices(), find_nodes()
     if as_json:
-        print_json({"targets": [str(it) for it in all_targets()], "devices": [asdict(it) for it in devices]})
+        found = {"devices": list(map(asdict, devices)), "nodes": list(map(asdict, nodes))}
+        print_json({"targets": [str(it) for it in all_targets()], **found})
         return
 
     table = _table("target", "NAME", "also")
@@ -40,6 +41,12 @@ def targets(as_json: bool) -> None:
     table = _table("runs", "device found here", "")
     for device in devices:
         table.add_row(device.kind, device.uri, device.description)
+    out.print()
+    out.print(table)
+
+    table = _table("NUMA node", "cores", "CPUs")
+    for node in nodes:
+        table.add_row(str(node.node), str(node.cores), node.cpus)
     out.print()
     out.print(table)
 

@@ -9,6 +9,7 @@ from sharding.compiler.iree.one_submission import in_one_submission
 from sharding.compiler.kernels.gpu.cards import Card
 from sharding.compiler.kernels.gpu.launches import GpuKernels
 from sharding.runtime.device import hal
+from sharding.runtime.device.cores import Core, Topology
 from tests.gpu.machines import build
 from tests.support.bundles import scratch_folder
 
@@ -84,7 +85,7 @@ def emulate(monkeypatch, card):
     """Until the test ends, `target: cpu` gets this card's kernels. It gives settings for the config."""
     load_plugin()
     # Shared memory is a global, so workgroups must take turns.
-    monkeypatch.setattr("sharding.runtime.device.assignment.usable_cores", lambda: 1)
+    monkeypatch.setattr("sharding.runtime.device.assignment.own_topology", lambda: Topology((Core(0, ()),)))
     monkeypatch.setattr("sharding.runtime.device.loaded.share_memory", lambda *_: None)  # a CPU kernel
     monkeypatch.setattr("sharding.compiler.stage_mlir._kernels_for", lambda machine: Emulated(CARDS[card]))
     monkeypatch.setattr(

@@ -17,6 +17,7 @@ from sharding.frontends.fit import open_weights
 from sharding.ir.paging import PoolSizes
 from sharding.runtime.device import loaded
 from sharding.runtime.device.assignment import bind_device, parse_device_map
+from sharding.runtime.device.cores import Core, Topology
 from sharding.runtime.device.hal import DeviceBinding, Hardware, count_devices, explained
 from sharding.runtime.device.parameters import checkpoint_index
 from sharding.runtime.device.threaded_stage import load_stage
@@ -175,11 +176,12 @@ def test_a_wrong_device_map_is_refused(tmp_path, choices, message):
 
 
 def test_ranks_divide_the_cores_and_stages_share_them(tmp_path, monkeypatch):
-    monkeypatch.setattr("sharding.runtime.device.assignment.usable_cores", lambda: 9)
+    topology = Topology(tuple(Core(0, (cpu,)) for cpu in range(9)))
+    monkeypatch.setattr("sharding.runtime.device.assignment.own_topology", lambda: topology)
     manifest = write_bundle(tmp_path).manifest
-    bindings = [bind_device(manifest, id, {}) for id in range(4)]
-    assert [(binding.threads, binding.pool) for binding in bindings] == [(4, 0), (4, 1), (4, 0), (4, 1)]
-    assert bind_device(manifest, 1, {}, here=[1, 2]).threads == 9
+    shares = [bind_device(manifest, id, {}).share for id in range(4)]
+    assert [(it.threads, min(it.cpus)) for it in shares] == [(4, 0), (4, 4), (4, 0), (4, 4)]
+    assert bind_device(manifest, 1, {}, here=[1, 2]).share.threads == 9
 
 
 def test_gpus_are_dealt_out_in_order(tmp_path, monkeypatch):

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Mapping
 from sharding.bundle.manifest import Manifest, Stage
 from sharding.errors import InputError, ShardcError
 from sharding.runtime.device.compatibility import check_cpu, check_iree
-from sharding.runtime.device.cores import usable_cores
+from sharding.runtime.device.cores import Share, own_topology
 from sharding.runtime.device.hal import (
     CPU_DRIVERS,
     DeviceBinding,
@@ -56,7 +56,8 @@ def bind_device(
 ) -> DeviceBinding:
     """Where a device runs, or the reason that this host cannot run it. `here` are the host's devices.
 
-    The ranks of a stage divide the cores, and every stage uses them all. GPUs are dealt out in order.
+    The ranks of a stage divide the cores by NUMA nodes, and every stage uses them all. GPUs are dealt out in
+    order.
     """
     stages = {
         device.id: stage
@@ -72,15 +73,11 @@ def bind_device(
         alike = [other for other in stages if stages[other].target.driver == stage.target.driver]
         return _gpu_binding(id, stage, path, alike.index(id))
     ranks = [other for other in stages if stages[other] is stage]
-    threads = usable_cores() // len(ranks)
-    if driver == "local-sync":
-        return DeviceBinding(driver, unit=f"the thread of device {id}", has_own_core=threads > 0)
-    if threads > 1 or driver:
-        return DeviceBinding(
-            "local-task", "all cores", threads=max(1, threads), pool=ranks.index(id), has_own_core=threads > 0
-        )
+    share = own_topology().share(ranks.index(id), len(ranks))
+    if driver == "local-sync":  # every device has one thread, which the system places
+        return DeviceBinding(driver, f"the thread of device {id}", share=Share(min(1, share.threads)))
     # With one core, a worker thread would only add a hand-over to every submission.
-    return DeviceBinding("local-sync", "all cores", has_own_core=threads > 0)
+    return DeviceBinding("local-task" if share.threads > 1 or driver else "local-sync", "all cores", share=share)
 
 
 def _gpu_binding(id: int, stage: Stage, path: str, turn: int) -> DeviceBinding:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from sharding.runtime.device.cores import own_topology, spelled
 from sharding.runtime.device.hal import NoDriverError, list_devices
 from sharding.targets import DRIVERS, host_features
 
@@ -13,6 +14,13 @@ class FoundDevice:
     description: str
 
 
+@dataclass(frozen=True)
+class FoundNode:
+    node: int
+    cores: int  # physical ones
+    cpus: str
+
+
 def find_devices() -> list[FoundDevice]:
     found = [FoundDevice("cpu", DRIVERS["cpu"], " ".join(sorted(host_features())))]
     for kind, driver in DRIVERS.items():
@@ -20,6 +28,14 @@ def find_devices() -> list[FoundDevice]:
             names = _device_names(driver)
             found += [FoundDevice(kind, f"{driver}://{index}", name) for index, name in enumerate(names)]
     return found
+
+
+def find_nodes() -> list[FoundNode]:
+    """The NUMA nodes of which this process may use cores."""
+    return [
+        FoundNode(node, len(cores), spelled([cpu for it in cores for cpu in it.cpus]))
+        for node, cores in own_topology().nodes.items()
+    ]
 
 
 def _device_names(driver: str) -> list[str]:

@@ -17,6 +17,8 @@ from iree.runtime.dtypes import map_dtype_to_hal_element_type
 from iree.runtime.flags import parse_flags
 
 from sharding.errors import ShardcError
+from sharding.runtime.device.cores import Share
+from sharding.runtime.device.pinning import pinned
 from sharding.runtime.device.vendors import VENDORS, Context, load
 from sharding.theta.layout import Array, DType
 
@@ -32,6 +34,8 @@ _ON_HOST = int(iree.MemoryType.HOST_CACHED) | (iree.MemoryType.HOST_LOCAL | iree
 _FOR_DISPATCH = int(iree.BufferUsage.DEFAULT)
 _FOR_HOST_TOO = iree.BufferUsage.DEFAULT | iree.BufferUsage.MAPPING_SCOPED
 _FOR_STAGING = iree.BufferUsage.TRANSFER | iree.BufferUsage.MAPPING_SCOPED
+
+_UNPLACED = Share()
 
 _globals_lock = threading.Lock()  # of the flags and variables that IREE reads as it makes drivers and devices
 
@@ -50,9 +54,7 @@ class DeviceBinding:
     driver: str
     unit: str  # what it computes on; stages on the same unit gain nothing from working at once
     path: str = ""  # a GPU's index among the driver's devices
-    threads: int = 1  # of `local-task`
-    pool: int = 0  # bindings with the same number share those threads
-    has_own_core: bool = True  # or shares one with another rank of its stage
+    share: Share = _UNPLACED  # of the CPU; bindings with equal ones have the same threads
 
 
 @contextmanager
@@ -72,19 +74,19 @@ def explained(what: str, hint: str | None = None) -> Iterator[None]:
 
 
 @cache
-def _driver(name: str, threads: int, pool: int) -> Any:
+def _driver(name: str, share: Share) -> Any:
     if vendor := VENDORS.get(name):
         if not load(vendor.driver):
             raise NoDriverError(f"{vendor.driver.names[1]} was not found", hint=vendor.driver_hint)
         load(vendor.collectives)  # IREE looks for it only now
     with _globals_lock:
-        parse_flags(f"--task_topology_group_count={threads}")
+        parse_flags(f"--task_topology_group_count={max(1, share.threads)}")
         return create_hal_driver(name)
 
 
 def list_devices(driver: str) -> list[dict[str, Any]]:
     """Each has a `name`, and a `path` that is the same in every process, whichever cards that one sees."""
-    return list(_driver(driver, 1, 0).query_available_devices())
+    return list(_driver(driver, _UNPLACED).query_available_devices())
 
 
 def count_devices(driver: str) -> int:
@@ -103,7 +105,7 @@ def _without_mpi() -> Iterator[None]:
 
 
 def _open_cpu(binding: DeviceBinding) -> Any:
-    driver = _driver(binding.driver, binding.threads, binding.pool)
+    driver = _driver(binding.driver, binding.share)
     with _without_mpi():
         return driver.create_default_device()
 
@@ -114,7 +116,7 @@ def _open_for_good(driver: str, index: int) -> tuple[Any, Callable[[], AbstractC
     found = list_devices(driver)[index]
     current = Context(VENDORS[driver], index).current if driver in VENDORS else nullcontext
     with current(), _without_mpi():
-        return _driver(driver, 1, 0).create_device(found), current
+        return _driver(driver, _UNPLACED).create_device(found), current
 
 
 @cache
@@ -138,14 +140,16 @@ class Growing:
 class Hardware:
     """Only a CPU's buffers are mapped; any other device's are reached by copies on its queue.
 
-    A card's buffers are made, used and freed only within `current()`.
+    Buffers are made, used and freed only within `current()`, which ties the thread to the card or the cores.
     """
 
     def __init__(self, binding: DeviceBinding) -> None:
         self.driver, self.is_cpu = binding.driver, binding.driver in CPU_DRIVERS
         self.current: Callable[[], AbstractContextManager[None]] = nullcontext
         if self.is_cpu:
-            self.device, self.card = _open_cpu(binding), ""
+            self.current = partial(pinned, binding.share.cpus, binding.share.nodes)
+            with self.current():
+                self.device, self.card = _open_cpu(binding), ""
         else:
             self.device, self.current = _open_for_good(binding.driver, int(binding.path or 0))
             self.card = list_devices(binding.driver)[int(binding.path or 0)]["path"]

@@ -17,6 +17,7 @@ from sharding.runtime.device.collectives import Abandoned, Collectives, Exchange
 from sharding.runtime.device.compatibility import check_sizes
 from sharding.runtime.device.hal import DeviceBinding, Hardware, explained
 from sharding.runtime.device.parameters import archive_index, checkpoint_index
+from sharding.runtime.device.pinning import pinned
 from sharding.runtime.device.shared_memory import SharedMemory, share_memory
 from sharding.runtime.device.steps import Steps
 from sharding.theta import Theta
@@ -54,7 +55,7 @@ class LoadedDevice:
             if (signature := other.signature(name))
         }
         self._pools = [cache.shape[0] for cache in device.caches]
-        self._has_own_core = binding.has_own_core
+        self._has_own_core = binding.share.threads > 0
         failing = f"cannot load device {device.id} (target `{stage.target.name}`) on {binding.driver}"
         with explained(failing):
             self._hardware = hardware = Hardware(binding)
@@ -62,10 +63,11 @@ class LoadedDevice:
             shapes = [(getattr(pools, str(it.shape[0])), *map(int, it.shape[1:])) for it in device.caches]
             check_sizes(device, stage.target, shapes)
             self._collectives = Collectives(hardware, exchange)
-            if theta is None:
-                index = archive_index(bundle, device, on_cpu=hardware.is_cpu)
-            else:
-                index = checkpoint_index(theta, device, on_cpu=hardware.is_cpu)
+            with pinned(binding.share.near_cpus, ()):
+                if theta is None:
+                    index = archive_index(bundle, device, on_cpu=hardware.is_cpu)
+                else:
+                    index = checkpoint_index(theta, device, on_cpu=hardware.is_cpu)
             instance = iree.VmInstance()
             module = iree.VmModule.copy_buffer(instance, bundle.checked(device.module).read_bytes())
             imports = [

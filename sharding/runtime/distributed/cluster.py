@@ -113,12 +113,11 @@ class _Member:
         self._stages = [[ids.index(device.id) for device in stage.devices] for stage in manifest.stages]
         self._index = next(index for index, members in enumerate(self._stages) if world.process in members)
         self._rank = self._stages[self._index].index(world.process)
-        places = _compare_notes(world, f"{world.neighbours.start} {cores_named()}")
+        places = _compare_notes(world, cores_named())
         is_cpu = [stage.target.driver in CPU_DRIVERS for stage in manifest.stages]
         # Processes that are bound to other cores take none of this one's.
-        rivals = [
-            it for it in world.neighbours if not is_cpu[self._index] or places[it] == places[world.process]
-        ]
+        on_same_cores = [it for it, place in enumerate(places) if place == places[world.process]]
+        rivals = on_same_cores if is_cpu[self._index] else list(world.neighbours)
         self._binding = bind_device(manifest, ids[world.process], device_map, [ids[it] for it in rivals])
         # Stages on the same cores keep them busy in turn. Parts of a batch would each read all the weights.
         units = (
