@@ -56,6 +56,8 @@ PRODUCTS = {
 DRIVERS = {"cpu": "local-task", "cuda": "cuda", "rocm": "hip", "vulkan": "vulkan", "metal": "metal"}
 # SPIR-V addresses a buffer with 32 bits, so on these drivers a tensor has fewer bytes than this.
 LARGEST_TENSOR = {"vulkan": 2**32, "metal": 2**32}
+AMX_FEATURES = ("amx-bf16", "amx-tile")
+ASK_FOR_TILES = (158, 0x1023, 18)  # Linux's arch_prctl(ARCH_REQ_XCOMP_PERM, XFEATURE_XTILEDATA)
 
 
 @dataclass(frozen=True)

@@ -97,7 +97,7 @@ def build(prepared: Prepared, options: Options, report: Callable[[str], None]) -
 
 def _machine(config: Config, stage: Stage) -> Machine:
     try:
-        return resolve_target(stage.target, stage.compiler_flags)
+        return resolve_target(stage.target, stage.compiler_flags, config.dtype)
     except InputError as error:
         for flag in stage.compiler_flags:  # the compiler does not say which
             try:

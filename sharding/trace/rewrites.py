@@ -1,16 +1,18 @@
 """Operators in terms of simpler ones, so that the partitioner and the compiler see few kinds."""
 
 import math
+import operator
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from sharding.ir.graph import Op
 from sharding.trace import further_ops, indexing, ordering, scattering
-from sharding.trace.ops import batch_matmul, linear, look_up
+from sharding.trace.ops import batch_matmul, linear, look_up, whole_attention
 from sharding.trace.torch_private import (
     check,
     core_decompositions,
@@ -21,6 +23,8 @@ from sharding.trace.torch_private import (
 )
 
 aten = torch.ops.aten
+
+_WIDEST_HEAD = 1024
 
 _WORKING = {torch.float64: torch.float32} | dict.fromkeys([torch.int8, torch.uint8, torch.int16], torch.int32)
 
@@ -49,6 +53,18 @@ def _add_product(bias: Tensor, left: Tensor, right: Tensor, *, beta: float = 1, 
     return product if beta == 0 else product + (bias if beta == 1 else bias * beta)
 
 
+def _has_plain_heads(*tensors: Tensor) -> bool:
+    """Whether they are [batch, heads, length, width], of a fixed width and with no broadcasting."""
+    return all(
+        it.dim() == 4
+        and it.dtype == tensors[0].dtype != torch.float64
+        and isinstance(it.shape[3], int)
+        and 0 < it.shape[3] <= _WIDEST_HEAD
+        and all(map(statically_known_true, map(operator.eq, it.shape[:2], tensors[0].shape[:2])))
+        for it in tensors
+    )
+
+
 def _attention(
     query: Tensor,
     key: Tensor,
@@ -67,9 +83,13 @@ def _attention(
         key, value = (
             t.unsqueeze(-3).expand(*t.shape[:-2], group, -1, -1).flatten(-4, -3) for t in (key, value)
         )
-    scores = _matmul(query.float(), key.float().mT) * (query.shape[-1] ** -0.5 if scale is None else scale)
+    scale = query.shape[-1] ** -0.5 if scale is None else scale
     if is_causal:
         attn_mask = torch.arange(query.shape[-2])[:, None] >= torch.arange(key.shape[-2])
+    if _has_plain_heads(query, key, value) and isinstance(scale, int | float):
+        mask = None if attn_mask is None else attn_mask[(None,) * (4 - attn_mask.dim())]
+        return whole_attention(query, key, value, mask, float(scale))
+    scores = _matmul(query.float(), key.float().mT) * scale
     if attn_mask is not None:
         scores = scores.where(attn_mask, -math.inf) if attn_mask.dtype == torch.bool else scores + attn_mask
     # As in torch, a query that may see nothing gets zeros.

@@ -16,6 +16,7 @@ from sharding.trace.ops import (
     look_up,
     order_of,
     scan,
+    whole_attention,
 )
 
 aten = torch.ops.aten
@@ -83,6 +84,11 @@ def _batch_matmul(node: Node) -> ShardingRule:
     return {"left": [*batch, rows, inner], "right": [*batch, inner, columns]}
 
 
+def _whole_attention(node: Node) -> ShardingRule:
+    """By items of the batch, or by heads."""
+    return {name: [*dims[:2], None, None] for name, dims in _broadcast(node).items()}
+
+
 def _convolution(node: Node) -> ShardingRule:
     if node.arguments["transposed"] or node.arguments["groups"] != 1:
         return {}
@@ -104,6 +110,7 @@ _RULES: dict[Op, Callable[[Node], ShardingRule]] = {
     linear_by_expert: _linear_by_expert,
     causal_convolution: lambda _: {"weight": [2, None], "x": [None, None, 2], "tail": [None, None, 2]},
     scan: _scan,
+    whole_attention: _whole_attention,
     **dict.fromkeys(
         [accumulated, best_so_far, order_of], lambda node: {"x": [*range(_rank(node) - 1), None]}
     ),

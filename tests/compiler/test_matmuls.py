@@ -13,6 +13,7 @@ from sharding.compiler.kernels.cpu.vectors import VectorUnit
 from sharding.compiler.stage_mlir import vector_unit_of
 from sharding.runtime.device.hal import DeviceBinding, Hardware
 from sharding.targets import parse_target
+from tests.support.amx import AMX, on_x86, use_amx
 from tests.support.matmuls import Weight, activations, error_of, module_of, stored_arrays, with_outliers
 from tests.support.plain_instructions import plain_instruction
 
@@ -53,10 +54,18 @@ def slow(*arguments, id):
     [
         pytest.param(None, BFLOAT16 + INTEGERS, ml_dtypes.bfloat16, id="this CPU"),
         pytest.param(None, ODD + INTEGERS[:1], np.float32, id="float32"),
-        pytest.param(AVX512, BFLOAT16, ml_dtypes.bfloat16, id="AVX-512 bf16"),
-        pytest.param(ZEN, BFLOAT16[:1] + INTEGERS[:1], ml_dtypes.bfloat16, id="four streams"),
+        pytest.param(AVX512, BFLOAT16, ml_dtypes.bfloat16, id="AVX-512"),
+        pytest.param(ZEN, BFLOAT16 + INTEGERS[:1], ml_dtypes.bfloat16, id="bf16 dot, four streams"),
         pytest.param(AVX2, INTEGERS[:1], np.float16, id="AVX2"),
         pytest.param(I8MM, INTEGERS[:2], ml_dtypes.bfloat16, id="i8mm"),
+        pytest.param(AMX, BFLOAT16 + INTEGERS[::3], ml_dtypes.bfloat16, id="AMX", marks=on_x86),
+        pytest.param(
+            AMX,
+            INTEGERS + OTHERS + ODD + [Weight("float16", (40, 66))],
+            ml_dtypes.bfloat16,
+            id="AMX, all",
+            marks=[on_x86, pytest.mark.formats],
+        ),
         slow(None, OTHERS, ml_dtypes.bfloat16, id="this CPU, other layouts"),
         slow(AVX512, INTEGERS, ml_dtypes.bfloat16, id="VNNI"),
         slow(AVX2, BFLOAT16 + INTEGERS + OTHERS, ml_dtypes.bfloat16, id="AVX2, all"),
@@ -64,8 +73,10 @@ def slow(*arguments, id):
     ],
 )
 def test_products(tmp_path, monkeypatch, unit, weights, dtype):
+    if unit is AMX:
+        use_amx(monkeypatch)
     host = resolve_target(parse_target("cpu"))
-    if unit:
+    if unit and unit is not AMX:
         monkeypatch.setattr(dots, "instruction", plain_instruction)
     unit = unit or vector_unit_of(host)
     loaded, element = [it.load(tmp_path) for it in weights], {4: "f32"}.get(np.dtype(dtype).itemsize)
@@ -82,11 +93,18 @@ def test_products(tmp_path, monkeypatch, unit, weights, dtype):
         context.invoke(module.lookup_function(f"linear{number}"), arguments, results)
         return hardware.peek(results.get_as_object(0, iree.HalBufferView), np.dtype(np.float32)).copy()
 
-    for number, (weight, (tensor, matrix)) in enumerate(zip(weights, loaded, strict=True)):
+    for number, (weight, (tensor, exact)) in enumerate(zip(weights, loaded, strict=True)):
+        least = 12 if tensor.quantization and "fp8" not in weight.scheme and weight not in ODD else 5
         for rows in ROWS:
-            x = activations(rows, matrix.shape[1], dtype)
+            x, matrix, allowed = (
+                activations(rows, exact.shape[1], dtype),
+                exact,
+                allowed_error(weight, tensor),
+            )
+            if unit.has_amx and dtype is ml_dtypes.bfloat16 and rows >= least and exact.shape[1] % 2 == 0:
+                matrix = exact.astype(dtype).astype(np.float32)  # AMX takes any weight in bfloat16
             error = error_of(linear(number, x), x, matrix)
-            assert error < (2e-6 if element else allowed_error(weight, tensor)), (weight, rows)
+            assert error < (2e-6 if element else allowed), (weight, rows)
             if tensor.quantization and "fp8" not in weight.scheme:
                 # Outputs whose weights for the outliers are small must not drown, so the measure is the rest.
                 x, ordinary = with_outliers(x)

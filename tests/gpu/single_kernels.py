@@ -5,6 +5,7 @@ import ml_dtypes
 import numpy as np
 import torch
 
+from sharding.compiler import stage_mlir
 from sharding.compiler.iree import one_submission
 from sharding.compiler.iree.driver import Compiler
 from sharding.compiler.iree.flags import resolve_target
@@ -15,7 +16,6 @@ from sharding.compiler.kernels.gpu.launches import GpuKernels
 from sharding.compiler.lower.calls import define_entry
 from sharding.compiler.lower.function import ELEMENTS
 from sharding.compiler.mlir import Code, Tensor
-from sharding.compiler.stage_mlir import vector_unit_of
 from sharding.runtime.device.hal import DeviceBinding, Hardware
 from sharding.targets import parse_target
 from tests.gpu.emulation import CARDS, Emulated, load_plugin
@@ -36,7 +36,7 @@ def compiled(card, operation, examples, dynamic):
     if not on_vulkan:
         load_plugin()
     if card == "cpu":
-        kernels = CpuKernels(vector_unit_of(resolve_target(parse_target("cpu"))))
+        kernels = CpuKernels(stage_mlir.vector_unit_of(resolve_target(parse_target("cpu"))))
     else:
         kernels = GpuKernels(Card("vulkan", "llvmpipe")) if on_vulkan else Emulated(CARDS[card])
     for example, letters in zip(examples, [*dynamic, *[""] * len(examples)], strict=False):

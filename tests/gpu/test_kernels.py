@@ -1,12 +1,14 @@
 """Each GPU kernel, at sizes that reach all its forms, against the operator's meaning in torch."""
 
+import platform
+
 import numpy as np
 import pytest
 import torch
 
 from sharding.compiler.kernels.formula import Formula
 from sharding.compiler.kernels.gpu import matmul_launches
-from sharding.compiler.kernels.interface import Attending
+from sharding.compiler.kernels.interface import Attending, Whole
 from sharding.compiler.kernels.weight_parts import WeightParts
 from sharding.ir.batch import Rows
 from sharding.theta import Quantization
@@ -14,6 +16,7 @@ from sharding.theta.formats import FORMATS
 from sharding.trace import ops
 from sharding.trace.ops.attention import FLAT_ENDS
 from tests.gpu.single_kernels import compiled
+from tests.support.amx import use_amx
 
 BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
 # Of the largest value. A result is rounded once, and so are expanded weights and attention's shares.
@@ -29,6 +32,16 @@ def small_card(monkeypatch):
     """So that few rows already get the large tiles."""
     monkeypatch.setattr(matmul_launches, "BUSY", 6)
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def card(request, monkeypatch):
+    if request.param != "amx":
+        return request.param
+    if platform.machine() != "x86_64":
+        pytest.skip("AMX is x86's")
+    use_amx(monkeypatch)
+    return "cpu"
 
 
 def assert_right(got, wanted, dtype):
@@ -160,6 +173,7 @@ KINDS = {
     "a soft cap and chunks": {"width": 20, "chunk": 48, "soft_cap": 1.5},
     "ALiBi and narrow values": {"width": 24, "bias": True, "values": (2, 0, 16)},
     "a latent": {"width": 176, "values": (1, 16, 144)},
+    "a wide latent": {"width": 576, "values": (1, 0, 512), "distances": True, "ahead": True},
     "an odd width": {"width": 7, "window": 3},
 }
 QUICK_KINDS = [
@@ -169,12 +183,21 @@ QUICK_KINDS = [
     ("mi300x", BF16, "sinks and a window"),
     ("h100", F16, "distances and keys ahead"),
     ("vulkan", F32, "ALiBi and narrow values"),
+    ("cpu", BF16, "a soft cap and chunks"),
+    ("amx", BF16, "sinks and a window"),
+    ("amx", BF16, "a wide latent"),
 ]
-EVERY_KIND = [(*card, kind) for card in (("h100", BF16), ("mi300x", F16), ("vulkan", F32)) for kind in KINDS]
+EVERY_KIND = [
+    (*card, kind)
+    for card in (("h100", BF16), ("mi300x", F16), ("vulkan", F32), ("cpu", F32), ("amx", BF16))
+    for kind in KINDS
+]
 
 
 @pytest.mark.parametrize(
-    ("card", "dtype", "kind"), [*QUICK_KINDS, *(slow(*it) for it in EVERY_KIND if it not in QUICK_KINDS)]
+    ("card", "dtype", "kind"),
+    [*QUICK_KINDS, *(slow(*it) for it in EVERY_KIND if it not in QUICK_KINDS)],
+    indirect=["card"],
 )
 def test_attention(card, dtype, kind):
     settings = PLAIN | KINDS[kind]
@@ -243,6 +266,45 @@ def test_attention(card, dtype, kind):
         queries, *others = step(*rows)
         wanted = ops.paged_attention(queries.float(), *others[:6], *numbers, *used(others[6:]))
         assert_right(call(queries, *others), wanted, dtype)
+
+
+@pytest.mark.parametrize(
+    ("card", "dtype", "width", "mask"),
+    [
+        ("cpu", F32, 20, "b.lk"),
+        ("amx", BF16, 64, "b..k"),
+        ("h100", BF16, 40, ".hlk"),
+        slow("amx", BF16, 32, ".hlk"),
+        slow("amx", BF16, 32, "b.lk"),
+        slow("cpu", F16, 7, ""),
+        slow("vulkan", F32, 7, "b.lk"),
+    ],
+    indirect=["card"],
+)
+def test_attention_over_whole_tensors(card, dtype, width, mask):
+    """A mask for each head adds to the scores. Any other hides runs of keys, and all from some queries."""
+
+    def inputs(queries, keys):
+        tensors = [torch.randn(2, 3, it, width).to(dtype) for it in (queries, keys, keys)]
+        shape = [{"b": 2, "h": 3, "l": queries, "k": keys}.get(it, 1) for it in mask]
+        if "h" in mask:
+            return [
+                *tensors,
+                torch.randn(shape).to(dtype).where(torch.rand(shape) > 0.3, torch.finfo(dtype).min),
+            ]
+        seen = (torch.rand(shape) > 0.3) & (torch.arange(keys) // 64 != 1) & (torch.rand(*shape[:3], 1) > 0.1)
+        return [*tensors, seen] if mask else tensors
+
+    def attend(kernels, queries, keys, values, mask=None):
+        return kernels.attend_to_all(Whole(queries, keys, values, mask, 0.3))
+
+    call = compiled(card, attend, inputs(2, 2), ["b.l", "b.k", "b.k", mask.replace("h", ".")])
+    for sizes in ((1, 1), (33, 150), (70, 17)):
+        given = inputs(*sizes)
+        wanted = torch.nn.functional.scaled_dot_product_attention(
+            *(it.float() if it.is_floating_point() else it for it in given), scale=0.3
+        )
+        assert_right(call(*given), wanted, dtype)
 
 
 def test_a_nan_as_nvidias_cards_make_it_stays_one_in_bfloat16():

@@ -1,5 +1,7 @@
 """What the dot instructions compute, by their manuals, in operations that any CPU has."""
 
+from sharding.compiler.kernels.buffer import narrowed
+
 
 def _lanes(vector, count):
     """For each place within a lane of `count` numbers, the vector of those numbers."""
@@ -34,6 +36,9 @@ def _table(table, places):
 
 
 def plain_instruction(name, result, *operands):
+    if "cvtne2ps2bf16" in name:
+        high, low = operands
+        return narrowed(low.shuffle(high, range(2 * low.lanes)), "bf16")
     if "pmadd" in name:
         return _dot(operands[0].code.constant(0, result), *operands)
     return (_table if "pshuf" in name or "tbl1" in name else _matrices if "smmla" in name else _dot)(

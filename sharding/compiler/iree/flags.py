@@ -4,13 +4,13 @@ import functools
 import re
 import subprocess
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from sharding.bundle import manifest
 from sharding.compiler.iree.diagnostics import flag_error, summary
 from sharding.compiler.iree.driver import compiler_program
 from sharding.errors import InputError, ShardcError
-from sharding.targets import ARM_CPUS, DRIVERS, Target
+from sharding.targets import AMX_FEATURES, ARM_CPUS, DRIVERS, Target
 
 # IREE has no description of these cards. Their driver translates PTX of an older architecture as it loads.
 _CUDA_STAND_INS = {"sm_90": "sm_80", "sm_100": "sm_80", "sm_103": "sm_80"}
@@ -21,7 +21,7 @@ _PTX_VERSIONS = {"sm_89": 78, "sm_120": 87, "sm_121": 88}
 _CHECKED_FEATURES = {
     *("sse3", "ssse3", "sse4.1", "sse4.2", "avx", "avx2", "fma", "f16c"),
     *("avx512f", "avx512cd", "avx512vl", "avx512dq", "avx512bw", "avx512vbmi", "avx512vbmi2"),
-    *("avx512vnni", "avx512bf16", "avx512fp16"),
+    *("avx512vnni", "avx512bf16", "avx512fp16", *AMX_FEATURES),
     *("lse", "fullfp16", "fp16fml", "dotprod", "i8mm", "bf16", "sve", "sve2"),
 }
 # Those that x86 CPUs gained no later than the checked ones beside which they appear.
@@ -68,12 +68,12 @@ class _Cpu:
         return tuple(sorted(name for name in _CHECKED_FEATURES if self.features.get(name)))
 
 
-def resolve_target(target: Target, extra_flags: Sequence[str] = ()) -> Machine:
+def resolve_target(target: Target, extra_flags: Sequence[str] = (), dtype: str = "bfloat16") -> Machine:
     """Settle a target, and refuse flags that the compiler would, before anything is traced."""
     extra = tuple(extra_flags)
     for flag in extra:
         _check_flag(flag)
-    return _resolve_cpu(target, extra) if target.kind == "cpu" else _resolve_gpu(target, extra)
+    return _resolve_cpu(target, extra, dtype) if target.kind == "cpu" else _resolve_gpu(target, extra)
 
 
 def _check_flag(flag: str) -> None:
@@ -106,12 +106,16 @@ def _resolve_gpu(target: Target, extra: tuple[str, ...]) -> Machine:
     return Machine(manifest.Target(str(target), driver, architecture, (), all_flags))
 
 
-def _resolve_cpu(target: Target, extra: tuple[str, ...]) -> Machine:
+def _resolve_cpu(target: Target, extra: tuple[str, ...], dtype: str) -> Machine:
     if target.name:
         name = "generic" if target.name == "aarch64" else target.name
         cpu = _ask_about_cpu(_cpu_flags(name, "aarch64" if target.name in ARM_CPUS else "x86_64"))
     else:
         cpu = _ask_about_cpu((*_CPU_DEVICE, "--iree-llvmcpu-target-cpu=host"))
+    if dtype != "bfloat16":  # it has no use for AMX, so it should run where that is missing or refused
+        cpu = replace(
+            cpu, features={name: on and name not in AMX_FEATURES for name, on in cpu.features.items()}
+        )
     flags = (*_cpu_flags(cpu.name, cpu.architecture), *_feature_flags(cpu), *extra)
     if extra:
         cpu = _ask_about_cpu(flags)

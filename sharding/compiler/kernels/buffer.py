@@ -11,6 +11,7 @@ from sharding.compiler.mlir import FLOAT8, Code, Register, Size, names, shaped, 
 ROUND_TO_NEAREST = 0x7FFF
 _FLOAT8_BIAS, _FLOAT8_LARGEST = 2.0**8, 448
 QUIET_NAN = 0x7FC00000
+_BOUND = "#hal.descriptor_type<storage_buffer>"
 
 
 @dataclass(frozen=True)
@@ -42,7 +43,7 @@ class Buffer:
             "?" if any(isinstance(it, Register) for it in sizes) else str(math.prod(map(static, sizes)))
             for sizes in inner
         )
-        layout = f"strided<[{', '.join(strides)}], offset: ?>, #hal.descriptor_type<storage_buffer>"
+        layout = f"strided<[{', '.join(strides)}], offset: ?>, {_BOUND}"
         return shaped("memref", self.shape, f"{self.stored}, {layout}")
 
     def _at(self, indices: Sequence[Size]) -> str:
@@ -74,8 +75,27 @@ class Buffer:
         type = f"vector<{lanes * 32 // self.stored_bits}x{self.stored}>"
         return self.code.value(f"vector.load {self._at(indices)} : {self.type}, {type}", type).viewed("i32")
 
-    def prefetch(self, indices: Sequence[Size]) -> None:
-        self.code.line(f"memref.prefetch {self._at(indices)}, read, locality<3>, data : {self.type}")
+    def prefetch(self, indices: Sequence[Size], cache: int = 1) -> None:
+        """Into the first cache, or only into the second."""
+        self.code.line(
+            f"memref.prefetch {self._at(indices)}, read, locality<{4 - cache}>, data : {self.type}"
+        )
+
+    def pointer(self, indices: Sequence[Size]) -> Register:
+        code, element = self.code, self.code.index(0)
+        for index, size in zip(indices, self.shape, strict=True):
+            element = element * size + index
+        name, type = self.name, self.type
+        if self.is_bound:
+            base, offset, *others = (code.fresh("index") for _ in range(2 + 2 * len(self.shape)))
+            name, type = base.name, f"memref<{self.stored}, {_BOUND}>"
+            parts = ", ".join([type, *["index"] * (1 + len(others))])
+            take_apart = f"memref.extract_strided_metadata {self.name} : {self.type} -> {parts}"
+            code.line(f"{names([base, offset, *others])} = {take_apart}")
+            element += offset
+        start = code.value(f"memref.extract_aligned_pointer_as_index {name} : {type} -> index", "index")
+        address = (start + element * (self.stored_bits // 8)).cast("index_castui", "i64")
+        return code.value(f"llvm.inttoptr {address.name} : i64 to !llvm.ptr", "!llvm.ptr")
 
 
 def widened(stored: Register, element: str) -> Register:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
+from sharding.compiler.kernels.buffer import Buffer
 from sharding.compiler.kernels.executable import Kernel
 from sharding.compiler.mlir import Register, Size, Tensor
 
@@ -38,6 +39,9 @@ class Formula:
             tensor.element,
             lambda reader, at: reader.kernel.buffer(tensor).vector(at.indices, at.lanes),
         )
+
+
+Operand = Tensor | Formula
 
 
 @dataclass
@@ -97,6 +101,21 @@ class Reader:
                     with code.postponed():
                         (running[kind],) = code.loop(first, last, lanes or 1, body, [running[kind]])
         return running
+
+    def store(
+        self,
+        formula: Formula,
+        row: tuple[Size, ...],
+        target: Callable[[tuple[Size, ...]], tuple[Buffer, tuple[Size, ...]]],
+    ) -> None:
+        """One row. `target` says where an element belongs."""
+
+        def put(place: Place, value: Register, nothing: Register) -> Register:
+            buffer, at = target(place.indices)
+            buffer[at] = value
+            return nothing
+
+        self.along(formula, row, put, [self.kernel.code.index(0)] * 2)
 
 
 def spread(value: Register, lanes: int) -> Register:

@@ -8,7 +8,7 @@ from operator import add
 from typing import Protocol
 
 from sharding.compiler.kernels.executable import Kernel
-from sharding.compiler.kernels.formula import Formula
+from sharding.compiler.kernels.formula import Formula, Operand
 from sharding.compiler.kernels.rows import Row, entry_place, row_of_token
 from sharding.compiler.kernels.weight_parts import WeightParts
 from sharding.compiler.mlir import Register, Size, Tensor, static
@@ -137,6 +137,35 @@ class Indexed:
         return entry_place(kernel, self.rows, row, entry, self.group)
 
 
+@dataclass(frozen=True)
+class Whole:
+    """The arguments of `whole_attention`."""
+
+    queries: Tensor
+    keys: Tensor
+    values: Tensor
+    mask: Tensor | None
+    scale: float
+
+    # A softmax's maximum and sum, with which a query that sees nothing gets zeros.
+    BEFORE_ANY_KEY = (-3.4028234663852886e38, 1e-30)
+
+    def result(self) -> Tensor:
+        return self.queries.code.fresh_tensor(
+            (*self.queries.shape[:3], self.values.shape[3]), self.queries.element
+        )
+
+    def mask_place(self, *indices: Register) -> tuple[Size, ...]:
+        assert self.mask
+        return tuple(0 if size == 1 else it for size, it in zip(self.mask.shape, indices, strict=True))
+
+    def score(self, product: Register, masked: Register | None, is_key: Register) -> Register:
+        score = product * self.scale
+        if masked:
+            score = score + masked if masked.is_float else score.where(masked, -math.inf)
+        return score.where(is_key, -math.inf)
+
+
 class Team:
     """The threads that work on one index of a task together. Here that is only one."""
 
@@ -175,6 +204,7 @@ class Kernels(Protocol):
 
     lanes: int  # how many float32 values a thread takes at once
     threads_per_row: int  # among how many to share a pass over one long row, of which there may be few
+    takes_formulas: bool  # as operands of matmuls and of `write_cache`; else those must be tensors
 
     def evaluate(self, formula: Formula, result: Tensor) -> Tensor:
         """Fill `result`, which has the formula's shape of one or more dimensions."""
@@ -186,18 +216,22 @@ class Kernels(Protocol):
 
     def attend_to_chosen(self, given: Indexed) -> list[Tensor]: ...
 
+    def attend_to_all(self, given: Whole) -> Tensor: ...
+
     def definitions(self, has_collectives: bool = False) -> str:
         """What the module must hold for the operations written so far."""
 
-    def linear(self, x: Tensor, weight: WeightParts) -> Tensor:
-        """x [rows, inputs] by a weight [outputs, inputs]."""
+    def linear(self, x: Operand, weight: WeightParts, element: str = "f32") -> Tensor:
+        """x [rows, inputs] by a weight [outputs, inputs]. A result of another `element` gets converted."""
 
     def batch_matmul(self, left: Tensor, right: Tensor) -> Tensor: ...
 
-    def linear_by_expert(self, x: Tensor, chosen: Tensor, weight: WeightParts, shared_by: int) -> Tensor:
+    def linear_by_expert(
+        self, x: Operand, chosen: Tensor, weight: WeightParts, shared_by: int, element: str = "f32"
+    ) -> Tensor:
         """Row p is x[p // shared_by] by expert chosen[p]. It is undefined where that is negative."""
 
-    def write_cache(self, cache: Tensor, planes: Sequence[Tensor], rows: Rows[Tensor]) -> Tensor: ...
+    def write_cache(self, cache: Tensor, planes: Sequence[Operand], rows: Rows[Tensor]) -> Tensor: ...
 
     def attend(
         self, queries: Tensor, cache: Tensor, kv_head_of: Tensor, rows: Rows[Tensor], how: Attending

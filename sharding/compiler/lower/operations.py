@@ -9,7 +9,8 @@ import torch
 
 from sharding.compiler.kernels import convolution, indexing, recurrent, sampling, selection, serial
 from sharding.compiler.kernels.chunked_scan import Recurrence
-from sharding.compiler.kernels.interface import Attending, Indexed
+from sharding.compiler.kernels.formula import Formula
+from sharding.compiler.kernels.interface import Attending, Indexed, Whole
 from sharding.compiler.kernels.weight_parts import WeightParts
 from sharding.compiler.lower.calls import VIEW, exported, imported
 from sharding.compiler.lower.function import Function, Lowered, element_of
@@ -31,6 +32,7 @@ from sharding.trace.ops import (
     read_slots,
     scan,
     scatter_into,
+    whole_attention,
     write_cache,
     write_groups,
     write_slots,
@@ -95,14 +97,27 @@ def _as_rows(function: Function, value: Value) -> Tensor:
     return code.reshape(tensor, (code.product(tensor.shape[:-1]), tensor.shape[-1]))
 
 
+def _pending(function: Function, value: Value) -> Formula | None:
+    """The value as a formula, if it is still one and the kernel that reads it can compute it."""
+    lowered = function.values[value]
+    is_taken = function.kernels.takes_formulas and value.dtype != torch.float64
+    return lowered if is_taken and isinstance(lowered, Formula) else None
+
+
+def _product_element(node: Node) -> str:
+    return element_of(node.results[0].dtype).replace("f64", "f32")
+
+
 def _linear(function: Function, node: Node) -> Tensor:
-    x, matrix = _as_rows(function, node.arguments["x"]), node.arguments["weight"]
-    weight = function.weight(matrix)
+    x, matrix = node.arguments["x"], node.arguments["weight"]
     if not all(isinstance(size, int) for size in matrix.shape):
         right = WeightParts.of(function.tensor(matrix)).transpose().as_tensor()
-        left, right = (function.code.reshape(it, (1, *it.shape)) for it in (x, right))
+        left, right = (function.code.reshape(it, (1, *it.shape)) for it in (_as_rows(function, x), right))
         return _result_like(function, node, function.kernels.batch_matmul(left, right))
-    return _result_like(function, node, function.kernels.linear(x, weight))
+    rows = _pending(function, x) or _as_rows(function, x)
+    return _result_like(
+        function, node, function.kernels.linear(rows, function.weight(matrix), _product_element(node))
+    )
 
 
 def _batch_matmul(function: Function, node: Node) -> Tensor:
@@ -125,7 +140,11 @@ def _linear_by_expert(function: Function, node: Node) -> Tensor:
     weight, choices = function.weight(experts), function.tensor(chosen)
     flat = code.reshape(choices, (code.product(choices.shape),))
     result = function.kernels.linear_by_expert(
-        _as_rows(function, x), flat, weight, chosen.shape[-1] // x.shape[-2]
+        _pending(function, x) or _as_rows(function, x),
+        flat,
+        weight,
+        chosen.shape[-1] // x.shape[-2],
+        _product_element(node),
     )
     return _result_like(function, node, result)
 
@@ -139,8 +158,11 @@ def _optional(function: Function, node: Node, name: str) -> Tensor | None:
 
 
 def _write_cache(function: Function, node: Node) -> Tensor:
-    cache, *planes, offsets, start, count, page_table = map(function.tensor, node.operands)
-    return function.kernels.write_cache(cache, planes, Rows(offsets, start, count, page_table))
+    written = filter(None, (node.arguments[name] for name in ("keys", "values")))
+    planes = [_pending(function, it) or function.tensor(it) for it in written]
+    return function.kernels.write_cache(
+        function.tensor(node.arguments["cache"]), planes, _rows(function, node)
+    )
 
 
 def _attend(function: Function, node: Node) -> Tensor:
@@ -152,6 +174,13 @@ def _attend(function: Function, node: Node) -> Tensor:
     given = {**node.arguments, **tensors}
     how = Attending(*(given[field.name] for field in fields(Attending)))
     return function.kernels.attend(queries, cache, kv_head_of, rows, how)
+
+
+def _attend_to_all(function: Function, node: Node) -> Tensor:
+    tensors = _tensors(function, node, "queries", "keys", "values")
+    return function.kernels.attend_to_all(
+        Whole(*tensors, _optional(function, node, "mask"), node.arguments["scale"])
+    )
 
 
 def _read_slots(function: Function, node: Node) -> list[Tensor]:
@@ -290,6 +319,7 @@ LOWERINGS: dict[Op, Callable[[Function, Node], Tensor | list[Tensor] | None]] = 
     scan: _scan,
     write_cache: _write_cache,
     paged_attention: _attend,
+    whole_attention: _attend_to_all,
     indexed_attention: _attend_to_chosen,
     choose_keys: _choose_keys,
     complete_groups: _complete_groups,

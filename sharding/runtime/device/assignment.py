@@ -77,7 +77,9 @@ def bind_device(
     if driver == "local-sync":  # every device has one thread, which the system places
         return DeviceBinding(driver, f"the thread of device {id}", share=Share(min(1, share.threads)))
     # With one core, a worker thread would only add a hand-over to every submission.
-    return DeviceBinding("local-task" if share.threads > 1 or driver else "local-sync", "all cores", share=share)
+    return DeviceBinding(
+        "local-task" if share.threads > 1 or driver else "local-sync", "all cores", share=share
+    )
 
 
 def _gpu_binding(id: int, stage: Stage, path: str, turn: int) -> DeviceBinding:

@@ -1,6 +1,8 @@
 """Whether this machine and this IREE can run a bundle's modules at all."""
 
+import ctypes
 import math
+import os
 import platform
 import re
 from collections.abc import Sequence
@@ -10,7 +12,7 @@ import numpy as np
 
 from sharding.bundle.manifest import Device, Manifest, Target
 from sharding.errors import InputError, ShardcError
-from sharding.targets import DRIVERS, check_tensor_size, host_features
+from sharding.targets import AMX_FEATURES, ASK_FOR_TILES, DRIVERS, check_tensor_size, host_features
 
 _ARCHITECTURES = {"arm64": "aarch64", "amd64": "x86_64"}
 
@@ -39,12 +41,24 @@ def check_cpu(device: int, target: Target) -> None:
         fault = f"is compiled for {target.architecture}, but this machine is {machine}"
     elif lacking := sorted(set(target.features) - host_features()):
         fault = f"needs {', '.join(lacking)}, which this CPU lacks"
+    elif set(AMX_FEATURES) <= set(target.features) and (refusal := _ask_for_tiles()):
+        raise ShardcError(
+            f"device {device} (target `{target.name}`) uses AMX, but Linux refuses its registers: {refusal}",
+            hint="that takes Linux 5.16 or later, and a sandbox that allows `arch_prctl`;"
+            " or export without AMX, with `target: cpu:icelake-server`",
+        )
     else:
         return
     raise ShardcError(
         f"device {device} (target `{target.name}`) {fault}",
         hint="export again on this machine with `target: cpu`, or for a CPU that `shardc targets` lists",
     )
+
+
+def _ask_for_tiles() -> str | None:
+    """The module asks too, but it could only die of a refusal."""
+    failed = ctypes.CDLL(None, use_errno=True).syscall(*map(ctypes.c_long, ASK_FOR_TILES))
+    return os.strerror(ctypes.get_errno()) if failed else None
 
 
 def check_sizes(device: Device, target: Target, cache_shapes: Sequence[Sequence[int]]) -> None:

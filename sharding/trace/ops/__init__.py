@@ -4,7 +4,7 @@ A trace keeps each as one node, so it can be partitioned and compiled as a whole
 each means, and are what runs in eager torch.
 """
 
-from sharding.trace.ops.attention import paged_attention, write_cache
+from sharding.trace.ops.attention import paged_attention, whole_attention, write_cache
 from sharding.trace.ops.indexed import choose_keys, complete_groups, indexed_attention, write_groups
 from sharding.trace.ops.matmul import batch_matmul, linear, linear_by_expert, look_up
 from sharding.trace.ops.recurrent import causal_convolution, read_slots, scan, write_slots
@@ -27,6 +27,7 @@ __all__ = [
     "read_slots",
     "scan",
     "scatter_into",
+    "whole_attention",
     "write_cache",
     "write_groups",
     "write_slots",

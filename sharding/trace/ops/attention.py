@@ -1,9 +1,10 @@
-"""Attention over `paged` state, shaped [pages, planes, kv_heads, PAGE_SIZE, width]."""
+"""Attention over `paged` state, shaped [pages, planes, kv_heads, PAGE_SIZE, width], or over whole tensors."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from sharding.ir.paging import PAGE_SIZE
 from sharding.trace.ops.registry import like_first, operation, real_tokens
@@ -96,3 +97,15 @@ def paged_attention(
             scores = torch.cat([scores, sinks.float()[:, None, None].expand(-1, tokens, 1)], -1)
         result[0, span] = torch.einsum("hqk,khd->qhd", scores.softmax(-1)[..., : len(seen)], values)
     return result
+
+
+@operation(lambda queries, keys, values, *_: queries.new_empty((*queries.shape[:-1], values.shape[-1])))
+def whole_attention(
+    queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, scale: float
+) -> Tensor:
+    """torch's own attention, of tensors [batch, heads, length, width], with a mask of four dimensions."""
+    mask = mask.float() if mask is not None and mask.is_floating_point() else mask
+    result = functional.scaled_dot_product_attention(
+        queries.float(), keys.float(), values.float(), mask, scale=scale
+    )
+    return result.to(queries.dtype)

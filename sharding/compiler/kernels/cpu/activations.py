@@ -5,10 +5,12 @@ dot, each block of x is also rounded to 16 bits, under a scale of its own and wi
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import chain
 
 from sharding.compiler.kernels.buffer import Buffer
+from sharding.compiler.kernels.cpu import amx
 from sharding.compiler.kernels.cpu.outliers import (
     WORDS_PER_ROW,
     Outliers,
@@ -19,10 +21,12 @@ from sharding.compiler.kernels.cpu.outliers import (
 from sharding.compiler.kernels.cpu.packing import Packing
 from sharding.compiler.kernels.cpu.vectors import transposed
 from sharding.compiler.kernels.executable import Kernel
+from sharding.compiler.kernels.formula import Formula, Reader
 from sharding.compiler.kernels.interface import Kernels, Task
-from sharding.compiler.mlir import Register, Size, Tensor
+from sharding.compiler.mlir import Code, Register, Size, Tensor, static
 
 _LARGEST = 127 * 256 + 127  # so that both of its planes are signed bytes
+_MOST_ROW_BITS = 60 * 2**13  # of a formula, which is computed onto the stack
 _TINY = 1e-30
 _ROUNDING = 1.5 * 2**23  # adding it leaves the nearest whole number in a float's low bits
 
@@ -39,10 +43,14 @@ class Activations:
     ]  # the words; for an integer dot also the scales, the lanes' sums and the outliers
 
     @property
+    def words(self) -> Buffer:
+        return self.buffers[0]
+
+    @property
     def outliers(self) -> Outliers:
         return Outliers(self.buffers[3])
 
-    def _place(self, row: Register, block: Register, plane: int, step: int, lane: Size) -> tuple[Size, ...]:
+    def place(self, row: Register, block: Register, plane: int, step: int, lane: Size) -> tuple[Size, ...]:
         packing = self.packing
         first = block % packing.blocks_per_chunk * _words_per_block(packing)
         return (
@@ -52,14 +60,14 @@ class Activations:
         )
 
     def vector(self, row: Register, block: Register, plane: int, step: int) -> Register:
-        return self.buffers[0].vector(self._place(row, block, plane, step, 0), self.packing.lanes)
+        return self.words.vector(self.place(row, block, plane, step, 0), self.packing.lanes)
 
     def word(self, row: Register, block: Register, plane: int, step: int, lane: Register) -> Register:
-        return self.buffers[0][self._place(row, block, plane, step, lane)]
+        return self.words[self.place(row, block, plane, step, lane)]
 
     def matrix(self, row: Register, block: Register, lane: Register) -> Register:
         """Both steps of one word's high plane, and of its low one."""
-        return self.buffers[0].vector(self._place(row, block, 2, 0, lane * 4), 4)
+        return self.words.vector(self.place(row, block, 2, 0, lane * 4), 4)
 
     def scale(self, row: Register, block: Register) -> Register:
         return self.buffers[1][row, block]
@@ -80,9 +88,9 @@ class Activations:
                 plane = bits.cast("trunci", f"i{32 // dot.inputs}")
             for step in range(packing.steps):
                 words.append(plane.shuffle(plane, range(step, packing.block, packing.steps)).viewed("i32"))
-                self.buffers[0][self._place(row, block, number, step, 0)] = words[-1]
+                self.words[self.place(row, block, number, step, 0)] = words[-1]
         for lane, column in enumerate(transposed(words) if packing.by_matrices else ()):
-            self.buffers[0][self._place(row, block, 2, 0, lane * 4)] = column
+            self.words[self.place(row, block, 2, 0, lane * 4)] = column
 
     def _rounded(self, row: Register, block: Register, values: Register) -> Register:
         size = reduced("maxsi", magnitudes(values)).cast("bitcast", "f32").apply("arith.maximumf", _TINY)
@@ -95,37 +103,65 @@ class Activations:
         return whole
 
 
-def lay_out(kernels: Kernels, packing: Packing, x: Tensor) -> list[Tensor]:
-    """The tensors behind `Activations.buffers`."""
-    caller, rows, per_chunk = x.code, x.shape[0], packing.blocks_per_chunk
-    shape = (math.ceil(packing.blocks / per_chunk), rows, per_chunk * _words_per_block(packing))
+def _tensors_for(packing: Packing, caller: Code, rows: Size) -> list[Tensor]:
+    """Those behind `Activations.buffers`. A tile of AMX reads past the last row."""
+    per_chunk, padded = packing.blocks_per_chunk, rows + amx.SIDE if packing.unit.has_amx else rows
+    shape = (math.ceil(packing.blocks / per_chunk), padded, per_chunk * _words_per_block(packing))
     results = [caller.fresh_tensor(shape, "i32")]
     if packing.group:
         results.append(caller.fresh_tensor((rows, packing.blocks), "f32"))
         results.append(caller.fresh_tensor((rows, packing.blocks, packing.lanes), "i32"))
         results.append(caller.fresh_tensor((rows, WORDS_PER_ROW), "i32"))
+    return results
+
+
+def lay_out(
+    kernels: Kernels, caller: Code, x: Tensor | Formula, packings: Mapping[Packing, Register | None]
+) -> list[list[Tensor]]:
+    """x for each packing, unless its condition is 0. A formula is computed here, and needs no kernel."""
+    if isinstance(x, Formula) and static(x.shape[-1]) * int(x.element.lstrip("bf")) > _MOST_ROW_BITS:
+        x = kernels.evaluate(x, caller.fresh_tensor(x.shape, x.element))
+    rows, inputs = caller.product(x.shape[:-1]), static(x.shape[-1])
+    results = [_tensors_for(packing, caller, rows) for packing in packings]
 
     def run(kernel: Kernel, row: Register) -> None:
-        code, laid_out = kernel.code, Activations(packing, list(map(kernel.buffer, results)))
+        code, indices = kernel.code, row.unravel(list(map(kernel.size, x.shape[:-1])))
+        if isinstance(x, Formula):
+            source = kernel.scratch([inputs], x.element)
+            Reader(kernel, kernels.lanes).store(x, indices, lambda at: (source, at[-1:]))
+            indices = ()
+        else:
+            source = kernel.buffer(x)
+        for (packing, condition), own in zip(packings.items(), results, strict=True):
+            laid_out = Activations(packing, list(map(kernel.buffer, own)))
+            with code.when(code.index(kernel.size(condition or 1)).compare("ne", 0)):
+                _lay_out_row(kernel, laid_out, row, lambda at, lanes: source.vector((*indices, at), lanes))
 
-        def load(block: Register) -> Register:
-            values = kernel.buffer(x).vector((row, packing.start_of(block)), packing.block)
-            if not packing.inputs % packing.block:
-                return values
-            words = [lane // packing.per_word for lane in range(packing.block)]
-            repeated = packing.repeated_words(block).cast("index_cast", "i32")
-            return values.where(code.constant(words, values.typed("i32")).compare("sge", repeated), 0)
+    made = iter(kernels.for_each(Task("lay_out", (rows,), run, list(chain(*results)), cost=inputs)))
+    return [[next(made) for _ in own] for own in results]
 
-        if not packing.group:
-            with code.each(0, packing.blocks) as block:
-                laid_out.write(row, block, load(block))
-            return
-        threshold, held = outlier_threshold(packing.blocks, load, row), kernel.scratch([packing.block], "f32")
-        laid_out.outliers.clear(row)
+
+def _lay_out_row(
+    kernel: Kernel, laid_out: Activations, row: Register, read: Callable[[Register, int], Register]
+) -> None:
+    code, packing = kernel.code, laid_out.packing
+
+    def load(block: Register) -> Register:
+        values = read(packing.start_of(block), packing.block)
+        if not packing.inputs % packing.block:
+            return values
+        words = [lane // packing.per_word for lane in range(packing.block)]
+        repeated = packing.repeated_words(block).cast("index_cast", "i32")
+        return values.where(code.constant(words, values.typed("i32")).compare("sge", repeated), 0)
+
+    if not packing.group:
         with code.each(0, packing.blocks) as block:
-            held[0,] = values = load(block)
-            with code.when(reduced("maxsi", magnitudes(values)).compare("sgt", threshold)):
-                laid_out.outliers.take(row, packing.start_of(block), held, threshold)
-            laid_out.write(row, block, held.vector((0,), packing.block))
-
-    return kernels.for_each(Task("lay_out", (rows,), run, results, cost=packing.inputs))
+            laid_out.write(row, block, load(block))
+        return
+    threshold, held = outlier_threshold(packing.blocks, load, row), kernel.scratch([packing.block], "f32")
+    laid_out.outliers.clear(row)
+    with code.each(0, packing.blocks) as block:
+        held[0,] = values = load(block)
+        with code.when(reduced("maxsi", magnitudes(values)).compare("sgt", threshold)):
+            laid_out.outliers.take(row, packing.start_of(block), held, threshold)
+        laid_out.write(row, block, held.vector((0,), packing.block))

@@ -1,8 +1,9 @@
 """The instructions that multiply several numbers in each 32-bit lane, and add the products up."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+from sharding.compiler.kernels.buffer import narrowed
 from sharding.compiler.kernels.cpu.vectors import VectorUnit
 from sharding.compiler.mlir import Register, names, types
 
@@ -11,7 +12,9 @@ from sharding.compiler.mlir import Register, names, types
 class Dot:
     inputs: int  # how many numbers a lane holds
     sums: str  # their element type
-    add: Callable[[Register, Register, Register], Register]  # sums, words of x, words of the weight
+    add: Callable[[Register, Register, Register], Register] = field(
+        compare=False
+    )  # sums, words of x, words of the weight
     planes: int = 1  # x has 16 bits; as two planes, it is its high bytes and then its low ones
     is_two_instructions: bool = False
 
@@ -43,9 +46,19 @@ add_matrices = _adding("aarch64.neon.smmla", "i8")
 
 
 def bfloat16_dot(unit: VectorUnit) -> Dot | None:
-    if "avx512bf16" in unit.features:
+    """Intel's is slower than float32. Beside AMX it meets only a few rows, which wait for memory anyway."""
+    if "avx512bf16" in unit.features and (unit.is_amd or unit.has_amx):
         return Dot(2, "f32", _adding(f"x86.avx512bf16.dpbf16ps.{32 * unit.lanes}", "bf16"))
     return Dot(2, "f32", _adding("aarch64.neon.bfdot", "bf16")) if "bf16" in unit.features else None
+
+
+def as_bfloat16_pairs(unit: VectorUnit, floats: Register) -> Register:
+    """Rounded, with two neighbours in each word."""
+    half = floats.lanes // 2
+    if "avx512bf16" not in unit.features or half != 16:
+        return narrowed(floats, "bf16").viewed("i32")
+    low, high = (floats.shuffle(floats, range(at, at + half)) for at in (0, half))
+    return instruction("x86.avx512bf16.cvtne2ps2bf16.512", floats.typed("bf16"), high, low).viewed("i32")
 
 
 def integer_dot(unit: VectorUnit) -> Dot | None:

@@ -1,30 +1,32 @@
 """The CPU's kernels, and the grids of workgroups that they run on."""
 
-import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from sharding.compiler.kernels.cpu.activations import Activations, lay_out
-from sharding.compiler.kernels.cpu.attention import Attention, queries_per_tile
+from sharding.compiler.kernels.cpu import amx
+from sharding.compiler.kernels.cpu.attention import Attention
 from sharding.compiler.kernels.cpu.collectives import define_collectives
 from sharding.compiler.kernels.cpu.indexed_attention import attend_to_chosen, heads_per_tile
-from sharding.compiler.kernels.cpu.matmul import Matmul
-from sharding.compiler.kernels.cpu.packing import PackedWeight, choose_packing
-from sharding.compiler.kernels.cpu.panels import panel_width
+from sharding.compiler.kernels.cpu.matmul_launches import CORES, MatmulLaunches, Product
+from sharding.compiler.kernels.cpu.paged import Paged
+from sharding.compiler.kernels.cpu.query_tiles import query_tile
+from sharding.compiler.kernels.cpu.short_attention import (
+    FEW_TOKENS,
+    MOST_PARTS,
+    ShortAttention,
+    heads_per_workgroup,
+)
 from sharding.compiler.kernels.cpu.vectors import VectorUnit
+from sharding.compiler.kernels.cpu.whole_attention import attend_to_all, by_keys
 from sharding.compiler.kernels.executable import Executables, Kernel, blocks
-from sharding.compiler.kernels.formula import Formula, Place, Reader
-from sharding.compiler.kernels.interface import Attending, Indexed, Task, Team, multiply_with_linalg
-from sharding.compiler.kernels.rows import row_of_tile, tile_count
+from sharding.compiler.kernels.formula import Formula, Operand, Reader
+from sharding.compiler.kernels.interface import Attending, Indexed, Task, Team, Whole, multiply_with_linalg
+from sharding.compiler.kernels.rows import Row, row_numbered, row_of_tile, tile_count
 from sharding.compiler.kernels.weight_parts import WeightParts
-from sharding.compiler.mlir import Register, Size, Tensor, static
+from sharding.compiler.mlir import Register, Tensor, static
 from sharding.ir.batch import Rows
 from sharding.ir.paging import PAGE_SIZE
 
-ROWS_PER_WORKGROUP = 264  # a multiple of every tile's height
-WORKGROUPS = 16  # that a matmul aims at
-OUTPUTS_PER_WORKGROUP = 256
-CHOICES_PER_SCAN = 1024
 ELEMENTS_PER_WORKGROUP = 16384
 TYPICAL_ROW = 256  # of a dynamic length
 
@@ -33,30 +35,26 @@ class CpuKernels:
     """Writes one module's kernels for a CPU."""
 
     threads_per_row = 1
+    takes_formulas = True
 
     def __init__(self, unit: VectorUnit) -> None:
         self._unit, self.lanes = unit, unit.lanes
         self._executables = Executables(together="kernels")
+        self._matmuls = MatmulLaunches(self, unit, self._executables)
 
     def definitions(self, has_collectives: bool = False) -> str:
         collective = define_collectives(self._executables, self._unit.architecture) if has_collectives else ""
-        return f"{self._executables.text()}\n{collective}"
+        request = amx.define_request(self._executables) if self._unit.has_amx else ""
+        return "\n".join([self._executables.text(), CORES, request, collective])
 
     def evaluate(self, formula: Formula, result: Tensor) -> Tensor:
-        """A workgroup takes some rows, and goes along each in vectors."""
+        """A workgroup takes some rows, and goes along each in vectors. The result may have spare rows."""
         kernel, (*leading, columns) = Kernel(), formula.shape
         code, target = kernel.code, kernel.buffer(result)
         share = max(1, ELEMENTS_PER_WORKGROUP // (columns if isinstance(columns, int) else TYPICAL_ROW))
-        first = kernel.workgroup(0) * share
-
-        def store(place: Place, value: Register, nothing: Register) -> Register:
-            target[place.indices] = value
-            return nothing
-
-        with code.each(first, (first + share).min(code.product(target.shape[:-1]))) as row:
-            Reader(kernel, self._unit.lanes).along(
-                formula, row.unravel(target.shape[:-1]), store, [code.index(0)] * 2
-            )
+        first, sizes = kernel.workgroup(0) * share, list(map(kernel.size, leading))
+        with code.each(first, (first + share).min(code.product(sizes))) as row:
+            Reader(kernel, self.lanes).store(formula, row.unravel(sizes), lambda at: (target, at))
         return self._executables.launch("rows", kernel, [blocks(result.code.product(leading), share)], result)
 
     def for_each(self, task: Task) -> list[Tensor]:
@@ -72,102 +70,107 @@ class CpuKernels:
 
     def attend_to_chosen(self, given: Indexed) -> list[Tensor]:
         kernel, tile, results = Kernel(), heads_per_tile(self._unit, given), given.results()
-        attend_to_chosen(kernel, given, tile, [kernel.workgroup(axis) for axis in (2, 1, 0)], results)
+        attend_to_chosen(kernel, self._unit, given, [kernel.workgroup(axis) for axis in (2, 1, 0)], results)
         grid = (blocks(given.most_heads, tile), given.cache.shape[2], given.queries.shape[1])
         return self._executables.launch_many("attend_to_chosen", kernel, grid, results, None)
 
-    def linear(self, x: Tensor, weight: WeightParts) -> Tensor:
-        kernel = Kernel()
-        matmul, results, workgroups = self._matmul(kernel, weight, (), x, x.shape[0])
-        first = kernel.workgroup(1) * ROWS_PER_WORKGROUP
-        count = (kernel.code.index(kernel.size(x.shape[0])) - first).min(ROWS_PER_WORKGROUP)
-        matmul.multiply(count, lambda at: (first + at,) * 2)
-        grid = (workgroups, blocks(x.shape[0], ROWS_PER_WORKGROUP))
-        return self._executables.launch_many("linear", kernel, grid, results, results[1])[0]
+    def attend_to_all(self, given: Whole) -> Tensor:
+        kernel, result, (batch, heads, length, head_dim) = Kernel(), given.result(), given.queries.shape
+        tile = query_tile(
+            kernel, self._unit, static(head_dim), static(result.shape[3]), result.element == "bf16"
+        )
+        keys = given.keys
+        room = keys.code.fresh_tensor((batch, heads, keys.shape[2] + tile.slots, head_dim), keys.element)
+        mask = given.mask and by_keys(self, given.mask, tile.size)
+        attend_to_all(
+            kernel, replace(given, keys=self.evaluate(Formula.of(keys), room), mask=mask), tile, result
+        )
+        return self._executables.launch(
+            "attend_to_all", kernel, (blocks(length, tile.size), heads, batch), result
+        )
+
+    def linear(self, x: Operand, weight: WeightParts, element: str = "f32") -> Tensor:
+        caller = weight.parts["values"].code
+        return self._matmuls.linear(Product(caller, x, weight, caller.product(x.shape[:-1]), element))
 
     def batch_matmul(self, left: Tensor, right: Tensor) -> Tensor:
         return multiply_with_linalg(left, right)
 
-    def linear_by_expert(self, x: Tensor, chosen: Tensor, weight: WeightParts, shared_by: int) -> Tensor:
-        """A workgroup gathers the rows that chose its expert, so an expert that none chose is never read."""
-        kernel = Kernel()
-        code, expert, choices = kernel.code, kernel.workgroup(1), kernel.buffer(chosen)
-        matmul, results, workgroups = self._matmul(kernel, weight, (expert,), x, chosen.shape[0])
-        own = kernel.scratch([CHOICES_PER_SCAN], "i32")
+    def linear_by_expert(
+        self, x: Operand, chosen: Tensor, weight: WeightParts, shared_by: int, element: str = "f32"
+    ) -> Tensor:
+        product = Product(chosen.code, x, weight, chosen.shape[0], element)
+        return self._matmuls.linear_by_expert(product, chosen, shared_by)
 
-        def note(choice: Register, found: list[Register]) -> list[Register]:
-            own[found[0],] = choice.cast("index_cast", "i32")
-            return [(found[0] + 1).where(choices[choice,].to_index().compare("eq", expert), found[0])]
-
-        with code.each(0, choices.shape[0], CHOICES_PER_SCAN) as first:
-            last = (first + CHOICES_PER_SCAN).min(choices.shape[0])
-            (count,) = code.loop(first, last, 1, note, [code.index(0)])
-            matmul.multiply(count, lambda at: (own[at,].to_index() // shared_by, own[at,].to_index()))
-        grid = (workgroups, weight.shape[0])
-        return self._executables.launch_many("experts", kernel, grid, results, results[1])[0]
-
-    def _matmul(
-        self, kernel: Kernel, weight: WeightParts, expert: tuple[Register, ...], x: Tensor, rows: Size
-    ) -> tuple[Matmul, list[Tensor], int]:
-        """With its results, and how many workgroups share the outputs."""
-        caller, outputs, width = x.code, static(weight.outputs), panel_width(self._unit)
-        packing = choose_packing(self._unit, weight, x.element)
-        laid_out = Activations(packing, list(map(kernel.buffer, lay_out(self, packing, x))))
-        # With the number of outputs as an argument, all weights of one format and row length share a kernel.
-        sized = caller.index if outputs >= width else int
-        parts = {}
-        for role, part in weight.parts.items():
-            along = -1 if weight.transposed != weight.part(role).transposed else -2
-            shape = list(part.shape)
-            shape[along] = sized(static(shape[along])) if weight.window is None else shape[along]
-            parts[role] = kernel.buffer(part, shape)
-        results = [
-            caller.fresh_tensor((rows, size), "f32") for size in (outputs, outputs + width + self.lanes)
-        ]
-        # As a result that nothing reads, the sums so far would get a place that differs between compilations.
-        caller.line(f"{results[1].name} = flow.tensor.empty : {results[1].sized_type}")
-        target, partial = (kernel.buffer(it, (rows, sized(static(it.shape[1])))) for it in results)
-        share = min(OUTPUTS_PER_WORKGROUP, max(outputs // WORKGROUPS // width * width, width))
-        block = kernel.code.index(kernel.size(caller.index(share)))
-        first, end = kernel.workgroup(0) * block, kernel.code.index(target.shape[1])
-        # The last workgroup takes the rest too, so that no two ever write the same output.
-        last = end.where((first + block * 2).compare("ugt", end), first + block)
-        words = PackedWeight(packing, weight, parts, expert, math.gcd(outputs, self.lanes))
-        matmul = Matmul(kernel, words, laid_out, target, partial, min(outputs, width), first, last)
-        return matmul, results, max(1, outputs // share)
-
-    def write_cache(self, cache: Tensor, planes: Sequence[Tensor], rows: Rows[Tensor]) -> Tensor:
-        kernel, (_, step, heads, head_dim) = Kernel(), planes[0].shape
+    def write_cache(self, cache: Tensor, planes: Sequence[Operand], rows: Rows[Tensor]) -> Tensor:
+        kernel, (_, step, heads, _) = Kernel(), planes[0].shape
         code, (row, first) = kernel.code, row_of_tile(kernel, rows, step, PAGE_SIZE, kernel.workgroup(0))
         with code.each(first, (first + PAGE_SIZE).min(row.count)) as token, code.each(0, heads) as head:
             position = row.start + token
             page = kernel.buffer(rows.table)[row.number, position // PAGE_SIZE].to_index()
             for plane, source in enumerate(planes):
-                stored = kernel.buffer(source).vector((0, row.offset + token, head, 0), static(head_dim))
-                kernel.buffer(cache)[page, plane, head, position % PAGE_SIZE, 0] = stored
+                place = (page, plane, head, position % PAGE_SIZE)
+                Reader(kernel, self.lanes).store(
+                    source if isinstance(source, Formula) else Formula.of(source),
+                    (0, row.offset + token, head),
+                    lambda at, place=place: (kernel.buffer(cache), (*place, at[-1])),  # type: ignore[misc]
+                )
         grid = [tile_count(rows, step, PAGE_SIZE)]
         return self._executables.launch("write_cache", kernel, grid, cache, in_place=True)
 
     def attend(
         self, queries: Tensor, cache: Tensor, kv_head_of: Tensor, rows: Rows[Tensor], how: Attending
     ) -> Tensor:
+        def paged(kernel: Kernel, row: Row, kv_head: Register) -> Paged:
+            return Paged(
+                kernel, self._unit, how, *map(kernel.buffer, (queries, cache, rows.table)), row, kv_head
+            )
+
+        parts = self._attend_in_parts(queries, cache, kv_head_of, rows, how, paged)
         kernel, (_, step, heads, head_dim) = Kernel(), queries.shape
-        tile, head = queries_per_tile(self._unit, max(static(head_dim), how.value_width)), kernel.workgroup(1)
+        is_bfloat16, head = queries.element == cache.element == "bf16", kernel.workgroup(1)
+        tile = query_tile(kernel, self._unit, static(head_dim), how.value_width, is_bfloat16)
         result = queries.code.fresh_tensor((1, step, heads, how.value_width), queries.element)
-        row, first = row_of_tile(kernel, rows, step, tile, kernel.workgroup(0))
-        attention = Attention(
-            kernel,
-            self._unit,
-            how,
-            static(head_dim),
-            tile,
-            queries=kernel.buffer(queries),
-            cache=kernel.buffer(cache),
-            page_table=kernel.buffer(rows.table),
-            result=kernel.buffer(result),
-            row=row,
-            head=head,
-            kv_head=kernel.buffer(kv_head_of)[head,].to_index(),
-        )
-        attention.attend(first)
-        return self._executables.launch("attend", kernel, (tile_count(rows, step, tile), heads), result)
+        row, first = row_of_tile(kernel, rows, step, tile.size, kernel.workgroup(0))
+        own = paged(kernel, row, kernel.buffer(kv_head_of)[head,].to_index())
+        Attention(own, head, tile, kernel.buffer(parts), kernel.buffer(result)).attend(first)
+        return self._executables.launch("attend", kernel, (tile_count(rows, step, tile.size), heads), result)
+
+    def _attend_in_parts(
+        self,
+        queries: Tensor,
+        cache: Tensor,
+        kv_head_of: Tensor,
+        rows: Rows[Tensor],
+        how: Attending,
+        paged: Callable[[Kernel, Row, Register], Paged],
+    ) -> Tensor:
+        """Of the rows with few tokens. The fewer rows there are, the more parts each has."""
+        kernel, caller, (_, step, heads, head_dim) = Kernel(), queries.code, queries.shape
+        kv_heads, batch = static(cache.shape[2]), caller.index(rows.offsets.shape[0])
+        sharing = static(blocks(heads, kv_heads))
+        most = heads_per_workgroup(sharing, max(static(head_dim), how.value_width))
+        bundles = static(blocks(sharing, most))
+        count = (batch + (static(blocks(MOST_PARTS, kv_heads * bundles)) - 1)) // batch
+        tokens = (caller.index(step) + 1 - batch).min(FEW_TOKENS).max(1)
+        parts = caller.fresh_tensor((rows.offsets.shape[0], tokens, heads, count, how.value_width + 2), "f32")
+        code, (kv_head, bundle) = kernel.code, kernel.workgroup(0).unravel((kv_heads, bundles))
+        row = row_numbered(kernel, rows, step, kernel.workgroup(2))
+        attention = ShortAttention(paged(kernel, row, kv_head), kernel.buffer(parts), most)
+        listed = kernel.scratch([static(heads)], "i32")
+
+        def note(head: Register, found: list[Register]) -> list[Register]:
+            listed[found[0],] = head.cast("index_cast", "i32")
+            is_own = kernel.buffer(kv_head_of)[head,].to_index().compare("eq", kv_head)
+            return [(found[0] + 1).where(is_own, found[0])]
+
+        (own,) = code.loop(0, heads, 1, note, [code.index(0)])
+        with (
+            code.when(row.count.compare("ule", FEW_TOKENS)),
+            code.each(bundle * most, own, bundles * most) as head,  # ranks may hold unequal groups
+            code.each(0, row.count) as token,
+        ):
+            attention.attend(
+                token, lambda at: listed[head + at,].to_index(), (own - head).min(most), kernel.workgroup(1)
+            )
+        return self._executables.launch("attend_in_parts", kernel, (kv_heads * bundles, count, batch), parts)

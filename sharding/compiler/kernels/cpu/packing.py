@@ -70,6 +70,10 @@ class Packing:
         return (block * self.block - self.start_of(block)) // self.per_word
 
 
+def _is_bfloat16(weight: WeightParts) -> bool:
+    return weight.quantization is None and weight.parts["values"].element == "bf16"
+
+
 def choose_packing(unit: VectorUnit, weight: WeightParts, element: str) -> Packing:
     """`element` is the type of x. With float32, so is all arithmetic."""
     inputs, part = static(weight.shape[-2 if weight.transposed else -1]), weight.part("values")
@@ -78,7 +82,7 @@ def choose_packing(unit: VectorUnit, weight: WeightParts, element: str) -> Packi
     )
     if has_room and element != "f32" and (packing := _with_integers(unit, weight, inputs)):
         return packing
-    is_bfloat16 = weight.quantization is None and weight.parts["values"].element == "bf16"
+    is_bfloat16 = _is_bfloat16(weight)
     if has_room and inputs % 2 == 0:
         if (
             element == "bf16"
@@ -89,6 +93,13 @@ def choose_packing(unit: VectorUnit, weight: WeightParts, element: str) -> Packi
         if is_bfloat16 and not weight.lies_by_outputs:
             return Packing(unit, FLOAT32, inputs, 2)
     return Packing(unit, FLOAT32, inputs, 1)
+
+
+def amx_packing(unit: VectorUnit, weight: WeightParts, element: str) -> Packing | None:
+    """Any format is widened or rounded to bfloat16."""
+    inputs, dot = static(weight.shape[-2 if weight.transposed else -1]), dots.bfloat16_dot(unit)
+    fits = min(inputs, static(weight.outputs)) >= 2 * unit.lanes and inputs % 2 == 0
+    return Packing(unit, dot, inputs, 2) if unit.has_amx and dot and element == "bf16" and fits else None
 
 
 def _with_integers(unit: VectorUnit, weight: WeightParts, inputs: int) -> Packing | None:
@@ -130,14 +141,14 @@ class PackedWeight:
         bits = self.weight.part("values").bits or self.parts["values"].stored_bits
         return range(0, numbers * bits // 8, CACHE_LINE)
 
-    def prefetch(self, output: Register, at: Register, ahead: int = 0) -> None:
+    def prefetch(self, output: Register, at: Register, ahead: int = 0, cache: int = 1) -> None:
         """The line so many bytes after a weight."""
         (*leading, last), values = self.weight.address(self._run(output, at, 0)), self.parts["values"]
-        values.prefetch((*leading, last + ahead * 8 // values.stored_bits))
+        values.prefetch((*leading, last + ahead * 8 // values.stored_bits), cache)
 
     def at(self, output: Register, at: Register, lanes: int) -> Register:
         packing, weight, part = self.packing, self.weight, self.weight.part("values")
-        is_as_stored = packing.group or (weight.quantization is None and packing.per_word == 2)
+        is_as_stored = packing.group or (_is_bfloat16(weight) and packing.per_word == 2)
         if is_as_stored and (not weight.lies_by_outputs or (part.bits and part.along != weight.axis)):
             words = self.parts["values"].words(weight.address(self._run(output, at, 0)), lanes)
             return words if part.bits or not packing.group else words.apply("arith.xori", _in_each(8, 0x80))
@@ -149,13 +160,13 @@ class PackedWeight:
             )
         if packing.per_word == 1:
             return weight.read(self._run(output, at, lanes), self.parts).cast("bitcast", "i32")
-        if weight.lies_by_outputs:
-            pair = [weight.read(self._run(output, at + it, lanes), self.parts) for it in (0, 1)]
-        else:
-            both = weight.read(self._run(output, at, 2 * lanes), self.parts)
-            pair = [both.shuffle(both, range(it, 2 * lanes, 2)) for it in (0, 1)]
+        if not weight.lies_by_outputs:
+            return dots.as_bfloat16_pairs(
+                packing.unit, weight.read(self._run(output, at, 2 * lanes), self.parts)
+            )
+        pair = [weight.read(self._run(output, at + it, lanes), self.parts) for it in (0, 1)]
         low, high = (
-            (rounded(it, "bf16") if weight.quantization else it).cast("bitcast", "i32") for it in pair
+            (it if _is_bfloat16(weight) else rounded(it, "bf16")).cast("bitcast", "i32") for it in pair
         )
         return (low >> 16) + high
 

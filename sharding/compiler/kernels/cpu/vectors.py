@@ -19,12 +19,21 @@ class VectorUnit:
     is_amd: bool = False
 
     @property
+    def has_amx(self) -> bool:
+        return "amx-bf16" in self.features
+
+    @property
     def streams(self) -> int:
         """From how many places a core reads memory at once.
 
         A Xeon is a third faster with eight than with one; a Zen 5 gains an eighth from only four.
         """
         return 4 if self.is_amd and self.lanes == 16 else 8
+
+
+def counting_from(first: Register, lanes: int) -> Register:
+    """An index and those after it, as int32."""
+    return first.code.constant(range(lanes), f"vector<{lanes}xi32>") + first.cast("index_cast", "i32")
 
 
 def add_products(

@@ -11,6 +11,7 @@ from sharding.compiler.kernels.gpu.matmul import Store, store_sums
 from sharding.compiler.kernels.gpu.matrices import Matrix, read_for
 from sharding.compiler.kernels.gpu.matrix_units import BLOCK, LANES_OF_A_ROW, MatrixUnit, Plain, Sums
 from sharding.compiler.kernels.gpu.tiles import Share, Tile
+from sharding.compiler.kernels.gpu.whole_attention import AllKeys
 from sharding.compiler.kernels.gpu.workgroup import Workgroup, power_of_two_from
 from sharding.compiler.kernels.interface import LOWEST, Attending
 from sharding.compiler.kernels.rows import Row
@@ -106,7 +107,7 @@ class Blocked:
 
     def attend(
         self,
-        head: Head | ChosenKeys,
+        head: Head | ChosenKeys | AllKeys,
         first: Register,
         piece: Register,
         store: Store,

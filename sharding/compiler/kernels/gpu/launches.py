@@ -8,16 +8,17 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 from sharding.compiler.kernels.executable import Executables, blocks
-from sharding.compiler.kernels.formula import Formula, Place, Reader
+from sharding.compiler.kernels.formula import Formula, Operand, Place, Reader
 from sharding.compiler.kernels.gpu import attention, rows
 from sharding.compiler.kernels.gpu.cards import Card
 from sharding.compiler.kernels.gpu.indexed_attention import ChosenKeys
 from sharding.compiler.kernels.gpu.matmul_launches import BUSY, Matmuls, into
+from sharding.compiler.kernels.gpu.whole_attention import AllKeys
 from sharding.compiler.kernels.gpu.workgroup import THREADS, Workgroup, WorkgroupTeam, grid
-from sharding.compiler.kernels.interface import Attending, Indexed, Task, multiply_with_linalg
+from sharding.compiler.kernels.interface import Attending, Indexed, Task, Whole, multiply_with_linalg
 from sharding.compiler.kernels.rows import row_numbered, row_of_tile, row_of_token, tile_count
 from sharding.compiler.kernels.weight_parts import WeightParts
-from sharding.compiler.mlir import Code, Register, Size, Tensor
+from sharding.compiler.mlir import Code, Register, Size, Tensor, static
 from sharding.ir.batch import Rows
 from sharding.ir.paging import PAGE_SIZE
 
@@ -29,6 +30,8 @@ class GpuKernels:
     """Writes one module's kernels for a GPU."""
 
     threads_per_row = THREADS
+
+    takes_formulas = False
 
     def __init__(self, card: Card) -> None:
         self._card, self.lanes = card, 1 if card.is_spirv else 4
@@ -117,7 +120,22 @@ class GpuKernels:
                 blocked.attend(keys, tile * blocked.queries, piece * blocked.piece, *stores)
         return self._executables.launch_many("attend_to_chosen", kernel, grid(caller, shape), results, None)
 
-    def linear(self, x: Tensor, weight: WeightParts) -> Tensor:
+    def attend_to_all(self, given: Whole) -> Tensor:
+        result, (batch, heads, length, _) = given.result(), given.queries.shape
+        blocked = attention.Blocked(self._card.unit_for(result.element), static(result.shape[3]))
+        kernel = Workgroup(self._card, blocked.threads, result.code)
+        shape = (batch, heads, blocks(length, blocked.queries), blocks(blocked.value_width, blocked.piece))
+        with kernel.one_of(shape) as (item, head, tile, piece):
+            blocked.attend(
+                AllKeys(kernel, given, item, head, blocked.unit.element),
+                tile * blocked.queries,
+                piece * blocked.piece,
+                into(kernel, result, lambda query: (item, head, query)),
+            )
+        return self._launch("attend_to_all", kernel, shape, result)
+
+    def linear(self, x: Operand, weight: WeightParts, element: str = "f32") -> Tensor:
+        assert isinstance(x, Tensor)
         return self._matmuls.linear(x, weight)
 
     def batch_matmul(self, left: Tensor, right: Tensor) -> Tensor:
@@ -125,16 +143,20 @@ class GpuKernels:
             return multiply_with_linalg(left, right)
         return self._matmuls.batch_matmul(left, right)
 
-    def linear_by_expert(self, x: Tensor, chosen: Tensor, weight: WeightParts, shared_by: int) -> Tensor:
+    def linear_by_expert(
+        self, x: Operand, chosen: Tensor, weight: WeightParts, shared_by: int, element: str = "f32"
+    ) -> Tensor:
+        assert isinstance(x, Tensor)
         return self._matmuls.linear_by_expert(x, chosen, weight, shared_by)
 
-    def write_cache(self, cache: Tensor, planes: Sequence[Tensor], rows: Rows[Tensor]) -> Tensor:
+    def write_cache(self, cache: Tensor, planes: Sequence[Operand], rows: Rows[Tensor]) -> Tensor:
         with self._each_element(cache.code, planes[0].shape[1:]) as (kernel, (index, head, dim), workgroups):
             row, token = row_of_token(kernel, rows, planes[0].shape[1], index)
             with kernel.code.when(token.compare("ult", row.count)):
                 position = row.start + token
                 page = kernel.buffer(rows.table)[row.number, position // PAGE_SIZE].to_index()
                 for plane, source in enumerate(planes):
+                    assert isinstance(source, Tensor)
                     stored = kernel.buffer(source)[0, index, head, dim]
                     kernel.buffer(cache)[page, plane, head, position % PAGE_SIZE, dim] = stored
         return self._launch("write_cache", kernel, workgroups, cache, in_place=True)

@@ -13,7 +13,7 @@ import torch
 from sharding.frontends.transformers.layers.step import NO_SUCH_LAYER
 from sharding.ir.graph import Graph, LayerCall, Node, Size, Value, leaves
 from sharding.ir.source_location import refusal
-from sharding.trace.ops import batch_matmul, linear, look_up
+from sharding.trace.ops import batch_matmul, linear, look_up, whole_attention
 
 aten = torch.ops.aten
 
@@ -62,6 +62,8 @@ def _mixes_tokens(node: Node) -> bool:
         return False
     if node.op in (linear, batch_matmul):
         return bool(_symbols(shapes[0][-1:]) or (_symbols(shapes[0][-2:]) and _symbols(shapes[1][-2:])))
+    if node.op is whole_attention:
+        return bool(_symbols(shapes[1][2:]))
     if node.op is aten.index.Tensor:
         return bool(
             _symbols(size for size, index in zip(shapes[0], arguments["indices"], strict=False) if index)
