@@ -8,13 +8,24 @@ import click
 
 from sharding.targets import host_features
 
-from . import largest, planning, release, rows, serving, several_parts, speed, step
+from . import largest, layers, openvino_rows, planning, release, rows, serving, several_parts, speed, step
 from .measuring import CORES, MeasurementError, execute, say
 from .workbench import SHARDC, Workbench
 
 COMPARISONS = {
     name: it
-    for module in (rows, largest, speed, several_parts, serving, step, planning, release)
+    for module in (
+        rows,
+        largest,
+        speed,
+        openvino_rows,
+        layers,
+        several_parts,
+        serving,
+        step,
+        planning,
+        release,
+    )
     for name, it in module.COMPARISONS.items()
 }
 
@@ -26,7 +37,7 @@ def main(names: tuple[str, ...], repeats: int) -> None:
     """Measure the named comparisons, or all, and print a Markdown table of medians with their ranges.
 
     The model is SmolLM2-135M-Instruct unless a row names another. Use a quiet machine. The first run installs
-    llama.cpp and sharktank under the user's cache folder, in shardc-bench.
+    llama.cpp, OpenVINO and sharktank under the user's cache folder, in shardc-bench.
     """
     versions = ", ".join(execute(SHARDC, "--version").stdout.splitlines())
     click.echo(f"{CORES} {platform.machine()} cores ({' '.join(sorted(host_features()))}); {versions}.\n")

@@ -41,6 +41,17 @@ def smollm2() -> Path:
     return Path(files[0]).parent
 
 
+def as_sentence_transformer(name: str, folder: Path) -> Path:
+    """The encoder with mean pooling."""
+    from sentence_transformers import SentenceTransformer
+
+    disable_progress_bars()
+    names = ("config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json")
+    files = [hf_hub_download(name, it) for it in names]
+    SentenceTransformer(str(Path(files[0]).parent)).save(str(folder), create_model_card=False)
+    return folder
+
+
 def config_of(checkpoint: Path) -> dict:
     return json.loads((checkpoint / "config.json").read_text())
 
@@ -51,7 +62,12 @@ def with_depth(checkpoint: Path, layers: int, folder: Path) -> Path:
 
 def llama_1b(folder: Path) -> Path:
     """Llama 3.2 1B's shape, with random weights."""
-    sparse = load_theta(write_sparse_llama(folder / "sparse", layers=16, **_LLAMA_1B))
+    return filled(write_sparse_llama(folder / "sparse", layers=16, **_LLAMA_1B), folder)
+
+
+def filled(checkpoint: Path, folder: Path) -> Path:
+    """A sparse checkpoint with random weights."""
+    sparse = load_theta(checkpoint)
     noise = (np.random.default_rng(0).standard_normal(2**22 + 1, np.float32) / 50).astype(ml_dtypes.bfloat16)
     tensors = {
         key: np.resize(noise, it.shape) if it.shape[1:] else np.ones(it.shape, noise.dtype)

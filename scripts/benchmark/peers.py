@@ -1,4 +1,4 @@
-"""llama.cpp and sharktank, which are installed on first use and kept between runs."""
+"""llama.cpp, OpenVINO and sharktank, which are installed on first use and kept between runs."""
 
 import json
 import shutil
@@ -12,6 +12,7 @@ from .workbench import Speed
 
 LLAMA_CPP = "llama-cpp-python==0.3.38"
 GGUF = ("gguf==0.19.0", "ml_dtypes", "safetensors")
+OPENVINO = ("optimum-intel[openvino]", "openvino-genai", "nncf")
 SHARKTANK = tuple(
     f"{name}==3.9.0"
     for name in ("amdsharktank", "iree-turbine", "wave-lang", "iree-base-compiler", "iree-base-runtime")
@@ -67,6 +68,7 @@ def llama_program(name: str) -> Path:
             "-B",
             folder,
             "-DCMAKE_BUILD_TYPE=Release",
+            "-DCMAKE_CXX_FLAGS=-fno-tree-dse -fno-dse",  # else GCC 12 drops the stores that configure AMX
             *without,
         )
         execute("cmake", "--build", folder, "--parallel", CORES, "--target", name)
@@ -83,6 +85,36 @@ def llama_speed(gguf: Path, prompt_tokens: int, new_tokens: int, depth: int = 0)
     return Speed(
         *(max((it["avg_ts"] for it in runs if it[key]), default=0) for key in ("n_prompt", "n_gen")), []
     )
+
+
+def _openvino() -> Path:
+    return environment("openvino", ("torch==2.13.0",), OPENVINO)
+
+
+def for_openvino(checkpoint: Path, with_tokenizer: Path, folder: Path, gguf_kind: str) -> Path:
+    """With 16-bit weights, or with 4-bit ones in the groups of Q4_0."""
+    (source := folder / "source").mkdir()
+    for file in (
+        checkpoint / "config.json",
+        checkpoint / "model.safetensors",
+        with_tokenizer / "tokenizer.json",
+    ):
+        (source / file.name).symlink_to(file)
+    weights = ("fp16",) if gguf_kind == "BF16" else ("int4", "--sym", "--group-size", 32, "--ratio", 1)
+    options = ("--task", "text-generation-with-past", "--weight-format", *weights)
+    execute(_openvino() / "optimum-cli", "export", "openvino", "--model", source, *options, folder / "model")
+    return folder / "model"
+
+
+def time_openvino(model: Path, prompts: list[list[int]], new: int, at_once: int = 1) -> dict[str, float]:
+    asked = json.dumps({"prompts": prompts, "new": new, "at_once": at_once})
+    script = Path(__file__).with_name("with_openvino.py")
+    return json.loads(execute(_openvino() / "python", script, model, CORES, asked).stdout)
+
+
+def openvino_speed(model: Path, prompt: list[int], new_tokens: int) -> Speed:
+    seconds = time_openvino(model, [prompt], new_tokens)
+    return Speed(len(prompt) / seconds["first"], 1 / seconds["each"], [])
 
 
 def sharktank_export(checkpoint: Path, folder: Path) -> Finished:

@@ -73,7 +73,7 @@ class Server:
 
 
 @contextmanager
-def started(bench: Workbench, *command: object) -> Iterator[Server]:
+def started(bench: Workbench, *command: object, generates: bool = True) -> Iterator[Server]:
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     words, log = [*map(str, command), "--host", "127.0.0.1", "--port", str(port)], bench.new_folder() / "log"
@@ -86,17 +86,18 @@ def started(bench: Workbench, *command: object) -> Iterator[Server]:
                 with suppress(OSError, MeasurementError), server.ask("/health"):
                     break
                 time.sleep(0.2)
-            server.timed(bench.prompt(PROMPT_TOKENS), 4)  # to warm up
+            if generates:
+                server.timed(bench.prompt(PROMPT_TOKENS), 4)  # to warm up
             yield server
         finally:
             with suppress(psutil.NoSuchProcess):
                 process.kill()
 
 
-def shardc_server(bench: Workbench, *options: object, export: Export | None = None):
+def shardc_server(bench: Workbench, *options: object, export: Export | None = None, generates: bool = True):
     export = export or bench.export(batch=CLIENTS, context=CONTEXT)
     export.again()
-    return started(bench, SHARDC, "serve", export.folder / "bundle", *options)
+    return started(bench, SHARDC, "serve", export.folder / "bundle", *options, generates=generates)
 
 
 def llama_server(bench: Workbench):
@@ -106,17 +107,17 @@ def llama_server(bench: Workbench):
     return started(bench, program, "--model", model, *sizes)
 
 
+def clients_speed(server: Server, prompt: list[int]) -> float:
+    began = time.perf_counter()
+    with ThreadPoolExecutor(CLIENTS) as clients:
+        done = list(
+            clients.map(lambda _: server.timed([fresh_token(), *prompt], NEW_TOKENS), range(2 * CLIENTS))
+        )
+    return len(done) * NEW_TOKENS / (time.perf_counter() - began)
+
+
 def serve_clients(bench: Workbench) -> Iterator[Row]:
-    prompt = bench.prompt(PROMPT_TOKENS - 1)
-
-    def speed(server: Server) -> float:
-        began = time.perf_counter()
-        with ThreadPoolExecutor(CLIENTS) as clients:
-            done = list(
-                clients.map(lambda _: server.timed([fresh_token(), *prompt], NEW_TOKENS), range(2 * CLIENTS))
-            )
-        return len(done) * NEW_TOKENS / (time.perf_counter() - began)
-
+    speed = partial(clients_speed, prompt=bench.prompt(PROMPT_TOKENS - 1))
     with llama_server(bench) as theirs, shardc_server(bench) as ours:
         speeds = in_turns(bench.repeats, partial(speed, ours), partial(speed, theirs))
     what = f"{CLIENTS} clients, against llama-server with {CLIENTS} slots"

@@ -12,7 +12,7 @@ NEW_TOKENS = {"135M": 96, "1B": 24}
 LONG_CONTEXT, ROWS = 4096, 8
 
 
-def _export(bench: Workbench, model: Model, **layout: int) -> Export:
+def export_of(bench: Workbench, model: Model, **layout: int) -> Export:
     return bench.export(
         model.checkpoint, settings={"dtype": "bfloat16"}, batch=ROWS, context=LONG_CONTEXT + 128, **layout
     )
@@ -23,7 +23,7 @@ def llama_cpp(bench: Workbench) -> Iterator[Row]:
         gguf, new = peers.as_gguf(model.source, bench.new_folder(), model.gguf_kind), NEW_TOKENS[model.size]
         ours, theirs, bandwidths = in_turns(
             bench.repeats,
-            partial(_export(bench, model).generate, bench.prompt(PROMPT_TOKENS), new),
+            partial(export_of(bench, model).generate, bench.prompt(PROMPT_TOKENS), new),
             partial(peers.llama_speed, gguf, PROMPT_TOKENS, new),
             memory_bandwidth,
         )
@@ -44,7 +44,7 @@ def long_context(bench: Workbench) -> Iterator[Row]:
     for model in bench.models:
         gguf, new = peers.as_gguf(model.source, bench.new_folder(), model.gguf_kind), NEW_TOKENS[model.size]
         theirs = peers.llama_speed(gguf, 0, new, LONG_CONTEXT)
-        ours = _export(bench, model).generate(bench.prompt(LONG_CONTEXT), new)
+        ours = export_of(bench, model).generate(bench.prompt(LONG_CONTEXT), new)
         gguf.unlink()
         what = f"{model.name}: decode after {LONG_CONTEXT:,} tokens, against llama.cpp"
         yield Row(what, decode([ours]), decode([theirs]), at_least=0.9)
@@ -55,7 +55,7 @@ def ranks(bench: Workbench) -> Iterator[Row]:
         runs = in_turns(bench.repeats, partial(rate, 2), partial(rate, 1))
         yield Row(f"{what} on 2 cores, against 1", *(Figure([it / 1e9 for it in own], unit) for own in runs))
     for model in bench.models:
-        exports = _export(bench, model, tensor=2).with_a_core_each(2), _export(bench, model).on_one_core()
+        exports = export_of(bench, model, tensor=2).with_a_core_each(2), export_of(bench, model).on_one_core()
         runs = (partial(it.generate, bench.prompt(PROMPT_TOKENS), NEW_TOKENS[model.size]) for it in exports)
         two, one = in_turns(bench.repeats, *runs)
         for name, rate in (("prefill", prefill), ("decode", decode)):
@@ -65,8 +65,8 @@ def ranks(bench: Workbench) -> Iterator[Row]:
 
 def pipeline(bench: Workbench) -> Iterator[Row]:
     for model in bench.models:
-        stages = _export(bench, model, pipeline=2)
-        exports = stages.with_a_core_each(2), stages, _export(bench, model).on_one_core()
+        stages = export_of(bench, model, pipeline=2)
+        exports = stages.with_a_core_each(2), stages, export_of(bench, model).on_one_core()
         runs = (
             partial(it.generate, bench.prompt(PROMPT_TOKENS), NEW_TOKENS[model.size], ROWS) for it in exports
         )

@@ -11,6 +11,7 @@ import numpy as np
 
 from sharding.bundle.manifest import Manifest
 from sharding.errors import InputError
+from sharding.runtime.device.hal import CPU_DRIVERS
 from sharding.runtime.device.loaded import Values
 from sharding.runtime.engine.pipeline import Pipeline
 from sharding.runtime.inputs.forward import checked_outputs, takes_text
@@ -20,6 +21,8 @@ from sharding.runtime.server.failures import Refusal
 from sharding.theta.layout import Array
 
 OUTPUT = "embeddings"
+# A call reads all weights, in the time that it computes about so many tokens.
+_CPU_TOKENS, _GPU_TOKENS = 32, 1024
 
 
 def check_embeds(manifest: Manifest) -> None:
@@ -36,6 +39,8 @@ class Embeddings:
     ) -> None:
         self.failure: Exception | None = None  # of the devices
         self._manifest, self._encoder, self._pipeline, self._warn = manifest, encoder, pipeline, warn
+        on_cpus = all(it.target.driver in CPU_DRIVERS for it in manifest.stages)
+        self._spare = _CPU_TOKENS if on_cpus else _GPU_TOKENS
         self.width = next(spec.shape[-1] for spec in manifest.model.outputs if spec.name == OUTPUT)
 
     def calls_of(self, body: EmbeddingBody) -> tuple[list[int], list[Values], int]:
@@ -48,7 +53,7 @@ class Embeddings:
         ]
         lengths, size = [len(row.tokens) for row in rows], self._manifest.limits["batch"]
         order = sorted(range(len(rows)), key=lengths.__getitem__)
-        batches = [[rows[at] for at in order[first : first + size]] for first in range(0, len(rows), size)]
+        batches = [[rows[at] for at in it] for it in _of_like_length(order, lengths, size, self._spare)]
         return order, [self._encoder.inputs(it, len(it[-1].tokens)) for it in batches], sum(lengths)
 
     async def data_of(
@@ -75,6 +80,17 @@ class Embeddings:
             self.failure = error
             raise
         return checked_outputs(self._manifest.model, inputs, results, self._warn)[OUTPUT]
+
+
+def _of_like_length(order: list[int], lengths: list[int], most: int, spare: int) -> Iterator[list[int]]:
+    """A call ends where the next input would add more padding than another call costs."""
+    batch: list[int] = []
+    for at in order:
+        if len(batch) == most or sum(lengths[at] - lengths[it] for it in batch) > spare:
+            yield batch
+            batch = []
+        batch.append(at)
+    yield from filter(None, [batch])
 
 
 def _encoded(vector: Array, body: EmbeddingBody) -> object:
