@@ -75,10 +75,10 @@ def sampling(bench: Workbench) -> Iterator[Row]:
 
 
 def host(bench: Workbench) -> Iterator[Row]:
-    """The stand-in for CUDA's driver computes nothing, so all of a run's CPU time is the host's."""
+    """The stand-in for CUDA's driver computes and logs nothing, so a run's CPU time is the host's."""
     export, short, long = _one_layer(bench, 512, target="h100", dtype="bfloat16"), 20, 2020
     export.again()
-    machine = Machine("h100", scratch=bench.new_folder())
+    machine = Machine("h100", scratch=bench.new_folder(), STAND_IN_QUIET="1")
 
     def seconds(steps: int) -> float:
         before = resource.getrusage(resource.RUSAGE_CHILDREN)

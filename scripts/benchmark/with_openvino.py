@@ -1,4 +1,4 @@
-"""Times OpenVINO GenAI, in an environment of its own. Arguments: a model's folder, the cores, and a request."""
+"""Times OpenVINO GenAI, in an environment of its own. It takes a model's folder, the cores and a request."""
 
 import json
 import sys

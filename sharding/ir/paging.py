@@ -8,6 +8,7 @@ PAGE_SIZE = 16  # tokens
 PAGES, SLOTS, WINDOW_PAGES, SOURCE_PAGES = POOLS = "pages", "slots", "window_pages", "source_pages"
 CHUNK_TOKENS = 256  # of a prompt, for which each row has room among the pages of its sliding windows
 CPU_STEP, GPU_STEP = 256, 2048  # the default `limits.step`: more tokens make such a device no faster
+CPU_STEP_WITH_EXPERTS = 1024  # since each expert gets only a few of them
 SCORED_TOKENS = 64  # of a prompt, whose logits a step holds at once
 SHORTEST_CHUNK = 64  # below this, a step spends its time on reading the weights
 PROMPT_TOKENS = 512  # of the prompts that estimates and `bench` take

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping
 
 from sharding.ir.outline import Outline
-from sharding.ir.paging import CPU_STEP, GPU_STEP, SCORED_TOKENS
+from sharding.ir.paging import CPU_STEP, CPU_STEP_WITH_EXPERTS, GPU_STEP, SCORED_TOKENS
 from sharding.plan.footprint import needs_snapshots
 from sharding.targets import Target
 
@@ -16,7 +16,8 @@ def step_limit_choices(
         yield {}
         return
     batch = limits["batch"]
-    step = limits.get("step", CPU_STEP if any(it.kind == "cpu" for it in targets) else GPU_STEP)
+    on_cpu = CPU_STEP_WITH_EXPERTS if any(it.stacked for it in outline.weights) else CPU_STEP
+    step = limits.get("step", on_cpu if any(it.kind == "cpu" for it in targets) else GPU_STEP)
     snapshots = batch if needs_snapshots(outline, limits) else 0
     while True:
         chosen = {"step": step, "outputs": max(batch, min(step, SCORED_TOKENS)), "snapshots": snapshots}

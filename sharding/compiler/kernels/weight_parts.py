@@ -38,7 +38,7 @@ class WeightParts:
     shape: tuple[Size, ...]  # expanded, before any transposing
     quantization: Quantization | None = None
     transposed: bool = False
-    # A quantized matrix as a stack of runs of its rows: how far apart those start, and where the first does.
+    # A matrix as a stack of runs of its rows: how far apart those start, and where the first does.
     window: tuple[int, int] | None = None
 
     @staticmethod
@@ -163,6 +163,11 @@ class WeightParts:
         code = values.code
         if self.quantization:
             values = code.generate(self.shape, "f32", lambda *indices: self.at(indices))
+        elif self.window and self.window == (self.shape[1], 0):
+            values = code.reshape(values, self.shape)
+        elif self.window:
+            whole = values
+            values = code.generate(self.shape, whole.element, lambda *at: whole[self.stored(Run(at)).indices])
         if self.transposed:
             shape, experts = (*self.shape[:-2], self.shape[-1], self.shape[-2]), "e" * (len(self.shape) - 2)
             values = code.einsum(

@@ -59,9 +59,14 @@ def shortcut(function: Function, node: Node) -> Lowered | None:
         *experts, rows, columns = range(len(source.shape))
         order = [dim % len(source.shape) for dim in node.arguments["dims"]]
         return lowered.transpose() if order == [*experts, columns, rows] else None
-    if isinstance(lowered, WeightParts) and lowered.quantization and not lowered.transposed:
+    if isinstance(lowered, WeightParts) and _is_read_by_head(function, lowered) and not lowered.transposed:
         return _rows_by_head(lowered, node)
     return None
+
+
+def _is_read_by_head(function: Function, weight: WeightParts) -> bool:
+    """Whether its heads are multiplied as experts are. A card has a faster kernel for plain batches."""
+    return bool(weight.quantization) or function.kernels.threads_per_row == 1
 
 
 def _rows_by_head(weight: WeightParts, node: Node) -> WeightParts | None:
@@ -69,7 +74,7 @@ def _rows_by_head(weight: WeightParts, node: Node) -> WeightParts | None:
     before, after = node.operands[0].shape, node.results[0].shape
     if len(after) != 3 or before[-1] != after[-1] or not all(isinstance(size, int) for size in after):
         return None
-    if node.op is aten.view.default and len(before) == 2:
+    if node.op is aten.view.default and len(before) == 2 and node.results[0].dtype.is_floating_point:
         return replace(weight, shape=after, window=(after[1], 0))
     if node.op is aten.slice.Tensor and weight.window:
         _, dim, start, stop, step = node.arguments.values()
@@ -122,11 +127,17 @@ def _linear(function: Function, node: Node) -> Tensor:
 
 def _batch_matmul(function: Function, node: Node) -> Tensor:
     code, matrices = function.code, function.values[node.arguments["right"]]
-    if isinstance(matrices, WeightParts) and matrices.quantization and len(matrices.shape) == 3:
+    if (
+        isinstance(matrices, WeightParts)
+        and (matrices.quantization or matrices.window)
+        and len(matrices.shape) == 3
+    ):
         x, each = _as_rows(function, node.arguments["left"]), function.size(node.results[0].shape[1])
         chosen = code.generate(x.shape[:1], "i32", lambda row: (row // each).cast("index_cast", "i32"))
         return _result_like(
-            function, node, function.kernels.linear_by_expert(x, chosen, matrices.transpose(), 1)
+            function,
+            node,
+            function.kernels.linear_by_expert(x, chosen, matrices.transpose(), 1, _product_element(node)),
         )
     left, right = (
         code.reshape(it, (code.product(it.shape[:-2]), *it.shape[-2:]))

@@ -44,6 +44,7 @@ void note(const char *format, ...) {
   va_start(arguments, format);
   vsnprintf(text, sizeof text, format, arguments);
   va_end(arguments);
+  if (getenv("STAND_IN_QUIET") && strncmp(text, "BROKEN", 6)) return;
   int log = open(getenv("STAND_IN_LOG") ?: "/dev/null", O_WRONLY | O_APPEND | O_CREAT, 0600);
   dprintf(log, "%d %d %s\n", getpid(), current_card(), text);
   close(log);

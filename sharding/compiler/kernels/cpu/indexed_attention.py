@@ -12,7 +12,9 @@ from sharding.ir.paging import PAGE_SIZE
 
 
 def heads_per_tile(unit: VectorUnit, given: Indexed) -> int:
-    tile = VectorQueries.size_for(unit, static(given.queries.shape[3]), given.value_width)
+    tile = VectorQueries.size_for(
+        unit, static(given.queries.shape[3]), given.value_width, given.queries.element
+    )
     while tile > 2 and tile // 2 >= given.most_heads:
         tile //= 2
     return tile

@@ -77,7 +77,7 @@ class CpuKernels:
     def attend_to_all(self, given: Whole) -> Tensor:
         kernel, result, (batch, heads, length, head_dim) = Kernel(), given.result(), given.queries.shape
         tile = query_tile(
-            kernel, self._unit, static(head_dim), static(result.shape[3]), result.element == "bf16"
+            kernel, self._unit, static(head_dim), static(result.shape[3]), result.element, result.element
         )
         keys = given.keys
         room = keys.code.fresh_tensor((batch, heads, keys.shape[2] + tile.slots, head_dim), keys.element)
@@ -128,8 +128,10 @@ class CpuKernels:
 
         parts = self._attend_in_parts(queries, cache, kv_head_of, rows, how, paged)
         kernel, (_, step, heads, head_dim) = Kernel(), queries.shape
-        is_bfloat16, head = queries.element == cache.element == "bf16", kernel.workgroup(1)
-        tile = query_tile(kernel, self._unit, static(head_dim), how.value_width, is_bfloat16)
+        head = kernel.workgroup(1)
+        tile = query_tile(
+            kernel, self._unit, static(head_dim), how.value_width, queries.element, cache.element
+        )
         result = queries.code.fresh_tensor((1, step, heads, how.value_width), queries.element)
         row, first = row_of_tile(kernel, rows, step, tile.size, kernel.workgroup(0))
         own = paged(kernel, row, kernel.buffer(kv_head_of)[head,].to_index())

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from sharding.compiler.kernels.cpu.activations import Activations, lay_out
 from sharding.compiler.kernels.cpu.matmul import Matmul, many_rows
+from sharding.compiler.kernels.cpu.outliers import reduced
 from sharding.compiler.kernels.cpu.packing import PackedWeight, Packing, amx_packing, choose_packing
 from sharding.compiler.kernels.cpu.panel import panel_width
 from sharding.compiler.kernels.cpu.tiles import Turns
@@ -81,13 +82,33 @@ class MatmulLaunches:
         by_choice = total.compare("ult", code.index(kernel.size(experts)).min(CHOICES_PER_SCAN))
         expert = choices[number.min(total - 1),].to_index().max(0).where(by_choice, number)
         layouts: dict[Packing, Register | None] = dict.fromkeys(filter(None, self._packings(product)))
-        sizes = map(caller.index, (LEAST_WORKGROUPS, panel_width(self._unit)))
-        matmul, results, workgroups = self._matmul(kernel, product, (expert,), layouts, *sizes)
-        own = kernel.scratch([CHOICES_PER_SCAN], "i32")
+        rows = caller.index(product.rows)
+        are_few = rows.compare("ult", caller.index(experts).min(CHOICES_PER_SCAN))
+        aim = caller.index(LEAST_WORKGROUPS).where(are_few, max(1, 8 * LEAST_WORKGROUPS // static(experts)))
+        width = caller.index(panel_width(self._unit))
+        matmul, results, workgroups = self._matmul(kernel, product, (expert,), layouts, aim, width)
+        own = kernel.scratch([CHOICES_PER_SCAN + self._unit.lanes], "i32")
 
-        def note(choice: Register, found: list[Register]) -> list[Register]:
-            own[found[0],] = choice.cast("index_cast", "i32")
-            return [(found[0] + 1).where(choices[choice,].to_index().compare("eq", expert), found[0])]
+        def note(state: list[Register]) -> list[Register]:
+            """It passes over a whole vector of others' choices at once."""
+            at, count = state
+            lanes, wanted = self._unit.lanes, expert.cast("index_cast", choices.element)
+
+            def hits() -> list[Register]:
+                return [
+                    reduced("or", choices.vector((at,), lanes).compare("eq", wanted).cast("extui", "i32"))
+                ]
+
+            (any_hit,) = code.choose(
+                (at + lanes).compare("ule", total), hits, lambda: [code.constant(1, "i32")]
+            )
+
+            def note_one(choice: Register, found: list[Register]) -> list[Register]:
+                own[found[0],] = choice.cast("index_cast", "i32")
+                return [(found[0] + 1).where(choices[choice,].compare("eq", wanted), found[0])]
+
+            end = (at + lanes).min(total)
+            return [end, *code.loop(at, end.where(any_hit.compare("ne", 0), at), 1, note_one, [count])]
 
         def row_of(turn: Register) -> tuple[Register, Register]:
             return own[turn,].to_index() // shared_by, own[turn,].to_index()
@@ -98,20 +119,14 @@ class MatmulLaunches:
             def goes_on(state: list[Register]) -> Register:
                 return state[0].compare("ult", total) & state[1].compare("ult", CHOICES_PER_SCAN)
 
-            last, count = code.repeat(
-                goes_on, lambda it: [it[0] + 1, *note(it[0], it[1:])], [carried[0], code.index(0)]
-            )
+            last, count = code.repeat(goes_on, note, [carried[0], code.index(0)])
             is_own = own[0,].to_index().compare("eq", number).where(by_choice, 1)
             with code.when(is_own & count.compare("ne", 0)):
                 matmul.multiply(Turns(count, row_of), count)
             return [last]
 
         code.repeat(lambda it: it[0].compare("ult", total), take_rows, [code.index(0)])
-        rows = caller.index(product.rows)
-        grid = (
-            workgroups,
-            rows.where(rows.compare("ult", caller.index(experts).min(CHOICES_PER_SCAN)), experts),
-        )
+        grid = (workgroups, rows.where(are_few, experts))
         return self._executables.launch_many("experts", kernel, grid, results, results[1])[0]
 
     def _matmul(

@@ -5,8 +5,8 @@ The scores' lanes run along the queries, and are never summed.
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 
 from sharding.compiler.kernels.buffer import Buffer
@@ -17,8 +17,8 @@ from sharding.compiler.mlir import Register, Size
 from sharding.ir.paging import PAGE_SIZE
 
 # What the queries and their results may take of the stack's 64 KiB.
-_VECTOR_BYTES, _AMX_BYTES, _AMX_BYTES_WITH_LONG_TURNS = 40960, 51200, 36864
-_WIDENED_KEYS = 4608  # elements
+_MOST_BYTES, _MOST_BYTES_WITH_LONG_TURNS = 51200, 36864
+_WIDEST_STRIP = 128  # dimensions of keys or values that are widened at a time
 _PAIRS = 2 * amx.SIDE  # the numbers in a row of a tile register
 
 Located = tuple[Buffer, tuple[Size, ...]]
@@ -44,7 +44,7 @@ class QueryTile(ABC):
             head_dim,
             width,
         )
-        self._lanes, self._registers = math.gcd(unit.lanes, head_dim, width), unit.registers
+        self._lanes, self._unit = math.gcd(unit.lanes, head_dim, width), unit
         self._scores = kernel.scratch([self.slots, size], "f32")
         self.zero = kernel.code.constant(0, f"vector<{size}xf32>")
 
@@ -82,16 +82,20 @@ class QueryTile(ABC):
 
 class VectorQueries(QueryTile):
     @staticmethod
-    def size_for(unit: VectorUnit, head_dim: int, width: int) -> int:
+    def size_for(unit: VectorUnit, head_dim: int, width: int, element: str = "f32") -> int:
         size = 2 * unit.lanes
-        while size > 1 and size * (head_dim + width) * 4 > _VECTOR_BYTES:
+        while size > 1 and size * (head_dim * (4 if element == "f32" else 2) + width * 4) > _MOST_BYTES:
             size //= 2
         return size
 
     def load(self, query: Locate) -> None:
-        code = self._code
-        self._asked, self._mixed = (
-            self._kernel.scratch([it, self.size], "f32") for it in (self._head_dim, self._width)
+        """Wide queries stay in their own narrow type."""
+        code, has_room = self._code, self.size * (self._head_dim + self._width) * 4 <= _MOST_BYTES
+        own = "f32" if has_room else query(code.index(0), 0)[0].element
+        self._asked = self._kernel.scratch([self._head_dim, self.size], own)
+        self._mixed = self._kernel.scratch([self._width, self.size], "f32")
+        self._strip = self._kernel.scratch(
+            [self.slots, min(_WIDEST_STRIP, max(self._head_dim, self._width))], "f32"
         )
         with code.each(0, self.size) as lane, code.each(0, self._head_dim, self._lanes) as dim:
             source, at = query(lane, dim)
@@ -100,50 +104,59 @@ class VectorQueries(QueryTile):
         with code.each(0, self._width) as dim:
             self._mixed[dim, 0] = self.zero
 
-    def _widened(self, locate: Locate, slots: int, first: Register, dims: int) -> Buffer:
-        """A float32 is spread over the lanes as it is loaded, where a narrower one takes three steps."""
-        code, wide = self._code, self._kernel.scratch([slots, dims], "f32")
-        lanes = math.gcd(self._lanes, dims)
-        with code.each(0, slots) as slot, code.each(0, dims, lanes) as dim:
-            source, at = locate(first + slot, dim)
-            wide[slot, dim] = source.vector(at, lanes)
-        return wide
+    @contextmanager
+    def _strips(self, locate: Locate, dims: int) -> Iterator[tuple[Register, int]]:
+        """One loop, in which a strip of this first dimension and width lies widened in `_strip`.
+
+        A float32 is spread over the lanes as it is loaded, where a narrower one takes three steps.
+        """
+        code, lanes = self._code, self._lanes
+        width = max(it for it in range(lanes, _WIDEST_STRIP + 1, lanes) if dims % it == 0)
+        with code.each(0, dims, width) as left:
+            with code.each(0, self.slots) as slot, code.each(0, width, lanes) as dim:
+                source, at = locate(slot, left + dim)
+                self._strip[slot, dim] = source.vector(at, lanes)
+            yield left, width
 
     def add_keys(self, keys: Keys, running: list[Register]) -> list[Register]:
         code, size, scores, mixed = self._code, self.size, self._scores, self._mixed
-        at_once = min(self._registers // 4, 1 << max(1, _WIDENED_KEYS // self._head_dim).bit_length() - 1)
-        with code.each(0, self.slots, at_once) as begin:
-            wide = self._widened(keys.key, at_once, begin, self._head_dim)
+        at_once = min(self.slots, self._unit.registers // (4 if size > self._unit.lanes else 2))
+        with code.each(0, self.slots) as slot:
+            scores[slot, 0] = self.zero
+        with (
+            self._strips(keys.key, self._head_dim) as (left, width),
+            code.each(0, self.slots, at_once) as begin,
+        ):
+            slots = [begin + step for step in range(at_once)]
 
             def add_dim(dim: Register, sums: list[Register]) -> list[Register]:
-                factors = (wide[slot, dim] for slot in range(at_once))
-                return add_products(factors, [self._asked.vector((dim, 0), size)], sums)
+                factors = (self._strip[slot, dim] for slot in slots)
+                return add_products(factors, [self._asked.vector((left + dim, 0), size)], sums)
 
-            for slot, total in enumerate(code.loop(0, self._head_dim, 1, add_dim, [self.zero] * at_once)):
-                scores[begin + slot, 0] = total
+            so_far = [scores.vector((slot, 0), size) for slot in slots]
+            for slot, total in zip(slots, code.loop(0, width, 1, add_dim, so_far), strict=True):
+                scores[slot, 0] = total
         maximum = self._rate(keys, self.slots, running[0])
-        rescale, depth = (running[0] - maximum).exp(), math.gcd(at_once, self._width)
+        rescale = (running[0] - maximum).exp()
 
         def exponentiate(slot: Register, total: list[Register]) -> list[Register]:
             scores[slot, 0] = probabilities = self._probabilities(slot, maximum)
             return [total[0] + probabilities]
 
         (total,) = code.loop(0, self.slots, 1, exponentiate, [running[1] * rescale])
-        strip = math.gcd(self._width, 64)
-        with code.each(0, self._width, strip) as left:
-            values = self._widened(
-                lambda slot, dim: keys.value(slot, left + dim), self.slots, code.index(0), strip
-            )
-            with code.each(0, strip, depth) as begin:
-                dims = [begin + step for step in range(depth)]
+        with (
+            self._strips(keys.value, self._width) as (left, width),
+            code.each(0, width, depth := math.gcd(at_once, width)) as begin,
+        ):
+            dims = [begin + step for step in range(depth)]
 
-                def add_slot(slot: Register, sums: list[Register]) -> list[Register]:
-                    factors = (values[slot, dim] for dim in dims)
-                    return add_products(factors, [scores.vector((slot, 0), size)], sums)
+            def add_slot(slot: Register, sums: list[Register]) -> list[Register]:
+                factors = (self._strip[slot, dim] for dim in dims)
+                return add_products(factors, [scores.vector((slot, 0), size)], sums)
 
-                rescaled = [mixed.vector((left + dim, 0), size) * rescale for dim in dims]
-                for dim, mix in zip(dims, code.loop(0, keys.filled, 1, add_slot, rescaled), strict=True):
-                    mixed[left + dim, 0] = mix
+            rescaled = [mixed.vector((left + dim, 0), size) * rescale for dim in dims]
+            for dim, mix in zip(dims, code.loop(0, keys.filled, 1, add_slot, rescaled), strict=True):
+                mixed[left + dim, 0] = mix
         return [maximum, total]
 
     def store(self, total: Register, count: Register, result: Locate) -> None:
@@ -163,13 +176,13 @@ class AmxQueries(QueryTile):
 
     @property
     def slots(self) -> int:
-        has_room = self.size * (self._head_dim * 2 + self._width * 4) <= _AMX_BYTES_WITH_LONG_TURNS
+        has_room = self.size * (self._head_dim * 2 + self._width * 4) <= _MOST_BYTES_WITH_LONG_TURNS
         return _PAIRS * (1 + has_room)
 
     @staticmethod
     def size_for(unit: VectorUnit, head_dim: int, width: int) -> int:
         """0 if it cannot take such heads."""
-        fitting = (it for it in (2 * amx.SIDE, amx.SIDE) if it * (head_dim * 2 + width * 4) <= _AMX_BYTES)
+        fitting = (it for it in (2 * amx.SIDE, amx.SIDE) if it * (head_dim * 2 + width * 4) <= _MOST_BYTES)
         return next(fitting, 0) if unit.has_amx and head_dim % _PAIRS == width % _PAIRS == 0 else 0
 
     def set_up(self) -> AbstractContextManager[None]:
@@ -271,7 +284,12 @@ class AmxQueries(QueryTile):
             target[at] = self._mixed.vector((lane, dim), amx.SIDE) * factors[lane,]
 
 
-def query_tile(kernel: Kernel, unit: VectorUnit, head_dim: int, width: int, is_bfloat16: bool) -> QueryTile:
-    """The fastest that takes such queries, keys and values."""
-    kind = AmxQueries if is_bfloat16 and AmxQueries.size_for(unit, head_dim, width) else VectorQueries
-    return kind(kernel, unit, kind.size_for(unit, head_dim, width), head_dim, width)
+def query_tile(
+    kernel: Kernel, unit: VectorUnit, head_dim: int, width: int, element: str, held: str
+) -> QueryTile:
+    """The fastest for queries of this `element`, and keys and values that are `held` in that one."""
+    if element == held == "bf16" and (size := AmxQueries.size_for(unit, head_dim, width)):
+        return AmxQueries(kernel, unit, size, head_dim, width)
+    return VectorQueries(
+        kernel, unit, VectorQueries.size_for(unit, head_dim, width, element), head_dim, width
+    )

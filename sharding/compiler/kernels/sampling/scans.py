@@ -26,7 +26,7 @@ from sharding.compiler.kernels.sampling.share import (
 from sharding.compiler.mlir import Register, Tensor, static
 from sharding.ir.race import FRONTIER, PARTS, WEIGHTS
 
-_AT_ONCE = 4  # contenders that one pass weighs
+_AT_ONCE = 8  # contenders that one pass weighs
 _NEGLIGIBLE = -40  # the logarithm of a probability that a float32 sum over any vocabulary loses
 
 

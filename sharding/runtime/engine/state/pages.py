@@ -99,13 +99,13 @@ class Pages(Manager):
             self.pool.publish(self._tables[span.sequence][page], span.sequence.key(page))
 
     def inputs(self, spans: list[Span], width: int) -> dict[str, Array]:
-        tables = np.zeros((len(spans), width), np.int32)
-        for row, span in zip(tables, spans, strict=True):
+        tables = array("i", [0]) * (len(spans) * width)
+        for at, span in zip(range(0, len(tables), width), spans, strict=True):
             own, first = self._tables[span.sequence][:width], self._first(span.start)
-            row[: len(own)] = own
             if first:  # a kernel may read a little before the window, and must find no other's NaN there
-                row[:first] = own[first]
-        return {self._input: tables}
+                own[:first] = own[first : first + 1] * first
+            tables[at : at + len(own)] = own
+        return {self._input: np.frombuffer(tables, np.int32).reshape(len(spans), width)}
 
 
 class WindowPages(Pages):
