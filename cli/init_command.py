@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from sharding.plan import Plan
     from sharding.plan.choosing import Goal
     from sharding.targets import Target
+    from sharding.theta import Theta
 
 LAYOUTS_SHOWN = 5
 _COUNT = click.IntRange(1, 2**31 - 1)
@@ -36,7 +37,7 @@ _COUNT = click.IntRange(1, 2**31 - 1)
 @click.option(
     "--dtype",
     type=click.Choice(["float32", "bfloat16", "float16"], False),
-    help="[default: bfloat16 on a GPU]",
+    help="[default: bfloat16 where it is faster]",
 )
 @click.option("--batch", type=_COUNT, metavar="B", help="The most rows at a time.")
 @click.option("--context", type=_COUNT, metavar="C", help="The most tokens in a row.")
@@ -71,18 +72,24 @@ def init(
     from sharding.frontends import choose_front_end
     from sharding.hardware import Hardware
     from sharding.plan.report.config_text import blank_config, draft_config, write_config
+    from sharding.runtime.device.cores import own_topology
     from sharding.targets import parse_target
 
     budgets = [] if memory is None else parse_budgets(memory)
     targets = [parse_target(word) for word in (target or "cpu").split(",")]
+    theta = load_weights(weights)
     config = replace(
         blank_config(weights, output),
         target=targets[0],
-        dtype=dtype or ("float32" if all(it.kind == "cpu" for it in targets) else "bfloat16"),
+        dtype=dtype or _fastest_dtype(theta, targets),
         limits={name: limit for name, limit in (("batch", batch), ("context", context)) if limit},
         hardware=Hardware(per_host=per_host),
     )
-    outline = choose_front_end(config, load_weights(weights)).outline
+    outline = choose_front_end(config, theta).outline
+    if target and targets == [parse_target("cpu")] and not devices and not budgets:
+        devices = len(own_topology().nodes)
+        tensor = tensor or devices
+        err.print(f"this machine has {devices} NUMA node{'s' * (devices > 1)}; each gets a rank")
     if devices and not any((target, dtype, batch, context, per_host, goal)):
         chosen, name, reason = _narrowest(config, outline, devices, tensor, budgets)
     else:
@@ -97,6 +104,17 @@ def init(
         err.print(f"wrote {output}")
     else:
         click.echo(draft_config(chosen, name, reason), nl=False)
+
+
+def _fastest_dtype(theta: Theta, targets: list[Target]) -> str:
+    """A CPU gains from bfloat16 if it multiplies that well, or if it can then multiply integers."""
+    from sharding.compiler.iree.flags import resolve_target
+
+    if any(it.kind != "cpu" for it in targets) or any(it.quantization for it in theta.values()):
+        return "bfloat16"
+    is_stored_so = max(theta.values(), key=lambda it: it.nbytes).dtype.name == "bfloat16"
+    pays = is_stored_so and all(resolve_target(it).multiplies_bfloat16 for it in set(targets))
+    return "bfloat16" if pays else "float32"
 
 
 def _narrowest(

@@ -42,8 +42,6 @@ def activation_bytes(
             # Gate and up run at once, and each has its sums so far beside its result.
             widest = max(widest, 4 * max(shape[-2:]) * (outline.chosen_experts if weight.stacked else 1))
     widest = max(widest, int(context * max((it.index_scores for it in outline.states), default=0)))
-    if outline.kind != "decoder":  # it holds its attention's scores, and their probabilities
-        widest = max(widest, 2 * context * outline.sizes.get("heads", 0))
     return int(
         max(encoding, scored, tokens * (widest + _HIDDEN_STATES * hidden) + logits) * _FLOAT_BYTES * _ROOM
     )

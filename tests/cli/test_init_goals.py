@@ -3,7 +3,9 @@
 import json
 
 import pytest
+import yaml
 
+from sharding.runtime.device.cores import Core, Topology
 from tests.support.cli import shardc
 from tests.support.sparse import write_sparse_llama, write_sparse_qwen3_moe
 
@@ -68,3 +70,31 @@ def test_qwen3_235b_in_fp8_is_even_on_8_cards(tmp_path):
 def test_refusals(llama, options, message):
     result = shardc("init", llama, *options.split())
     assert (result.exit_code, message in result.stderr) == (2, True)
+
+
+def written(weights, *options):
+    result = shardc("init", weights, *options)
+    assert result.exit_code == 0, result.output
+    return yaml.safe_load(result.stdout)
+
+
+@pytest.mark.parametrize(
+    ("cpu", "dtype"),
+    [
+        ("sapphirerapids", "bfloat16"),
+        ("znver4", "bfloat16"),
+        ("icelake-server", "float32"),
+        ("znver3", "float32"),
+    ],
+)
+def test_a_cpu_gets_bfloat16_where_that_is_faster(llama, cpu, dtype):
+    assert written(llama, "--target", f"cpu:{cpu}", "--devices", 1)["dtype"] == dtype
+
+
+@pytest.mark.parametrize("nodes", [1, 4])
+def test_this_machines_cpu_gets_a_rank_for_each_numa_node(llama, monkeypatch, nodes):
+    topology = Topology(tuple(Core(cpu // 2, (cpu,)) for cpu in range(2 * nodes)))
+    monkeypatch.setattr("sharding.runtime.device.cores.own_topology", lambda: topology)
+    config = llama.with_name("out.yaml")
+    assert shardc("init", llama, "--target", "cpu", "-o", config).exit_code == 0
+    assert widths(json.loads(shardc("plan", config, "--json").stdout)) == [nodes]

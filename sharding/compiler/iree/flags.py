@@ -55,6 +55,12 @@ class Machine:
     def is_cpu(self) -> bool:
         return self.record.driver == DRIVERS["cpu"]
 
+    @property
+    def multiplies_bfloat16(self) -> bool:
+        """Whether it is a CPU that does so faster than float32."""
+        features = self.record.features
+        return "amx-bf16" in features or "bf16" in features or ("avx512bf16" in features and self.is_amd)
+
 
 @dataclass(frozen=True)
 class _Cpu:

@@ -41,6 +41,7 @@ class Activations:
     buffers: Sequence[
         Buffer
     ]  # the words; for an integer dot also the scales, the lanes' sums and the outliers
+    blocks: Size
 
     @property
     def words(self) -> Buffer:
@@ -133,7 +134,7 @@ def lay_out(
         else:
             source = kernel.buffer(x)
         for (packing, condition), own in zip(packings.items(), results, strict=True):
-            laid_out = Activations(packing, list(map(kernel.buffer, own)))
+            laid_out = Activations(packing, list(map(kernel.buffer, own)), packing.blocks)
             with code.when(code.index(kernel.size(condition or 1)).compare("ne", 0)):
                 _lay_out_row(kernel, laid_out, row, lambda at, lanes: source.vector((*indices, at), lanes))
 

@@ -129,7 +129,7 @@ class Matmul:
             return totals
 
         zero = code.constant(0, f"vector<{packing.lanes}xf32>")
-        sums = code.loop(0, packing.blocks, 1, add_block, [zero] * (len(outputs) * height))
+        sums = code.loop(0, self.x.blocks, 1, add_block, [zero] * (len(outputs) * height))
         for at, (_, target) in enumerate(rows):
             for output, total in zip(outputs, sum_each(sums[at::height]).elements(), strict=True):
                 self.result[target, output] = total

@@ -1,8 +1,10 @@
 """How a CPU's matmuls are cut into workgroups."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 
+from sharding.compiler.kernels.buffer import Buffer
 from sharding.compiler.kernels.cpu.activations import Activations, lay_out
 from sharding.compiler.kernels.cpu.matmul import Matmul, many_rows
 from sharding.compiler.kernels.cpu.outliers import reduced
@@ -145,18 +147,20 @@ class MatmulLaunches:
             panel_width(self._unit),
             self._packings(product),
         )
-        laid_out = {
-            own: Activations(own, list(map(kernel.buffer, tensors)))
-            for own, tensors in zip(layouts, lay_out(self._kernels, caller, product.x, layouts), strict=True)
-        }
-        # With the number of outputs as an argument, all weights of one format and row length share a kernel.
-        sized = caller.index if outputs >= width else int
-        parts = {}
-        for role, part in weight.parts.items():
-            along = -1 if weight.transposed != weight.part(role).transposed else -2
-            shape = list(part.shape)
-            shape[along] = sized(static(shape[along])) if weight.window is None else shape[along]
-            parts[role] = kernel.buffer(part, shape)
+        # With its sizes as arguments, one kernel serves all weights of a format, which compiles sooner.
+        sized = caller.index if outputs >= width and weight.window is None else int
+
+        def of_any_length(tensor: Tensor, dims: Iterable[int]) -> Buffer:
+            shape = list(tensor.shape)
+            for dim in dims:
+                shape[dim] = sized(static(shape[dim]))
+            return kernel.buffer(tensor, shape)
+
+        laid_out = {}
+        for own, tensors in zip(layouts, lay_out(self._kernels, caller, product.x, layouts), strict=True):
+            buffers = list(map(of_any_length, tensors, ([0], [1], [1], [])))
+            laid_out[own] = Activations(own, buffers, kernel.size(sized(own.blocks)))
+        parts = {role: of_any_length(part, (-2, -1)) for role, part in weight.parts.items()}
         results = [
             caller.fresh_tensor((rows, outputs), product.element),
             caller.fresh_tensor((rows, outputs + width + self._unit.lanes), "f32"),

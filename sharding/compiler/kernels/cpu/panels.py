@@ -20,10 +20,10 @@ def multiply_by_panels(tile: Tile, turns: Turns, first: Register, last: Register
         tile.partial[turns.row_of(turn)[1], nominal] = code.constant(0, f"vector<{width}xf32>")
     with (
         tile.set_up(),
-        code.each(0, packing.blocks, packing.blocks_per_chunk) as begin,
+        code.each(0, tile.x.blocks, packing.blocks_per_chunk) as begin,
         code.each(first, last, width) as nominal,
     ):
-        chunk = Chunk(nominal, begin, (begin + packing.blocks_per_chunk).min(packing.blocks))
+        chunk = Chunk(nominal, begin, (begin + packing.blocks_per_chunk).min(tile.x.blocks))
         is_last = (nominal + width).compare("uge", last)
         following = first.where(is_last, nominal + width), chunk.end.where(is_last, begin) * packing.block
         pack_and_multiply = _as_it_lies if panel.words.weight.lies_by_outputs else _transposed
