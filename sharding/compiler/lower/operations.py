@@ -188,9 +188,9 @@ def _attend(function: Function, node: Node) -> Tensor:
 
 
 def _attend_to_all(function: Function, node: Node) -> Tensor:
-    tensors = _tensors(function, node, "queries", "keys", "values")
+    queries, keys, values = _tensors(function, node, "queries", "keys", "values")
     return function.kernels.attend_to_all(
-        Whole(*tensors, _optional(function, node, "mask"), node.arguments["scale"])
+        Whole(queries, keys, values, _optional(function, node, "mask"), node.arguments["scale"])
     )
 
 

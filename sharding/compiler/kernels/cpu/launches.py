@@ -122,9 +122,8 @@ class CpuKernels:
         self, queries: Tensor, cache: Tensor, kv_head_of: Tensor, rows: Rows[Tensor], how: Attending
     ) -> Tensor:
         def paged(kernel: Kernel, row: Row, kv_head: Register) -> Paged:
-            return Paged(
-                kernel, self._unit, how, *map(kernel.buffer, (queries, cache, rows.table)), row, kv_head
-            )
+            asked, held, table = map(kernel.buffer, (queries, cache, rows.table))
+            return Paged(kernel, self._unit, how, asked, held, table, row, kv_head)
 
         parts = self._attend_in_parts(queries, cache, kv_head_of, rows, how, paged)
         kernel, (_, step, heads, head_dim) = Kernel(), queries.shape
