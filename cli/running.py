@@ -27,6 +27,14 @@ device_option = click.option(
     multiple=True,
     help="Run device ID, or every device, on this IREE device, such as cuda://1. Repeats.",
 )
+speculate_option = click.option(
+    "--speculate",
+    metavar="off|ngram|mtp|DRAFT_DIR",
+    help="Guess tokens, and check several in one step.  [default: mtp if the bundle has it]",
+)
+draft_tokens_option = click.option(
+    "--draft-tokens", type=int, metavar="K", help="So many guesses for each step.  [default: it adapts]"
+)
 bundle_argument = click.argument("folder", metavar="DIR", type=click.Path(path_type=Path))
 
 _FILE = click.Path(path_type=Path)
@@ -108,6 +116,8 @@ def _device_ids(_context: click.Context, _: click.Parameter, text: str | None) -
 )
 @click.option("--beams", type=int, metavar="N", help="Search with N beams.")
 @click.option("--seed", type=int, metavar="N", help="Make sampling repeatable.")
+@speculate_option
+@draft_tokens_option
 @weights_option
 @device_option
 @json_option
@@ -130,6 +140,8 @@ def run(
     max_new_tokens: int | None,
     stop: tuple[str, ...],
     ignore_eos: bool,
+    speculate: str | None,
+    draft_tokens: int | None,
     weights: str | None,
     devices: tuple[str, ...],
     as_json: bool,
@@ -154,7 +166,7 @@ def run(
     if (world := current_world()) and world.process != LEADER:
         context.meta[WANTS_JSON] = False  # stdout is the leader's, also on a failure
     _check_usage(context)
-    if stop or not (tokens or inputs):
+    if stop or not (tokens or inputs) or (speculate and Path(speculate).is_dir()):
         prepare_for_text()
 
     from sharding.bundle import open_bundle
@@ -168,7 +180,7 @@ def run(
             read_prompts(prompts) if prompts else [read_messages(messages)] if messages else texts or tokens
         )
 
-    setup = Setup(open_bundle(folder), weights, devices, progress, warn)
+    setup = Setup(open_bundle(folder), weights, devices, progress, warn, speculate, draft_tokens)
     asked = Asked(chat, system, max_new_tokens, ignore_eos, stop, sampling, beams, images, prompt_name)
     show = None if as_json else _print_text
     if sounds:
@@ -237,6 +249,8 @@ def _print_completion(completion: "Completion", as_json: bool) -> None:
                 **words,
                 "prefill_seconds": seconds,
                 "decode_tokens_per_second": speed,
+                "drafted_tokens": completion.drafted_tokens,
+                "accepted_tokens": completion.accepted_tokens,
             }
         )
         return
@@ -244,7 +258,10 @@ def _print_completion(completion: "Completion", as_json: bool) -> None:
         click.echo("\n".join(",".join(map(str, row)) for row in completion.tokens))
     else:
         click.echo()  # the texts have been streamed
-    err.print(f"prefill {seconds:.2f} s" + (f", decode {speed:.1f} tokens/s" if speed else ""), style="dim")
+    notes = [f"prefill {seconds:.2f} s", *[f"decode {speed:.1f} tokens/s"] * bool(speed)]
+    if completion.drafted_tokens:
+        notes.append(f"{completion.accepted_tokens} of {completion.drafted_tokens} drafts accepted")
+    err.print(", ".join(notes), style="dim")
 
 
 def _print_results(results: "Values", as_json: bool) -> None:

@@ -5,7 +5,14 @@ from pathlib import Path
 import click
 
 from .failures import SIGNALLED
-from .running import bundle_argument, device_option, prepare_for_text, weights_option
+from .running import (
+    bundle_argument,
+    device_option,
+    draft_tokens_option,
+    prepare_for_text,
+    speculate_option,
+    weights_option,
+)
 from .terminal import err, progress, warn
 
 
@@ -50,6 +57,8 @@ from .terminal import err, progress, warn
     metavar="S",
     help="After a signal, open requests have so many seconds to finish.",
 )
+@speculate_option
+@draft_tokens_option
 @weights_option
 @device_option
 @click.pass_context
@@ -63,6 +72,8 @@ def serve(
     cache_tokens: int | None,
     max_requests: int,
     shutdown_timeout: int,
+    speculate: str | None,
+    draft_tokens: int | None,
     weights: str | None,
     devices: tuple[str, ...],
 ) -> None:
@@ -82,7 +93,7 @@ def serve(
     from sharding.runtime.server import serving
     from sharding.runtime.server.app import Policy
 
-    setup = Setup(open_bundle(folder), weights, devices, progress, warn)
+    setup = Setup(open_bundle(folder), weights, devices, progress, warn, speculate, draft_tokens)
     policy = Policy(name or folder.resolve().name, api_key, max_requests, shutdown_timeout)
     signal = serving.serve(
         setup,

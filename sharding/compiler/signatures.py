@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import TypeVar
 
 from sharding.bundle.manifest import Signature, TensorSpec
-from sharding.ir.batch import CHOICE_TYPES, OUTPUT_TYPES
+from sharding.ir.batch import CHOICE_TYPES, HIDDEN, OUTPUT_TYPES
 from sharding.ir.graph import Value, dtype_name
 
 Spec = TypeVar("Spec", bound=TensorSpec)
@@ -25,10 +25,11 @@ def specs_of(values: Mapping[str, Value]) -> tuple[TensorSpec, ...]:
 
 def with_choosing(signature: Signature) -> Signature:
     """The last stage's `step`, from the signature of a graph that ends in logits."""
-    (logits,) = signature.results
+    logits, *further = signature.results
     chosen = (TensorSpec(name, *form) for name, form in OUTPUT_TYPES.items())
     return Signature(
-        (*signature.arguments, *CHOICES), (*chosen, replace(logits, shape=("kept", *logits.shape[1:])))
+        (*signature.arguments, *CHOICES),
+        (*chosen, replace(logits, shape=("kept", *logits.shape[1:])), *further),
     )
 
 
@@ -39,7 +40,7 @@ def padded_signature(flat: Signature, inputs: Iterable[TensorSpec]) -> Signature
     taken = {"start", "count", *(spec.name for spec in flat.arguments)}
     if not any("length" in spec.shape for spec in handed):
         taken.add("tokens")
-    results = (_padded(spec) for spec in flat.results if spec.name not in OUTPUT_TYPES)
+    results = (_padded(spec) for spec in flat.results if spec.name not in (*OUTPUT_TYPES, HIDDEN))
     return Signature((*(spec for name, spec in known.items() if name in taken), *handed), tuple(results))
 
 

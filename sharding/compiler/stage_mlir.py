@@ -24,7 +24,7 @@ from sharding.compiler.signatures import (
     with_choosing,
 )
 from sharding.compiler.slices import cut_into_slices, joined_signature
-from sharding.ir.functions import ENCODE, PADDED, STEP
+from sharding.ir.functions import DRAFT, ENCODE, PADDED, STEP
 from sharding.ir.graph import ALL_GATHER, CHOOSE_TOKENS, Collective, Graph, LayerCall, ModelGraph, Value
 from sharding.ir.outline import Outline
 from sharding.ir.programs import programs
@@ -37,6 +37,7 @@ from sharding.trace.ops import look_up
 
 aten = torch.ops.aten
 
+_CHOOSING = {STEP, DRAFT}  # the functions that end in logits, and choose tokens from them
 _KEEPING_VALUES = {aten.view.default, aten._to_copy.default, aten.clone.default, aten.permute.default}
 
 
@@ -62,8 +63,9 @@ class StageMlir:
                 self._inputs[name] = tuple(
                     InputSpec(**vars(it)) for it in specs_of(taken) if it.name not in states
                 )
+        for name in _CHOOSING & traces.keys():
+            self._inputs[name] += tuple(InputSpec(**vars(spec)) for spec in CHOICES)
         if STEP in traces:
-            self._inputs[STEP] += tuple(InputSpec(**vars(spec)) for spec in CHOICES)
             self._inputs |= dict.fromkeys(PADDED, padded_inputs(self._inputs[STEP]))
 
     def of(self, stage: Stage, machine: Machine) -> tuple[StageRecord, list[ModuleText]]:
@@ -94,7 +96,9 @@ class StageMlir:
             for own in cuts.values()
             for it in own.gathers
         )
-        collectives = Counter(name for program in written for name in _collectives_of_a_call(program))
+        collectives = Counter(
+            name for program in written if program.name != DRAFT for name in _collectives_of_a_call(program)
+        )
         record = StageRecord(
             self._inputs,
             signatures,
@@ -120,7 +124,7 @@ def _inputs(trace: ModelGraph, outline: Outline) -> tuple[InputSpec, ...]:
 
 def _logits(name: str, graph: StageGraph) -> Value | None:
     """Those from which this stage chooses tokens."""
-    return graph.results.get("logits") if name == STEP else None
+    return graph.results.get("logits") if name in _CHOOSING else None
 
 
 def _signature(name: str, graph: StageGraph, stage: Stage) -> Signature:
@@ -138,13 +142,15 @@ def _program(
     for weight, value in whole.weights.items():
         weights.setdefault(local[value], (weight, stage.weights[weight].sharded.shards[own.index]))
     states = [local[whole.arguments[it]] if it in whole.arguments else None for it in stage.states]
-    if name != STEP:
+    if name not in _CHOOSING:
         return Program(name, own.program, weights, states)
     arguments = {it: local[value] for it, value in whole.arguments.items() if it not in stage.states}
     layers, head = own.program, None
     if logits := _logits(name, whole):
         layers, head = split_head(own, arguments["wanted"], logits.shape[1])
-    step = StepProgram(layers, head, arguments, signatures[STEP], signatures[PADDED[0]])
+    step = StepProgram(
+        layers, head, arguments, signatures[name], signatures[PADDED[0]] if name == STEP else None
+    )
     return Program(name, step, weights, states)
 
 

@@ -150,6 +150,10 @@ CONFIG = Record(
             ListOf(scalars.choice(["text", "image"]), "[text, image]"),
             "With `image`, the vision tower and its projector are exported too.",
         ),
+        "draft": Key(
+            scalars.choice(["mtp"]),
+            "With `mtp`, the checkpoint's multi-token prediction layer is exported too.",
+        ),
         "implementation": Key(
             scalars.choice(["auto", "builtin", "transformers"]),
             "Whose code the model is: with auto, a built-in family's where there is one, else transformers'.",

@@ -54,9 +54,13 @@ def _config(root: Node, path: Path) -> Config:
     model = _factory(top["model"], path.parent) if "model" in top else None
     _check_limits(top)
     takes_images = "image" in (top["inputs"] or ())
-    if takes_images and (model or top["implementation"] == "builtin"):
-        hint = f"remove `{'model' if model else 'implementation'}`, or `image`"
-        raise InputError("only transformers' models take images", at=top.at("inputs"), hint=hint)
+    for key, asked, what in (
+        ("inputs", "image" * takes_images, "take images"),
+        ("draft", top["draft"], "draft"),
+    ):
+        if asked and (model or top["implementation"] == "builtin"):
+            hint = f"remove `{'model' if model else 'implementation'}`, or `{asked}`"
+            raise InputError(f"only transformers' models {what}", at=top.at(key), hint=hint)
     return Config(
         path=path,
         weights=top["weights"],
@@ -64,6 +68,8 @@ def _config(root: Node, path: Path) -> Config:
         limits={limit.name: limit.value for limit in top["limits"] if limit.value != FILL},
         fills_memory=any(limit.value == FILL for limit in top["limits"]),
         cache_dtype=FLOAT8 if top["cache_dtype"] == "float8" else top["cache_dtype"],
+        drafts=bool(top["draft"]),
+        draft_at=top.at("draft") if top["draft"] else None,
         takes_images=takes_images,
         inputs_at=top.at("inputs") if takes_images else None,
         hardware=Hardware(**top["hardware"].by_key) if "hardware" in top else Hardware(),

@@ -13,6 +13,7 @@ def resolved_config(config: Config, limits: Mapping[str, int], stages: Iterable[
     optional = {
         "cache_dtype": "float8" if config.cache_dtype == FLOAT8 else config.cache_dtype,
         "inputs": ["text", "image"] * config.takes_images,
+        "draft": "mtp" * config.drafts,
         "hardware": {name: it for name, it in vars(config.hardware).items() if it},
     }
     return {

@@ -99,6 +99,8 @@ class Config:
     stages: tuple[StageSpec, ...] = ()
     memory: int | None = None
     fills_memory: bool = False  # `limits.tokens` is `fill`
+    drafts: bool = False  # with the checkpoint's multi-token prediction layer
+    draft_at: Position | None = field(default=None, compare=False)
     takes_images: bool = False
     inputs_at: Position | None = field(default=None, compare=False)
     cache_dtype: str | None = None  # by default, `dtype`

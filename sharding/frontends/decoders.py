@@ -1,6 +1,6 @@
 """How every decoder is traced: as one row that holds all the tokens of a step."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from torch import Tensor, nn
 
@@ -19,20 +19,20 @@ def traceable_decoder(
     module: nn.Module,
     layers: Sequence[nn.Module],
     states: tuple[State, ...],
-    logits_of: Callable[[Batch[Tensor], list[Tensor]], Tensor],
+    results_of: Callable[[Batch[Tensor], Mapping[str, Tensor]], dict[str, Tensor]],
     *,
     refills: bool = False,
     has_slots: bool = False,
     keeps_windows: bool = False,
     further: Sequence[InputSpec] = (),
 ) -> Traceable:
-    """`logits_of` takes a batch and the states, and gives the wanted tokens' logits [outputs, vocab]."""
+    """`results_of` takes a batch, and all inputs and states by name. Its `logits` are [outputs, vocab]."""
     optional = {"total": refills, "slots": has_slots, "window_table": keeps_windows}
     usual = (InputSpec(name, shape, "int32") for name, shape in BATCH_SHAPES.items())
     inputs = (*(spec for spec in usual if optional.get(spec.name, True)), *further)
 
     def call(given: dict[str, Tensor]) -> dict[str, Tensor]:
-        return {"logits": logits_of(Batch.among(given), [given[state.name] for state in states])}
+        return results_of(Batch.among(given), given)
 
     shared = tuple(spec.name for spec in inputs if spec.name != "tokens")
     return Traceable(module, layers, inputs, unlimited(inputs), call, shared, states, name=STEP)

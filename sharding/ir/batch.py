@@ -9,6 +9,8 @@ T = TypeVar("T")
 MOST_LISTED = 20  # of the likeliest tokens, which a step gives with their log-probabilities
 MOST_CANDIDATES = 200  # the largest top-k that a module applies
 NON_FINITE = -1  # in place of the next token, where the logits hold NaN or have no finite maximum
+# With a prediction layer, `step` and `draft` also give their last hidden states, and `draft` takes such.
+HIDDEN, PREVIOUS = "hidden", "previous_hidden"
 
 Shape = tuple[int | str, ...]
 

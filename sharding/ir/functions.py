@@ -4,6 +4,7 @@ FORWARD = "forward"  # the one function of a model that is no decoder
 STEP = "step"  # a decoder's, over the tokens of any rows
 PREFILL, DECODE = PADDED = "prefill", "decode"  # wrappers of `step` that take a padded rectangle
 ENCODE = "encode"  # of a text, a sound or an image
+DRAFT = "draft"  # a step of a multi-token prediction layer, on the last stage
 
 
 def slice_name(number: int) -> str:

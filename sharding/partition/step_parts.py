@@ -1,6 +1,6 @@
 """The parts of a rank's `step`, which its module calls in turn, skipping those that a call does not need."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import sympy
 import torch
@@ -23,7 +23,9 @@ class Head:
 
 
 def split_head(own: Partitioned, wanted: Value, vocabulary: int) -> tuple[Graph, Head]:
-    """The layers, which run for every token, and the head."""
+    """The layers, which run for every token, and the head. Outputs after the logits lead the layers' own."""
+    further = own.program.outputs[1:]
+    own = replace(own, program=replace(own.program, outputs=own.program.outputs[:1]))
     later, head = {wanted}, []
     for node in own.program.nodes:
         if later.intersection(node.operands):
@@ -44,7 +46,8 @@ def split_head(own: Partitioned, wanted: Value, vocabulary: int) -> tuple[Graph,
     logits = Graph(
         (*handed, *(it for it in own.program.inputs if it in operands)), nodes, own.program.outputs
     )
-    layers = Graph(own.program.inputs, needed_for(handed, own.program.nodes), handed)
+    results = tuple(dict.fromkeys([*further, *handed]))
+    layers = Graph(own.program.inputs, needed_for(results, own.program.nodes), results)
     return layers, Head(logits, _choosing(own), _keeping(own, vocabulary))
 
 

@@ -25,6 +25,8 @@ class Measured:
     batch_tokens_per_second: float
     prompt_tokens: int
     batch_rows: int
+    drafted_tokens: int
+    accepted_tokens: int
 
 
 def measure(setup: Setup) -> tuple[Measured, Estimate | None] | None:
@@ -59,8 +61,8 @@ def measure(setup: Setup) -> tuple[Measured, Estimate | None] | None:
                 statistics.median, zip(*(generate(engine, 1) for _ in range(REPEATS)), strict=True)
             )
             report(f"measuring {rows} rows")
-            return Measured(
-                first, one, generate(engine, rows)[1] if rows > 1 else one, prompt, rows
-            ), manifest.estimate
+            many = generate(engine, rows)[1] if rows > 1 else one
+        drafts = engine.totals.drafted_tokens, engine.totals.accepted_tokens
+        return Measured(first, one, many, prompt, rows, *drafts), manifest.estimate
 
     return host_job(setup, job)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import TypeVar
 
@@ -14,10 +14,11 @@ from sharding.ir.paging import PoolSizes
 from sharding.runtime.device.assignment import parse_device_map
 from sharding.runtime.distributed.stopping import Stopping
 from sharding.runtime.distributed.world import current_world
+from sharding.runtime.drafting import Drafting
 from sharding.runtime.engine.capacity import Capacity
-from sharding.runtime.engine.engine import Engine, Stages
+from sharding.runtime.engine.engine import Engine
 from sharding.runtime.engine.padded import PaddedStages
-from sharding.runtime.engine.pipeline import Launch, Pipeline, load_pipeline
+from sharding.runtime.engine.pipeline import Launch, Pipeline, Stages, load_pipeline
 from sharding.runtime.engine.service import Service
 from sharding.runtime.inputs.processor import InputProcessor
 from sharding.theta import Theta
@@ -33,6 +34,8 @@ class Setup:
     devices: Sequence[str] = ()  # as `--device` takes them
     progress: Progress = lambda: nullcontext(lambda step: None)
     warn: Callable[[str], None] = lambda message: None
+    speculate: str | None = None  # as `--speculate` takes it
+    draft_tokens: int | None = None
 
 
 class Host:
@@ -42,6 +45,7 @@ class Host:
         self.manifest, self.warn = setup.bundle.manifest, setup.warn
         self.files = SideFiles(setup.bundle, theta)
         self._progress, self._launch = setup.progress, launch
+        self._drafting = Drafting.asked(setup.bundle, self.files, setup.speculate, setup.draft_tokens)
         for message in theta.checkpoint.warnings if theta is not None else ():
             self.warn(message)
 
@@ -69,9 +73,18 @@ class Host:
     @contextmanager
     def engine(self, capacity: Capacity, prompts_first: bool = False) -> Iterator[Engine]:
         model = self.manifest.model
-        with self.launch(capacity.pools) as pipeline:
+        if self._drafting and capacity.has_slots:  # each row keeps a way back, in the room that was planned
+            planned = self.manifest.limits.get("snapshots", 0)
+            capacity = replace(capacity, snapshots=min(planned, capacity.snapshots + capacity.batch))
+            if not planned:
+                self.warn(
+                    "no drafts are checked, since this model needs `limits.snapshots` to take them back"
+                )
+        with ExitStack() as loaded:
+            pipeline = loaded.enter_context(self.launch(capacity.pools))
             stages: Stages = pipeline if STEP in model.functions else PaddedStages(pipeline, capacity)
-            yield Engine(stages, model, capacity, prompts_first)
+            speculation = self._drafting and loaded.enter_context(self._drafting.loaded(stages, capacity))
+            yield Engine(stages, model, capacity, prompts_first, speculation)
 
     @contextmanager
     def service(self, capacity: Capacity, prompts_first: bool = False) -> Iterator[Service]:

@@ -54,6 +54,8 @@ def load(
     weights: str | os.PathLike[str] | None = None,
     devices: str | Sequence[str] = (),
     cache_tokens: int | None = None,
+    speculate: str | os.PathLike[str] | None = None,
+    draft_tokens: int | None = None,
 ) -> "Model":
     """Load a bundle onto its devices. The options are `shardc serve`'s of the same names."""
     setup = Setup(
@@ -61,6 +63,8 @@ def load(
         None if weights is None else os.fspath(weights),
         [devices] if isinstance(devices, str) else devices,
         warn=warnings.warn,
+        speculate=None if speculate is None else os.fspath(speculate),
+        draft_tokens=draft_tokens,
     )
     return Model(Host.here(setup), cache_tokens)
 

@@ -77,6 +77,8 @@ class Completion:
     texts: list[str] | None
     prefill_seconds: float  # until every row of the first batch had its first token
     decode_tokens_per_second: float  # from then on, over all rows
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
 
 
 def complete(
@@ -103,9 +105,13 @@ def complete(
             write_outputs(outputs, _padded(rows))
         texts = [row.text for row in rows] if as_text else None
         speeds = _speeds([row.times for row in rows], began, capacity.batch, options)
-        return Completion([row.tokens for row in rows], texts, *speeds)
+        return Completion([row.tokens for row in rows], texts, *speeds, *_drafts(service))
 
     return host_job(setup, job)
+
+
+def _drafts(service: Service) -> tuple[int, int]:
+    return service.engine.totals.drafted_tokens, service.engine.totals.accepted_tokens
 
 
 def _speeds(rows: Sequence[list[float]], began: float, batch: int, options: Options) -> tuple[float, float]:
@@ -140,7 +146,12 @@ def transcribe(
                         show(transcriber.text_of(new))
                 if show and heard is not tokens[-1]:
                     show(BETWEEN_TEXTS)
-        return Completion(tokens, list(map(transcriber.text_of, tokens)), *_speeds(times, began, 1, options))
+        return Completion(
+            tokens,
+            list(map(transcriber.text_of, tokens)),
+            *_speeds(times, began, 1, options),
+            *_drafts(service),
+        )
 
     return host_job(setup, job)
 

@@ -14,6 +14,7 @@ from sharding.frontends import front_end_named
 from sharding.frontends.fit import open_weights
 from sharding.frontends.pretrained import transformers_reference
 from sharding.ir.batch import Choices
+from sharding.ir.functions import DRAFT
 from sharding.ir.paging import PoolSizes
 from sharding.runtime.device.assignment import bind_device, parse_device_map
 from sharding.runtime.device.threaded_stage import load_stage
@@ -23,8 +24,20 @@ from sharding.runtime.tensor_files import read_inputs
 from sharding.theta.layout import Array
 from sharding.verify.graph_facts import exact_outputs, widest_window
 from sharding.verify.recorded_calls import Trial
-from sharding.verify.references import Expected, expected_of_decoder, expected_of_encoder, first_taken
-from sharding.verify.trials import forward_choices, given_passages, image_passage, seeded_passages
+from sharding.verify.references import (
+    Expected,
+    expected_of_decoder,
+    expected_of_draft,
+    expected_of_encoder,
+    first_taken,
+)
+from sharding.verify.trials import (
+    draft_trial,
+    forward_choices,
+    given_passages,
+    image_passage,
+    seeded_passages,
+)
 
 TOLERANCES = {"float32": 1e-3, "float16": 2e-2, "bfloat16": 1e-1, "float8_e4m3fn": 0.25}
 
@@ -91,6 +104,9 @@ def verify_bundle(
             )
         trials = [trial for passage in passages for trial in passage.trials]
         expected = [it for passage in passages for it in expected_of_decoder(bundle, unsharded, passage)]
+        if DRAFT in manifest.model.functions:
+            trials.append(draft_trial(manifest))
+            expected.append(expected_of_draft(bundle, unsharded, trials[-1]))
         pools = PoolSizes(*map(max, zip(*(passage.pools for passage in passages), strict=True)))
     else:
         groups = (

@@ -12,7 +12,7 @@ from sharding.bundle import Bundle
 from sharding.errors import InputError
 from sharding.frontends.protocol import Reference
 from sharding.ir.batch import Batch
-from sharding.ir.functions import ENCODE
+from sharding.ir.functions import DRAFT, ENCODE
 from sharding.ir.paging import pages_for
 from sharding.ir.stage_assignment import layer_result_name
 from sharding.theta.layout import Array
@@ -66,6 +66,14 @@ def expected_of_encoder(bundle: Bundle, reference: Reference, inputs: Mapping[st
     # A layer's further results, such as a position bias, have another form in the bundle.
     hidden = {name: it for name, it in seen.items() if name.endswith(".0")}
     return hidden | {name: it.numpy() for name, it in results.items()}
+
+
+def expected_of_draft(bundle: Bundle, reference: Reference, trial: Trial) -> Expected:
+    with _watching(bundle, reference):
+        results = reference.traceable.programs[DRAFT].call(
+            {name: as_torch(it) for name, it in trial.inputs.items()}
+        )
+    return {name: it.numpy() for name, it in results.items()}
 
 
 def _run_row(

@@ -6,6 +6,8 @@ import numpy as np
 
 from sharding.bundle.manifest import InputSpec, Manifest
 from sharding.errors import InputError
+from sharding.ir.batch import PREVIOUS
+from sharding.ir.functions import DRAFT
 from sharding.ir.paging import PAGE_SIZE
 from sharding.runtime.engine.encoder_inputs import EncoderInput, PromptImage, random_input, text_input
 from sharding.theta.layout import Array
@@ -83,6 +85,21 @@ def _passage(manifest: Manifest, tokens: Array, steps: int) -> Passage:
             source = random_input(model, total, np.random.default_rng(0))
     lengths = [total - steps, min(PAGE_SIZE - 1, total - steps)][:rows]
     return record_calls(manifest, tokens, lengths, steps, source)
+
+
+def draft_trial(manifest: Manifest) -> Trial:
+    """One row within the first page, with every token's logits, after random hidden states."""
+    random, length = np.random.default_rng(0), min(PAGE_SIZE, _longest(manifest))
+    sizes = dict.fromkeys(("step", "outputs", "kept"), length)
+    specs = {it.name: it for it in manifest.model.functions[DRAFT]}
+    inputs = {
+        name: np.zeros([sizes.get(size, 1) if isinstance(size, str) else size for size in it.shape], it.dtype)
+        for name, it in specs.items()
+    }
+    inputs |= dict.fromkeys(("positions", "wanted", "kept"), np.arange(length, dtype=np.int32))
+    inputs |= {name: _random(specs[name], sizes, 0, False, random) for name in ("tokens", PREVIOUS)}
+    inputs["count"] += length
+    return Trial(DRAFT, inputs)
 
 
 def forward_choices(manifest: Manifest) -> Iterator[list[Trial]]:

@@ -13,6 +13,7 @@ from sharding.runtime.engine.engine import Engine
 from sharding.runtime.engine.padded import chosen_on_host
 from sharding.runtime.engine.request import Request
 from sharding.runtime.engine.sampling import Sampler, Sampling
+from sharding.runtime.engine.speculation.drafter import Drafter, Guess
 
 VOCABULARY = 23
 POISON = VOCABULARY - 1  # it makes NaN of the logits of all that see it
@@ -30,6 +31,20 @@ def logits_after(tokens, is_long=False):
 
 def request(prompt, new=4, sampling=None, **options):
     return Request(prompt, new, Sampler(sampling or Sampling(), prompt), **options)
+
+
+class Oracle(Drafter):
+    """It guesses the likeliest token, but for a share of its guesses."""
+
+    def __init__(self, right):
+        self._right, self._random = right, np.random.default_rng(0)
+
+    def guess(self, sequences):
+        tokens = (int(logits_after(it.tokens).argmax()) for it in sequences)
+        return [Guess((it + (self._random.random() >= self._right)) % POISON, 0.5) for it in tokens]
+
+    def forget(self, sequence):
+        pass
 
 
 class FakeStages:

@@ -18,7 +18,10 @@ from sharding.runtime.engine.request import Search
 from sharding.runtime.engine.sampling import Sampler, Sampling, log_softmax
 from sharding.runtime.engine.sequence import Sequence, Span
 from sharding.runtime.engine.service import Service
-from tests.runtime.fake_stages import POISON, ROOMY, VOCABULARY, FakeStages, logits_after, request
+from sharding.runtime.engine.speculation.draft_model import DraftModel
+from sharding.runtime.engine.speculation.ngram import NgramDrafter
+from sharding.runtime.engine.speculation.speculator import Speculation
+from tests.runtime.fake_stages import POISON, ROOMY, VOCABULARY, FakeStages, Oracle, logits_after, request
 
 HYBRID = replace(ROOMY, has_slots=True, snapshots=8)
 WINDOWED = replace(ROOMY, window=40, snapshots=8)
@@ -78,7 +81,7 @@ def random_request(random, capacity, openings):
     return request(prompt, new, sampling, **options), sampling
 
 
-@settings(derandomize=True, max_examples=50, deadline=None, phases=[Phase.generate])
+@settings(derandomize=True, max_examples=80, deadline=None, phases=[Phase.generate])
 @given(
     seed=st.integers(0, 2**32),
     depth=st.integers(1, 4),
@@ -89,10 +92,18 @@ def random_request(random, capacity, openings):
     refill_at=st.none() | st.integers(1, 60),
     has_slots=st.booleans(),
     window=st.sampled_from([0, 1, 16, 37]),
+    drafter=st.sampled_from([None, "ngram", "oracle", "model"]),
+    fixed=st.sampled_from([None, 1, 6]),
 )
-def test_sequences_that_join_leave_share_fork_and_wait_go_on_as_they_would_alone(seed, depth, **sizes):
+def test_sequences_that_join_leave_share_fork_and_wait_go_on_as_they_would_alone(
+    seed, depth, drafter, fixed, **sizes
+):
     capacity = Capacity(context=420, vocabulary=VOCABULARY, outputs=32, **sizes)
-    random, stages = np.random.default_rng(seed), FakeStages(capacity, depth)
+    smaller = FakeStages(replace(capacity, context=300, has_slots=bool(seed % 2), snapshots=2))
+    model = DraftModel(smaller, smaller.capacity, VOCABULARY)
+    drafters = {"ngram": NgramDrafter(), "oracle": Oracle(0.8), "model": model}
+    speculation = drafter and Speculation(drafters[drafter], fixed)
+    random, stages = np.random.default_rng(seed), FakeStages(capacity, depth, speculation=speculation)
     openings, engine = random.integers(POISON, size=(2, 420)).tolist(), stages.engine
     found, samplings, cancelled, finished, idle = {}, {}, set(), set(), 0
     while len(found) < 16 or engine.is_busy:
@@ -120,6 +131,7 @@ def test_sequences_that_join_leave_share_fork_and_wait_go_on_as_they_would_alone
         elif asked in finished:
             assert sum(it for _, it in events) == pytest.approx(searched(asked, capacity.refill_at), abs=0.02)
     stages.assert_all_free()
+    assert all(it.pool.free == it.pool.size for it in model.state.managers)
 
 
 @pytest.mark.parametrize("prompts", [[[n] for n in range(6)], [[5] * 1000], [[n] * 128 for n in range(8)]])

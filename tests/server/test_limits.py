@@ -65,7 +65,7 @@ PAST_LIMITS = {
     "bytes of `tools` are past": lambda: {"messages": HELLO, **forcing({"description": "a" * 2**19})},
     "log-probabilities are past": lambda: {"prompt": ["a"] * 4, "n": 128, "logprobs": 20, "max_tokens": 200},
     "answer's log-probabilities": lambda: {"prompt": ["a" * 200] * 4, "n": 128, "logprobs": 20, "echo": True},
-    "and of `logit_bias` are past": lambda: {
+    "`logit_bias` and `prediction` are past": lambda: {
         "prompt": "a",
         "n": 128,
         "logit_bias": dict.fromkeys(range(2**15 + 1), 1),

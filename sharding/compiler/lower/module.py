@@ -111,7 +111,9 @@ class _Module:
 
     def _entries(self, program: Program) -> list[str]:
         if isinstance(program.graph, StepProgram):
-            functions = StepFunctions(program.graph, len(program.states), partial(self._part, program))
+            functions = StepFunctions(
+                program.name, program.graph, len(program.states), partial(self._part, program)
+            )
             return functions.definitions(self._kernels)
         function = Function(self._kernels)
         arguments = _take_tensors(function, _given(program, program.graph))

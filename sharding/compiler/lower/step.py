@@ -21,7 +21,7 @@ from sharding.compiler.lower.calls import (
 )
 from sharding.compiler.mlir import Code, Register, Size
 from sharding.ir.batch import CHOICE_TYPES, OUTPUT_TYPES
-from sharding.ir.functions import PADDED, STEP
+from sharding.ir.functions import PADDED
 from sharding.ir.graph import Graph, Value
 from sharding.partition.step_parts import Head
 
@@ -38,29 +38,31 @@ class Part:
 
 @dataclass(frozen=True)
 class StepProgram:
-    """One rank's `step`."""
+    """One rank's `step`, or its `draft`."""
 
     layers: Graph
     head: Head | None  # on the last stage
     arguments: Mapping[str, Value]  # the inputs of `layers` and of the head that the host gives, by name
     flat: Signature
-    padded: Signature  # of `prefill` and `decode`
+    padded: Signature | None  # of `prefill` and `decode`, if it is what they wrap
 
 
 class StepFunctions:
     """Writes the functions of one rank's step."""
 
     def __init__(
-        self, program: StepProgram, states: int, define_part: Callable[[str, Graph, bool], Part]
+        self, name: str, program: StepProgram, states: int, define_part: Callable[[str, Graph, bool], Part]
     ) -> None:
         """`define_part` takes a name, a graph and whether the part also takes the device's states."""
-        self._program, self._states = program, states
-        self._layers = define_part("all_layers", program.layers, True)
+        self._name, self._program, self._states = name, program, states
+        self._layers = define_part(f"{name}_layers", program.layers, True)
         head = vars(program.head) if program.head else {}
-        self._head = {name: define_part(name, graph, False) for name, graph in head.items()}
+        self._head = {part: define_part(f"{name}_{part}", graph, False) for part, graph in head.items()}
 
     def definitions(self, kernels: Kernels) -> list[str]:
-        arguments, results, body = self._padded()
+        if not self._program.padded:
+            return [self._flat()]
+        arguments, results, body = self._padded(self._program.padded)
         call_inner(wrapper := body.sibling(), "padded", arguments, results)
         return [
             _define_flattening(kernels),
@@ -101,20 +103,22 @@ class StepFunctions:
         ) -> list[Register]:
             return code.choose(dimension(given[name], 0).compare("ne", 0), run, lambda: nothing(specs))
 
+        of_head = signature.results[: len(OUTPUT_TYPES) + 1]
+
         def head() -> list[Register]:
             share, settings = logits(), [given[name] for name in CHOICE_TYPES if name != "kept"]
             chosen = self._head["choosing"].call(code, [share, *settings])
-            whole = signature.results[len(OUTPUT_TYPES) :]
+            whole = of_head[-1:]
             return chosen + unless_empty(
                 "kept", whole, lambda: self._head["keeping"].call(code, [share, given["kept"]])
             )
 
         if self._head:
-            results = unless_empty("wanted", signature.results, head)
-        return define_entry(STEP, [*given.values(), *states], results, code)
+            results = unless_empty("wanted", of_head, head) + results[: len(signature.results) - len(of_head)]
+        return define_entry(self._name, [*given.values(), *states], results, code)
 
-    def _padded(self) -> tuple[list[Register], list[Register], Code]:
-        signature, flat = self._program.padded, self._program.flat
+    def _padded(self, signature: Signature) -> tuple[list[Register], list[Register], Code]:
+        flat = self._program.flat
         code, given, states = self._begin(signature)
         rectangle = next(it for it in signature.arguments if "length" in it.shape)
         batch, length = (

@@ -1,5 +1,6 @@
 """From settings to the torch module."""
 
+from collections.abc import Mapping
 from importlib import import_module
 
 from torch import Tensor, nn
@@ -29,10 +30,9 @@ def traceable_family(settings: Settings, states: tuple[State, ...]) -> Traceable
 
     keeps_windows = any(state.keeps_window for state in states)
 
-    def logits_of(batch: Batch[Tensor], caches: list[Tensor]) -> Tensor:
-        logits: Tensor = model(batch, caches)[0]
-        return logits
+    def results_of(batch: Batch[Tensor], given: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        return {"logits": model(batch, [given[state.name] for state in states])[0]}
 
     return traceable_decoder(
-        model, layers, states, logits_of, refills=bool(settings.refill_at), keeps_windows=keeps_windows
+        model, layers, states, results_of, refills=bool(settings.refill_at), keeps_windows=keeps_windows
     )

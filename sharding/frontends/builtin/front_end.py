@@ -36,7 +36,7 @@ class BuiltIn(FrontEnd):
         family, classes = theta.config.get("model_type"), theta.config.get("architectures")
         if not isinstance(family, str):
             return True
-        if config.takes_images:
+        if config.takes_images or config.drafts:
             return False
         embedder = read_embedder(theta.checkpoint)
         if embedder and embedder.modules and (family != "bert" or embedder.reads_all_layers):

@@ -33,9 +33,10 @@ from sharding.frontends.transformers.loading.conversion import Recipes, find_rec
 from sharding.frontends.transformers.loading.recipes import Recipe
 from sharding.frontends.transformers.multimodal.parts import CrossAttended, Part, PositionsByRow
 from sharding.frontends.transformers.multimodal.towers import tower_of
+from sharding.frontends.transformers.prediction import Prediction
 from sharding.ir.batch import Batch
 from sharding.ir.encoder import Encoder
-from sharding.ir.functions import ENCODE
+from sharding.ir.functions import DRAFT, ENCODE
 from sharding.ir.outline import Caching
 from sharding.theta import Theta
 from sharding.trace.layer_number import LayerNumber
@@ -69,6 +70,8 @@ def adapt(theta: Theta, config: Config, caching: Caching) -> Adapted:
     model = build_model(theta)
     part = part_of(model, config)
     recipes, decodes = find_recipes(model, theta), generates(model)
+    if prediction := Prediction(model, theta, config) if config.drafts else None:
+        recipes |= prediction.recipes
     library.use_implementation(model, _NAME, for_attention=decodes)
     with blaming_the_model():
         refill_at = _adapt_decoder(model) if decodes else None
@@ -83,7 +86,9 @@ def adapt(theta: Theta, config: Config, caching: Caching) -> Adapted:
             _hold_transposed(model.get_submodule(path), leaf)
         if isinstance(recipe, Recipe) and recipe.paired_heads:
             _hold_paired(model.get_submodule(path), recipe.paired_heads)
-    traceable = _decoder(model, part, refill_at, caching) if decodes else traceable_encoder(model, theta)
+    traceable = (
+        _decoder(model, part, prediction, refill_at, caching) if decodes else traceable_encoder(model, theta)
+    )
     return Adapted(
         model, replace(traceable, drops_unread=True), recipes, refill_at, part.encoder if part else None
     )
@@ -155,7 +160,9 @@ def _adapt_decoder(model: Any) -> int | None:
     return min(switches, default=None)
 
 
-def _decoder(model: Any, part: Part | None, refill_at: int | None, caching: Caching) -> Traceable:
+def _decoder(
+    model: Any, part: Part | None, prediction: Prediction | None, refill_at: int | None, caching: Caching
+) -> Traceable:
     functions = {
         **recurrent.STAND_INS,
         **indexed.STAND_INS,
@@ -163,13 +170,13 @@ def _decoder(model: Any, part: Part | None, refill_at: int | None, caching: Cach
     }
     head, embedding = model.get_output_embeddings(), model.get_input_embeddings()
 
-    def logits_of(batch: Batch[Tensor], _: list[Tensor]) -> Tensor:
+    def results_of(batch: Batch[Tensor], _: object) -> dict[str, Tensor]:
         source = None
         if batch.source_count is not None and batch.source_table is not None:
             source = SourcePages(batch.source_count, batch.source_table)
         whole_images = part.whole_images if part else "never"
         step = Step(batch, embedding.weight.dtype, caching.dtype, whole_images, source)
-        narrowed = []
+        narrowed, further = [], dict[str, Tensor]()
 
         def only_the_wanted(_: nn.Module, arguments: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
             narrowed.append(True)
@@ -181,9 +188,13 @@ def _decoder(model: Any, part: Part | None, refill_at: int | None, caching: Cach
             library.functions_replaced(model, functions),
             (head or nn.Identity()).register_forward_pre_hook(only_the_wanted),
             part.decoding(batch) if part else plain as arguments,
+            prediction.taking_hidden(further) if prediction else nullcontext(),
         ):
             logits: Tensor = model(**arguments, use_cache=False).logits
-        return (logits.flatten(0, 1) if narrowed else wanted_rows(logits, batch)).float()
+        return {
+            "logits": (logits.flatten(0, 1) if narrowed else wanted_rows(logits, batch)).float(),
+            **further,
+        }
 
     before = part.layers if part else ()
     layers = [*before, *repeated_layers(model)]
@@ -191,11 +202,13 @@ def _decoder(model: Any, part: Part | None, refill_at: int | None, caching: Cach
         model,
         layers,
         (),
-        logits_of,
+        results_of,
         refills=bool(refill_at),
         has_slots=True,
         keeps_windows=caching.keeps_windows,
         further=part.decoder_inputs if part else (),
     )
     programs = {ENCODE: part.traceable(layers)} if part else {}
+    if prediction:
+        programs[DRAFT] = prediction.traceable(layers, caching, functions, bool(refill_at))
     return replace(traceable, span=range(len(before), len(layers)), programs=programs)

@@ -71,7 +71,7 @@ class Transformers(FrontEnd):
             code_digest("torch", "transformers"),
             without_bookkeeping(theta.config),
             beside,
-            repr((self.caching, self.config.takes_images, embedder)),
+            repr((self.caching, self.config.takes_images, self.config.drafts, embedder)),
         )
         key = key_of(identity, [(key, it.shape, it.dtype.char) for key, it in theta.stored.items()])
         if stored := cache.get(key):

@@ -15,9 +15,11 @@ from sharding.frontends.sentence_modules import read_embedder
 from sharding.frontends.transformers.adapted import part_of
 from sharding.frontends.transformers.encoders import traceable_encoder
 from sharding.frontends.transformers.loading.building import build_model, generates, repeated_layers
-from sharding.frontends.transformers.loading.conversion import find_recipes
+from sharding.frontends.transformers.loading.conversion import Recipes, find_recipes
 from sharding.frontends.transformers.loading.recipes import Converted, Recipe
-from sharding.ir.functions import ENCODE
+from sharding.frontends.transformers.prediction import Prediction
+from sharding.ir.batch import PREVIOUS
+from sharding.ir.functions import DRAFT, ENCODE
 from sharding.theta import Theta
 from sharding.trace.tracer import Traceable
 
@@ -27,13 +29,11 @@ _PLAIN = {"decoder": transformers.AutoModelForCausalLM, "encoder": transformers.
 def streamed_reference(theta: Theta, config: Config) -> Reference:
     """Its weights are read by shardc, each as it is needed."""
     model = build_model(theta)
-    recipes = find_recipes(model, theta)
-    return _reference(
-        model,
-        theta,
-        config,
-        {name: Converted(it, theta) for name, it in recipes.items() if isinstance(it, Recipe)},
-    )
+    return _reference(model, theta, config, _converted(find_recipes(model, theta), theta))
+
+
+def _converted(recipes: Recipes, theta: Theta) -> dict[str, Converted]:
+    return {name: Converted(it, theta) for name, it in recipes.items() if isinstance(it, Recipe)}
 
 
 def pretrained_reference(
@@ -74,4 +74,14 @@ def _reference(model: Any, theta: Theta, config: Config, weights: Mapping[str, R
 
     layers = [*(part.layers if part else ()), *repeated_layers(model)]
     programs = {ENCODE: Traceable(model, layers, (), {}, part.unchanged_results)} if part else {}
+    if config.drafts:
+        prediction = Prediction(model, theta, config)
+        weights = {**weights, **_converted(prediction.recipes, theta)}
+
+        def draft(given: dict[str, Tensor]) -> dict[str, Tensor]:
+            return prediction.results(
+                given["tokens"], given["positions"][None].long(), given[PREVIOUS], lambda it: it[0]
+            )
+
+        programs[DRAFT] = Traceable(model, layers, (), {}, draft)
     return Reference(Traceable(model, layers, (), {}, call, programs=programs), weights)

@@ -1,11 +1,12 @@
 """The engine: add a request, step, cancel. It knows tokens and stages, and nothing of text."""
 
+import time
 from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import Future, wait
 from dataclasses import dataclass
 from itertools import count
-from typing import Protocol
+from typing import NamedTuple
 
 from sharding.bundle.manifest import Model
 from sharding.ir.batch import NON_FINITE, Outputs
@@ -15,23 +16,16 @@ from sharding.runtime.engine.batching import PreparedStep, Wanted
 from sharding.runtime.engine.beams import BeamSearch
 from sharding.runtime.engine.capacity import Capacity
 from sharding.runtime.engine.non_finite import non_finite_error
+from sharding.runtime.engine.pipeline import Stages
 from sharding.runtime.engine.request import Event, Finish, Request
 from sharding.runtime.engine.sampling import Score, listed_score, score_of
 from sharding.runtime.engine.scheduler import Scheduler
-from sharding.runtime.engine.sequence import Sequence
+from sharding.runtime.engine.sequence import Sequence, Span
+from sharding.runtime.engine.speculation.speculator import Speculation, Speculator
 from sharding.runtime.engine.state.combined import State
 from sharding.theta.layout import Array
 
 _POLL_SECONDS = 0.01  # for which a step waits for an encoder, before new requests get their turn
-
-
-class Stages(Protocol):
-    """What the engine needs of a `Pipeline`."""
-
-    @property
-    def depth(self) -> int: ...
-
-    def submit(self, function: str, inputs: Values) -> Future[Values]: ...
 
 
 @dataclass
@@ -39,18 +33,35 @@ class Totals:
     prompt_tokens: int = 0
     reused_tokens: int = 0
     generated_tokens: int = 0
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
+
+
+class _Submitted(NamedTuple):
+    step: PreparedStep
+    results: Future[Values]
+    at: float
 
 
 class Engine:
     """Submits the scheduler's steps to the stages, and turns their outputs into events."""
 
-    def __init__(self, stages: Stages, model: Model, capacity: Capacity, prompts_first: bool = False) -> None:
+    def __init__(
+        self,
+        stages: Stages,
+        model: Model,
+        capacity: Capacity,
+        prompts_first: bool = False,
+        speculation: Speculation | None = None,
+    ) -> None:
         self.state, self.totals = State(capacity, stages.submit), Totals()
         self.scheduler = Scheduler(self.state, capacity, stages.depth, prompts_first)
         self._stages, self._model, self._capacity = stages, model, capacity
         self._sequences: dict[Request, list[Sequence]] = {}
         self._searches: dict[Request, BeamSearch] = {}
-        self._in_flight: deque[tuple[PreparedStep, Future[Values]]] = deque()
+        self._in_flight: deque[_Submitted] = deque()
+        self._speculator = speculation and Speculator(speculation, self.state, capacity)
+        self._last_result_at = 0.0
         self._arrivals = count()
 
     @property
@@ -76,11 +87,13 @@ class Engine:
         for sequence in sequences:
             sequence.is_finished = True
             self.scheduler.remove(sequence)
+            if self._speculator:
+                self._speculator.forget(sequence)
 
     def step(self) -> list[Event]:
         """Give every stage a step, and wait for the oldest. The next is prepared meanwhile."""
         encoding = self.state.awaited()
-        while len(self._in_flight) < self._stages.depth and (spans := self.scheduler.next_spans()):
+        while len(self._in_flight) < self._stages.depth and (spans := self._next_spans()):
             self._submit(PreparedStep(spans, self.state))
         if not self._in_flight:
             if encoding := encoding or self.state.awaited():
@@ -88,20 +101,31 @@ class Engine:
             elif self.scheduler.running and self.scheduler.waiting:  # beams hold what their last one needs
                 self.scheduler.preempt()
             return []
-        oldest, future = self._in_flight.popleft()
+        oldest, future, submitted_at = self._in_flight.popleft()
         following = self._prepare_after(oldest)
         results = future.result()
+        began, self._last_result_at = max(submitted_at, self._last_result_at), time.perf_counter()
         self.state.awaited()
         events = list(self._events(oldest, Outputs.among(results))) if oldest.wanted else []
         if following:
             self._submit_what_remains(following)
+        if self._speculator:
+            self._speculator.observe(oldest, results, self._last_result_at - began, len(self._in_flight))
         return events
+
+    def _next_spans(self) -> list[Span]:
+        spans = self.scheduler.next_spans()
+        if not self._speculator:
+            return spans
+        return (
+            self._speculator.with_drafts(spans) if spans else self._speculator.ahead(self.scheduler.running)
+        )
 
     def _prepare_after(self, oldest: PreparedStep) -> PreparedStep | None:
         """Only between short steps: before a long one, a request that has just come should get its turn."""
         if len(oldest.wanted) != sum(span.stop - span.start for span in oldest.spans):
             return None
-        if self._searches:  # which beams go on is not known yet
+        if self._searches or self._speculator:  # which beams or drafts go on is not known yet
             return None
         arriving = {
             it.sequence
@@ -117,14 +141,15 @@ class Engine:
             self._submit(step if len(spans) == len(step.spans) else PreparedStep(spans, self.state))
 
     def _submit(self, step: PreparedStep) -> None:
-        self._in_flight.append((step, self._stages.submit(STEP, step.inputs())))
+        at = time.perf_counter()
+        self._in_flight.append(_Submitted(step, self._stages.submit(STEP, step.inputs()), at))
         self.scheduler.submitted(step.spans)
 
     def _events(self, step: PreparedStep, outputs: Outputs[Array]) -> Iterator[Event]:
         for index, (wanted, token) in enumerate(zip(step.wanted, outputs.next_tokens.tolist(), strict=True)):
             sequence, request = wanted.sequence, wanted.sequence.request
             sequence.awaited -= 1
-            if sequence.is_finished or wanted.position >= sequence.wanted:  # or it has been rolled back
+            if sequence.is_finished or wanted.epoch != sequence.epoch:
                 continue
             logits = None if wanted.kept is None else outputs.logits[wanted.kept]
             if wanted.position + 1 == len(request.prompt) and token != NON_FINITE:
@@ -151,7 +176,8 @@ class Engine:
         if not (sequence.has_shared and sequence.may_share):
             what = f"the logits of {sequence.request.name} at position {position} are not finite"
             raise non_finite_error(what, self._model)
-        sequence.may_share, sequence.wanted = False, position
+        sequence.may_share = False
+        sequence.go_back_to(position)
 
     def _continue(self, wanted: Wanted, token: int, score: Score | None, logits: Array | None) -> Event:
         sequence, position, request = wanted.sequence, wanted.position, wanted.sequence.request
@@ -166,14 +192,39 @@ class Engine:
             token = request.sampler.choose(logits)
             score = None if request.logprobs is None else score_of(logits, token, request.logprobs)
         request.sampler.accept(token)
-        sequence.append(token)
-        self.totals.generated_tokens += 1
-        if token in request.ends or len(sequence.tokens) > sequence.longest:
-            finish = "stop" if token in request.ends else "length"
+        was_drafted = bool(sequence.drafts) and sequence.tokens[position + 1] == token
+        rejected = 0 if was_drafted else sequence.drafts
+        self._extend(sequence, token, was_drafted)
+        if token in request.ends or request.sampler.is_complete:
+            finish = "stop"
+        elif sequence.certain > sequence.longest:
+            finish = "length"
+        if finish:
             self.cancel(request)
-        elif sequence.is_outgrown:
+        elif not was_drafted and sequence.is_outgrown:
             self.scheduler.restart(sequence)
-        return Event(request, position, token, finish, score, logits, sequence.reused)
+        return Event(
+            request, position, token, finish, score, logits, sequence.reused, None, was_drafted, rejected
+        )
+
+    def _extend(self, sequence: Sequence, token: int, was_drafted: bool) -> None:
+        """By the model's own token. If the first draft is another, all drafts are rolled back."""
+        self.totals.generated_tokens += 1
+        if not self._speculator:
+            sequence.append(token)
+            return
+        self._speculator.note(sequence, length := sequence.certain, token)
+        self.totals.accepted_tokens += was_drafted
+        self.totals.drafted_tokens += was_drafted or sequence.drafts
+        if was_drafted:
+            sequence.drafts -= 1
+        else:
+            if sequence.drafts:
+                sequence.go_back_to(length)
+            if sequence.computed > length:
+                self.state.truncate(sequence, length)
+            sequence.append(token)
+        self.state.settle(sequence)
 
     def _search(self, search: BeamSearch, sequence: Sequence, logits: Array) -> Iterator[Event]:
         if not search.has_all(sequence, logits):

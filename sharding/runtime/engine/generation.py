@@ -39,6 +39,7 @@ class Options:
     constraint: Callable[[], Guide] | None = None
     rule: Rule | None = None
     beams: int = 1
+    prediction: Sequence[int] = ()
 
 
 class Detokenizer(Protocol):
@@ -70,7 +71,7 @@ class Generation:
         self.times: list[float] = []  # at which each came
         self.logits: list[Array] = []
         self.finish: Finish | None = None
-        self.reused = 0
+        self.reused = self.drafted = self.accepted = 0
         self._options, self._stream, self._constraint = options, stream, constraint
         self._texts: list[str] = []  # the settled parts; none is empty
         self._held, self._taken = "", 0
@@ -97,8 +98,8 @@ class Generation:
         self.times.append(time.perf_counter())
         if self._options.keep_logits and event.logits is not None:
             self.logits.append(event.logits.copy())
-        if self._constraint and self._constraint.is_complete():
-            self.finish = "stop"
+        self.accepted += event.was_drafted
+        self.drafted += event.was_drafted + event.rejected
         if self._stream:
             self._write(self._stream, event.token)
 

@@ -11,7 +11,7 @@ from sharding.ir.functions import DECODE, PREFILL, STEP
 from sharding.ir.paging import PAGE_SIZE, PAGES, SOURCE_PAGES, WINDOW_PAGES, pages_for
 from sharding.runtime.device.loaded import COPY, ZEROS, Values, copy_inputs
 from sharding.runtime.engine.capacity import Capacity
-from sharding.runtime.engine.engine import Stages
+from sharding.runtime.engine.pipeline import Stages
 from sharding.runtime.engine.sampling import Draw, drawn, score_of
 from sharding.theta.layout import Array
 

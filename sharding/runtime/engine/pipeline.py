@@ -5,9 +5,10 @@ from concurrent.futures import Future
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from functools import partial
+from typing import Protocol
 
 from sharding.bundle import Bundle
-from sharding.ir.functions import ENCODE, FORWARD, PREFILL
+from sharding.ir.functions import DRAFT, ENCODE, FORWARD, PREFILL
 from sharding.ir.paging import PoolSizes
 from sharding.runtime.device.assignment import DeviceMap, bind_device
 from sharding.runtime.device.loaded import Values
@@ -17,6 +18,15 @@ from sharding.theta import Theta
 
 # It takes a function's name, and the model's inputs with the results of the stage before.
 StageCall = Callable[[str, Values], Values]
+
+
+class Stages(Protocol):
+    """What the engine needs of a `Pipeline`."""
+
+    @property
+    def depth(self) -> int: ...
+
+    def submit(self, function: str, inputs: Values) -> Future[Values]: ...
 
 
 @dataclass(frozen=True)
@@ -34,9 +44,14 @@ class Pipeline:
     lanes: Sequence[Lane]
     depth: int  # so many calls keep every stage's hardware busy
     slices: Sequence[tuple[str, Sequence[Lane]]] = ()  # the functions that make up `encode`, with their lanes
+    drafting: Sequence[Lane] = ()  # a shorter way to the stage that has `draft`
 
     def submit(self, function: str, inputs: Values) -> Future[Values]:
-        calls = self.slices if function == ENCODE else [(function, self.lanes)]
+        calls = (
+            self.slices
+            if function == ENCODE
+            else [(function, (function == DRAFT and self.drafting) or self.lanes)]
+        )
         done: Future[Values] = Future()
 
         def enqueue(route: Sequence[tuple[str, Lane]], handed: Values) -> None:
@@ -102,4 +117,5 @@ def load_pipeline(
             return [Lane(own, worker) for own, worker in zip(calls, workers, strict=True) if own]
 
         lanes = lanes_of(PREFILL if manifest.model.kind == "decoder" else FORWARD)
-        yield Pipeline(lanes, len(lanes), [(name, lanes_of(name)) for name in manifest.model.encode_slices])
+        slices = [(name, lanes_of(name)) for name in manifest.model.encode_slices]
+        yield Pipeline(lanes, len(lanes), slices, lanes_of(DRAFT))

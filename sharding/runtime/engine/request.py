@@ -36,6 +36,7 @@ class Request:
     logprobs: int | None = None  # with a number, each event has a score that lists so many tokens
     keeps_logits: bool = False
     generated: Sequence[int] = ()  # its first new tokens, if it was cancelled and now goes on
+    prediction: Sequence[int] = ()  # what the answer is expected to be like
 
     @property
     def asked_tokens(self) -> int:
@@ -54,3 +55,5 @@ class Event(NamedTuple):
     logits: Array | None = None  # at least where the request keeps them
     reused: int = 0  # how many of the prompt's tokens were found in the cache
     error: Exception | None = None  # this finishes the request too, and no other
+    was_drafted: bool = False
+    rejected: int = 0  # the drafts that were dropped in its place

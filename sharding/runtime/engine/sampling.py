@@ -152,6 +152,16 @@ class Sampler:
             return None
         return None if sampling.begin_suppress_tokens and not new else self._draw(new)
 
+    def draw_as_is(self, new: int) -> Draw:
+        """The nearest that a module can do by itself."""
+        draw = self._draw(new)
+        return draw._replace(top_k=0) if draw.top_k > MOST_CANDIDATES else draw
+
+    @property
+    def is_complete(self) -> bool:
+        """Whether its constraint allows no more tokens."""
+        return bool(self._constraint and self._constraint.is_complete())
+
     def _draw(self, new: int) -> Draw:
         sampling = self._sampling
         if not sampling.temperature:

@@ -63,7 +63,8 @@ class Scheduler:
         most = min(-(-len(decoding) // self.depth), self._capacity.batch, self._capacity.step)
         if len(ready) > most:
             ready.sort(key=lambda it: it.turn)
-        if prompts and self._prompts_first and (spans := self._with_chunks([], prompts)):
+        is_prefilling = self._prompts_first and any(it.computed < len(it.request.prompt) for it in prompts)
+        if is_prefilling and (spans := self._with_chunks([], prompts)):
             return spans
         spans = [
             Span(it, it.computed, it.computed + 1) for it in ready[:most] if self._has_next_token_room(it)

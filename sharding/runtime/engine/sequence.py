@@ -8,6 +8,7 @@ from typing import NamedTuple
 from sharding.ir.paging import PAGE_SIZE, SHORTEST_CHUNK
 from sharding.runtime.engine.encoder_inputs import position_ids_of
 from sharding.runtime.engine.request import Request
+from sharding.runtime.engine.sampling import Draw
 from sharding.theta.layout import Array
 
 # A chat template ends a prompt with up to so many tokens that the next turn's prompt may spell otherwise.
@@ -22,6 +23,9 @@ class Sequence:
         self.tokens = [*request.prompt, *request.generated]  # and then what is generated
         self.longest = len(request.prompt) + request.max_new_tokens - 1  # the last token goes into no step
         self.computed = 0  # so many tokens are in its state, once the steps submitted so far are done
+        self.settled = 0  # so many of those are there for good
+        self.drafts = 0  # so many of its last tokens are guesses
+        self.epoch = 0  # outputs that were asked for in an earlier one are void
         self.wanted = 0 if request.scores_prompt else len(self.tokens) - 1  # the next output to ask for
         self.awaited = 0  # outputs that are asked for and not back
         self.reused = 0  # tokens of the prompt that came from the prefix cache
@@ -40,6 +44,19 @@ class Sequence:
         child.has_shared = self.has_shared
         child._keys = [] if child.is_outgrown else list(self._keys)
         return child
+
+    @property
+    def certain(self) -> int:
+        return len(self.tokens) - self.drafts
+
+    def go_back_to(self, position: int) -> None:
+        """Drop its drafts, and ask for the outputs from this position on again."""
+        del self.tokens[self.certain :]
+        self.drafts, self.wanted, self.epoch = 0, position, self.epoch + 1
+
+    def draw_for_draft(self) -> Draw:
+        """With the random numbers of the model's own next token, a good drafter draws the same."""
+        return self.request.sampler.draw_as_is(len(self.tokens) - len(self.request.prompt))
 
     def append(self, token: int) -> None:
         self.tokens.append(token)

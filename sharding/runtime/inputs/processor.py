@@ -84,6 +84,7 @@ class InputProcessor:
                 search if options.beams > 1 else None,
                 logprobs=options.logprobs,
                 keeps_logits=options.keep_logits,
+                prediction=options.prediction,
             )
             # A message stands by itself, where a continuation may begin with a space.
             before = () if is_chat or opening.source else tokens

@@ -50,6 +50,20 @@ class ResponseFormat(Struct, forbid_unknown_fields=True):
     json_schema: JsonSchema | None = None
 
 
+class TextPart(Struct):
+    type: Literal["text"]
+    text: str
+
+
+class Prediction(Struct):
+    type: Literal["content"]
+    content: str | list[TextPart]
+
+    @property
+    def text(self) -> str:
+        return self.content if isinstance(self.content, str) else "".join(it.text for it in self.content)
+
+
 class Generating(Body, kw_only=True):
     max_tokens: Count | None = None
     n: Annotated[int, Meta(ge=1, le=128)] = 1
@@ -67,6 +81,7 @@ class Generating(Body, kw_only=True):
     repetition_penalty: float | None = None
     logit_bias: dict[int, Annotated[float, Meta(ge=-100, le=100)]] | None = None
     response_format: ResponseFormat | None = None
+    prediction: Prediction | None = None
 
 
 class TextBody(Generating, kw_only=True):

@@ -136,6 +136,11 @@ class Completions:
         )
         stop = [it for it in ([body.stop] if isinstance(body.stop, str) else body.stop) if it]
         options = Options(sampling, body.max_tokens, stop=stop, ignore_eos=body.ignore_eos)
+        if body.prediction:
+            check_texts([len(text := body.prediction.text)], self._context, "prediction")
+            # An answer is no longer than the context, so the rest could never match.
+            tokens = self._tokenizer.encode(text, "`prediction`", add_special_tokens=False)[: self._context]
+            options = replace(options, prediction=tokens)
         if (form := body.response_format) is None or form.type == "text":
             return options
         if form.type == "json_schema" and form.json_schema is None:

@@ -76,7 +76,7 @@ class Cost:
         self.logprobs_per_token = 0 if options.logprobs is None else 1 + options.logprobs
         self._prompt_tokens = self._logprobs = self._echoed = 0
         self.options = self._with_bounded_answers(options)
-        self._add_tokens(self._choices * len(options.sampling.logit_bias))
+        self._add_tokens(self._choices * (len(options.sampling.logit_bias) + len(options.prediction)))
 
     @property
     def may_be_large(self) -> bool:
@@ -109,7 +109,7 @@ class Cost:
 
     def _add_tokens(self, count: int) -> None:
         self._prompt_tokens += count
-        what = "over all choices, the tokens of the prompts and of `logit_bias` are"
+        what = "over all choices, the tokens of the prompts, `logit_bias` and `prediction` are"
         check_limit(self._prompt_tokens, MAX_TOKENS, what, "lower `n`, or send fewer prompts", "n")
         self._lease.reserve(count * TOKEN_BYTES)
 

@@ -56,6 +56,8 @@ class _EngineState(Collector):
             ("prompt_tokens", "Tokens of prompts.", totals.prompt_tokens),
             ("cached_tokens", "Tokens of prompts that were found in the cache.", totals.reused_tokens),
             ("generated_tokens", "New tokens.", totals.generated_tokens),
+            ("drafted_tokens", "Drafts that were checked.", totals.drafted_tokens),
+            ("accepted_tokens", "Drafts that were right.", totals.accepted_tokens),
             (
                 "preemptions",
                 "Generations that had to give up their pages for a while.",

@@ -128,5 +128,9 @@ class Reply:
             "completion_tokens": new,
             "total_tokens": prompt + new,
             "prompt_tokens_details": {"cached_tokens": sum(generation.reused for generation in firsts)},
+            "completion_tokens_details": {
+                "accepted_prediction_tokens": sum(it.accepted for it in generations),
+                "rejected_prediction_tokens": sum(it.drafted - it.accepted for it in generations),
+            },
         }
         return {"usage": usage}

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import FrameType
 from typing import Literal
 
@@ -45,7 +45,7 @@ class Step:
     whole_images: WholeImages = "never"
     source: SourcePages | None = None
     # `encode` runs the encoder, and then the decoder, whose cross-attention remembers what it is given.
-    phase: Literal["encoding", "remembering", "decoding"] = "decoding"
+    phase: Literal["encoding", "remembering", "decoding", "drafting"] = "decoding"
 
     @property
     def batch(self) -> Batch[Tensor]:
@@ -80,6 +80,10 @@ def unsupported(cause: str) -> InputError:
 
 
 def state_for(need: Need) -> Tensor:
+    if current_step.get().phase == "drafting":
+        if need.kind != "paged":
+            raise unsupported("its prediction layer keeps recurrent state, which `draft` cannot take back")
+        need = replace(need, label=f"draft.{need.label}")
     if (state := declare_state(need)) is None:
         raise unsupported(f"it keeps a {need.label} outside its one list of repeated layers")
     return state

@@ -1,7 +1,7 @@
 """Where in a checkpoint each weight of a model is, by transformers' own mapping of keys."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from itertools import accumulate, pairwise
 from typing import Any
@@ -18,9 +18,21 @@ Recipes = dict[str, Recipe | InputError]  # an error counts only if the weight t
 
 def find_recipes(model: Any, theta: Theta) -> Recipes:
     """Tied weights are untied. One that is not stored reads its partner's tensor."""
+    recipes, state = recipes_of(model, theta, library.renamed_keys(model, theta)), model.state_dict()
+    ties = model.all_tied_weights_keys
+    for name, partner in [*((second, first) for first, second in ties.items()), *ties.items()]:
+        if name not in recipes and partner in recipes:
+            recipes[name] = recipes[partner]
+    for first in ties:
+        path, _, leaf = first.rpartition(".")
+        setattr(model.get_submodule(path), leaf, nn.Parameter(state[first].clone(), requires_grad=False))
+    return recipes
+
+
+def recipes_of(model: Any, theta: Theta, renamed: Iterable[tuple[str, str, Any, int]]) -> Recipes:
     found: dict[str, dict[int, list[str]]] = defaultdict(lambda: defaultdict(list))
     converters, state = {}, model.state_dict()
-    for key, name, converter, place in library.renamed_keys(model, theta):
+    for key, name, converter, place in renamed:
         found[name][place].append(key)
         converters[name] = converter
     recipes: Recipes = {}
@@ -29,13 +41,6 @@ def find_recipes(model: Any, theta: Theta) -> Recipes:
         for target, recipe in _converted(name, sections, converters[name], state, theta):
             heads = _paired_heads(model, target, converters[name])
             recipes[target] = replace(recipe, paired_heads=heads) if isinstance(recipe, Recipe) else recipe
-    ties = model.all_tied_weights_keys
-    for name, partner in [*((second, first) for first, second in ties.items()), *ties.items()]:
-        if name not in recipes and partner in recipes:
-            recipes[name] = recipes[partner]
-    for first in ties:
-        path, _, leaf = first.rpartition(".")
-        setattr(model.get_submodule(path), leaf, nn.Parameter(state[first].clone(), requires_grad=False))
     return recipes
 
 

@@ -6,7 +6,7 @@ The names of single models' classes and methods are in `quirks.py`.
 import inspect
 import re
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -21,6 +21,7 @@ from transformers.core_model_loading import (
     rename_source_key,
 )
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
+from transformers.modeling_layers import MtpModel
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 from transformers.models.auto import modeling_auto
 from transformers.vision_utils import _interpolation_axis_taps_weights as interpolation_taps
@@ -80,9 +81,15 @@ def normed(experts: Any, results: torch.Tensor, chosen: torch.Tensor) -> torch.T
     return result.view(results.shape)
 
 
-def renamed_keys(model: Any, keys: Mapping[str, object]) -> Iterator[tuple[str, str, Any, int]]:
+def renamed_keys(
+    model: Any, keys: Iterable[str], mapping: Sequence[Any] = ()
+) -> Iterator[tuple[str, str, Any, int]]:
     """Each stored key that the model takes: its name there, its converter, and its place in that."""
-    mapping, wanted, prefix = get_model_conversion_mapping(model), model.state_dict(), model.base_model_prefix
+    mapping, wanted, prefix = (
+        mapping or get_model_conversion_mapping(model),
+        model.state_dict(),
+        model.base_model_prefix,
+    )
     renamings = [it for it in mapping if isinstance(it, WeightRenaming)]
     converters = [it for it in mapping if isinstance(it, WeightConverter)]
     converter_of = {pattern: it for it in converters for pattern in it.source_patterns}
@@ -93,6 +100,30 @@ def renamed_keys(model: Any, keys: Mapping[str, object]) -> Iterator[tuple[str, 
         if name in wanted:
             converter = converter_of.get(pattern)
             yield key, name, converter, converter.source_patterns.index(pattern) if converter else 0
+
+
+def prediction_keys(model: Any, keys: Iterable[str]) -> list[str]:
+    """Those of a first prediction layer, if one is stored, with any that it shares with the model."""
+    after_the_last = rf"(^|\.)layers\.{model.config.get_text_config().num_hidden_layers}\."
+    own = [key for key in keys if re.search(rf"{after_the_last}|(^|\.)mtp[._]", key)]
+    shared = getattr(model, "_keys_shared_with_mtp", ())
+    return own and own + [key for key in keys if any(re.search(it, key) for it in shared)]
+
+
+def build_prediction_on_meta(model: Any) -> Any:
+    """Where the config does not describe the layer, as Qwen's does not, it is like the model's last."""
+    config = model.config.get_text_config()
+    config.num_mtp_layers = getattr(config, "num_mtp_layers", None) or 1
+    for name in ("layer_types", "mlp_layer_types"):
+        if getattr(config, name, None) and not getattr(config, f"mtp_{name}", None):
+            setattr(config, f"mtp_{name}", getattr(config, name)[-1:] * config.num_mtp_layers)
+    with torch.device("meta"):
+        return MtpModel(model, 1).eval()
+
+
+def predicted_logits(prediction: Any, hidden: torch.Tensor) -> torch.Tensor:
+    logits: torch.Tensor = prediction._project_to_logits(hidden)
+    return logits
 
 
 def ignores(model: Any, key: str) -> bool:

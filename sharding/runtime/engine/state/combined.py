@@ -59,25 +59,33 @@ class State:
             return 0
         for manager in self.managers:
             manager.share(sequence, stop)
-        skipped, sequence.computed, sequence.has_shared = stop - sequence.computed, stop, True
+        skipped, sequence.has_shared = stop - sequence.computed, True
+        sequence.computed = sequence.settled = stop
         return skipped
 
     def fork(self, parent: Sequence, child: Sequence) -> None:
         for manager in self.managers:
             manager.fork(parent, child)
-        child.computed = parent.computed
+        child.computed = child.settled = parent.computed
 
     def truncate(self, sequence: Sequence, stop: int) -> None:
         """Forget its tokens from `stop` on. State that cannot be cut back is dropped, for `share` to find."""
+        stop = self._way_back(sequence, stop)
         if all(manager.truncate(sequence, stop) for manager in self.managers):
-            sequence.computed = stop
+            sequence.computed, sequence.settled = stop, min(stop, sequence.settled)
         else:
             self.release(sequence)
+
+    def keep_way_back(self, sequence: Sequence) -> bool:
+        return all(manager.keep_way_back(sequence) for manager in self.managers)
+
+    def _way_back(self, sequence: Sequence, stop: int) -> int:
+        return min(manager.way_back(sequence, stop) for manager in self.managers)
 
     def release(self, sequence: Sequence, *, is_spoiled: bool = False) -> None:
         for manager in self.managers:
             manager.release(sequence, is_spoiled=is_spoiled)
-        sequence.computed = 0
+        sequence.computed = sequence.settled = 0
 
     def limit(self, sequence: Sequence, stop: int) -> int:
         for manager in self.managers:
@@ -85,9 +93,17 @@ class State:
         return stop
 
     def advance(self, span: Span) -> None:
-        for manager in self.managers:
-            manager.advance(span)
+        """Note that a step which computes these tokens has been submitted."""
         span.sequence.computed = span.stop
+        self.settle(span.sequence)
+
+    def settle(self, sequence: Sequence) -> None:
+        """Managers hear only of tokens that will not be rolled back, so the prefix cache has no others."""
+        stop = min(sequence.computed, sequence.certain)
+        if sequence.settled < stop and (stop == sequence.computed or self._way_back(sequence, stop) == stop):
+            span, sequence.settled = Span(sequence, sequence.settled, stop), stop
+            for manager in self.managers:
+                manager.advance(span)
 
     def inputs(self, spans: list[Span]) -> dict[str, Array]:
         """Tables grow by doubling, so that a step's shapes, and with them its recording, seldom change."""

@@ -30,6 +30,14 @@ class Manager:
         """Forget its tokens from `stop` on. False if this kind cannot go back so far."""
         return True
 
+    def keep_way_back(self, sequence: Sequence) -> bool:
+        """Its next tokens are drafts, which may have to be forgotten. False if there is no room for that."""
+        return True
+
+    def way_back(self, sequence: Sequence, stop: int) -> int:
+        """Where to truncate so that its tokens from `stop` on are forgotten."""
+        return stop
+
     def release(self, sequence: Sequence, *, is_spoiled: bool = False) -> None:
         """Let go of its state. The prefix cache keeps what it can, unless that `is_spoiled` by NaN."""
 
@@ -42,7 +50,7 @@ class Manager:
         return stop
 
     def advance(self, span: Span) -> None:
-        """Note that a step which computes these tokens has been submitted."""
+        """Note that these tokens are computed, or will be by a submitted step, and are no drafts."""
 
     def inputs(self, spans: list[Span], width: int) -> dict[str, Array]:
         """Its fields of a `Batch`, whose tables have this width."""

@@ -19,6 +19,9 @@ class Slots(Manager):
         self.pool, self._copy = Pool(size), copy
         self._slots: dict[Sequence, int] = {}
         self._snapshots: dict[Sequence, dict[int, bytes]] = {}  # the keys of those that it made, by position
+        self._ways_back: dict[
+            Sequence, tuple[int, int]
+        ] = {}  # a position before its drafts, and the slot there
 
     def reserve(self, sequence: Sequence, stop: int) -> bool:
         if (before := self._slots.get(sequence)) is None:
@@ -51,9 +54,28 @@ class Slots(Manager):
         self._slots[child] = self.pool.retain(self._slots[parent])
 
     def truncate(self, sequence: Sequence, stop: int) -> bool:
-        return stop == sequence.computed
+        if stop == sequence.computed:
+            return True
+        if self._ways_back.get(sequence, (None,))[0] != stop:
+            return False
+        self.pool.release([self._slots[sequence]])
+        _, self._slots[sequence] = self._ways_back.pop(sequence)
+        return True
+
+    def keep_way_back(self, sequence: Sequence) -> bool:
+        if sequence not in self._ways_back and self.pool.free:
+            self._ways_back[sequence] = sequence.computed, (slot := self.pool.take())
+            self._copy(self._slots[sequence], slot)
+        return sequence in self._ways_back
+
+    def way_back(self, sequence: Sequence, stop: int) -> int:
+        return self._ways_back.get(sequence, (stop,))[0] if stop < sequence.computed else stop
+
+    def _drop_way_back(self, sequence: Sequence) -> None:
+        self.pool.release(self._ways_back.pop(sequence, ())[1:])
 
     def release(self, sequence: Sequence, *, is_spoiled: bool = False) -> None:
+        self._drop_way_back(sequence)
         keys, slot = self._snapshots.pop(sequence, {}).values(), self._slots.pop(sequence, None)
         for block in (*map(self.pool.find, keys), slot) if is_spoiled else ():
             if block is not None:
@@ -68,6 +90,7 @@ class Slots(Manager):
 
     def advance(self, span: Span) -> None:
         sequence, stop = span.sequence, span.stop
+        self._drop_way_back(sequence)
         is_answer = stop > len(sequence.request.prompt) and span.stop - span.start == 1
         if stop % PAGE_SIZE or not (
             is_answer or stop in sequence.branch_points or not stop % SNAPSHOT_INTERVAL
