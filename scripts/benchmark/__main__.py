@@ -8,7 +8,19 @@ import click
 
 from sharding.targets import host_features
 
-from . import largest, layers, openvino_rows, planning, release, rows, serving, several_parts, speed, step
+from . import (
+    largest,
+    layers,
+    openvino_rows,
+    planning,
+    release,
+    rows,
+    serving,
+    several_parts,
+    speculation,
+    speed,
+    step,
+)
 from .measuring import CORES, MeasurementError, execute, say
 from .workbench import SHARDC, Workbench
 
@@ -23,6 +35,7 @@ COMPARISONS = {
         several_parts,
         serving,
         step,
+        speculation,
         planning,
         release,
     )

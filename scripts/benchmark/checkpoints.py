@@ -1,6 +1,7 @@
 """The checkpoints that are measured: SmolLM2, forms of it, and sparse files of other shapes."""
 
 import json
+import shutil
 from pathlib import Path
 
 import ml_dtypes
@@ -13,6 +14,7 @@ from sharding import load_theta
 from tests.support.sparse import write_sparse_checkpoint, write_sparse_fp8, write_sparse_llama
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_TOKENIZER = ("tokenizer.json", "tokenizer_config.json")
 INT4_GROUP = 32  # as in llama.cpp's Q4_0
 _LLAMA_1B = {
     "hidden_size": 2048,
@@ -35,9 +37,9 @@ SMALL = {
 }
 
 
-def smollm2() -> Path:
+def smollm2(name: str = MODEL) -> Path:
     disable_progress_bars()
-    files = [hf_hub_download(MODEL, name) for name in ("config.json", "model.safetensors", "tokenizer.json")]
+    files = [hf_hub_download(name, it) for it in ("config.json", "model.safetensors", *_TOKENIZER)]
     return Path(files[0]).parent
 
 
@@ -176,6 +178,8 @@ def as_int4(checkpoint: Path, folder: Path) -> Path:
         "ignore": ["lm_head"],
         "config_groups": {"group_0": {"targets": ["Linear"], "weights": weights}},
     }
+    for file in (checkpoint / it for it in _TOKENIZER if (checkpoint / it).exists()):
+        shutil.copy(file, folder)
     return _write(folder, config_of(checkpoint) | {"quantization_config": scheme}, tensors)
 
 

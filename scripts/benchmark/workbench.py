@@ -5,11 +5,20 @@ import os
 import shutil
 import sys
 import tempfile
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
+import numpy as np
 from tokenizers import Tokenizer
+
+from sharding.bundle import open_bundle
+from sharding.frontends.fit import open_weights
+from sharding.ir.paging import PoolSizes
+from sharding.runtime.engine.pipeline import load_pipeline
 
 from . import checkpoints
 from .measuring import Finished, execute
@@ -76,6 +85,25 @@ class Export:
         return self.run_with(
             *prompts, "--max-new-tokens", new_tokens, "--ignore-eos", watch_memory=watch_memory
         )
+
+    @contextmanager
+    def stepping(self) -> Iterator[Callable[[int], float]]:
+        """Loaded here. It gives the milliseconds of a step over so many tokens of one row, all wanted."""
+        from tests.support.stepping import flat_inputs
+
+        self.again()
+        bundle, pages = open_bundle(self.folder / "bundle"), np.arange(16)
+        with load_pipeline(bundle, open_weights(bundle, None), {}, PoolSizes(len(pages))) as pipeline:
+
+            def step(tokens: int) -> float:
+                inputs, began = (
+                    flat_inputs([np.arange(256)], [128], [tokens], [pages], kept=[]),
+                    time.perf_counter(),
+                )
+                pipeline.submit("step", inputs).result()
+                return 1000 * (time.perf_counter() - began)
+
+            yield step
 
     def generate(self, prompt: list[int], new_tokens: int, rows: int = 1) -> Speed:
         result = json.loads(self.run(prompt, new_tokens, rows).stdout)

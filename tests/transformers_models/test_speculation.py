@@ -94,7 +94,9 @@ def test_a_hybrid_model_that_drafts_for_itself_is_always_right(sampling):
     assert fixed["accepted_tokens"] == fixed["drafted_tokens"] >= 30
 
 
-@pytest.mark.parametrize("model_type", map(swept, ["deepseek_v4", "glm5_next_text", "gemma3_text", "mamba2"]))
+@pytest.mark.parametrize(
+    "model_type", [swept(it) for it in ("deepseek_v4", "glm5_next_text", "gemma3_text", "mamba2")]
+)
 def test_indexed_compressed_and_windowed_state_roll_back(tmp_path, model_type):
     write_tiny(tmp_path / "model", model_type)
     bundle = export(tmp_path, "model", limits={"tokens": 1024})
