@@ -42,8 +42,9 @@ def train(folder: Path) -> Path:
         loss.backward()
         optimizer.step()
     model.save_pretrained(folder, save_original_format=False)
+    prefix = f"model.layers.{LAYERS}."
     published = {
-        f"model.layers.{LAYERS}.{name.removeprefix('mtp_block.').replace('post_norm', 'shared_head.norm')}": it
+        prefix + name.removeprefix("mtp_block.").replace("post_norm", "shared_head.norm"): it
         for name, it in layer.layers[0].state_dict().items()
     }
     file = folder / "model.safetensors"

@@ -83,7 +83,9 @@ class Host:
         with ExitStack() as loaded:
             pipeline = loaded.enter_context(self.launch(capacity.pools))
             stages: Stages = pipeline if STEP in model.functions else PaddedStages(pipeline, capacity)
-            speculation = self._drafting and loaded.enter_context(self._drafting.loaded(stages, capacity))
+            speculation = (
+                loaded.enter_context(self._drafting.loaded(stages, capacity)) if self._drafting else None
+            )
             yield Engine(stages, model, capacity, prompts_first, speculation)
 
     @contextmanager
