@@ -1,9 +1,9 @@
 """The targets that a stage can be compiled for."""
 
 import functools
-import importlib.util
 import subprocess
 from dataclasses import dataclass, field, replace
+from importlib.machinery import PathFinder
 from pathlib import Path
 
 from sharding.errors import InputError, Position, ShardcError, did_you_mean
@@ -116,7 +116,8 @@ def check_tensor_size(driver: str, what: str, size: int, hint: str) -> None:
 
 def iree_program(package: str, path: str) -> Path:
     """A native program inside one of IREE's packages, found without importing it."""
-    spec = importlib.util.find_spec(package)
+    namespace = PathFinder.find_spec("iree")
+    spec = namespace and PathFinder.find_spec(package, list(namespace.submodule_search_locations or ()))
     if spec is None or spec.origin is None:
         raise ShardcError(f"the package `{package}` is not installed", hint="install shardc again with pip")
     return Path(spec.origin).parent / path

@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from sharding.ir.graph import Op
 from sharding.trace import further_ops, indexing, ordering, scattering
@@ -19,6 +18,7 @@ from sharding.trace.torch_private import (
     decomposition_of,
     further_decompositions,
     schema_of,
+    statically_known_true,
     without_top_mode,
 )
 

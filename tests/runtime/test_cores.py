@@ -5,6 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import psutil
 import pytest
 
@@ -85,8 +86,10 @@ def test_a_devices_workers_stay_on_its_cores_and_nodes():
     share = Share(3, frozenset(core.cpus[:1]), frozenset(core.cpus), frozenset([core.node]))
     known = {it.id for it in psutil.Process().threads()}
     hardware = Hardware(DeviceBinding("local-task", "", share=share))
-    workers = {it.id for it in psutil.Process().threads()} - known
-    assert len(workers) >= 3
+    hardware.zeros([2**24], np.dtype("f4"))
+    new = {it.id for it in psutil.Process().threads()} - known
+    workers = [it for it in new if Path(f"/proc/{it}/comm").read_text().startswith("iree-worker")]
+    assert len(workers) == 3
     assert all(os.sched_getaffinity(it) == share.cpus for it in workers)
     if memory_policy() is not None:  # a container may forbid it
         assert all(f"interleave:{core.node}" in Path(f"/proc/{it}/numa_maps").read_text() for it in workers)

@@ -18,7 +18,7 @@ from iree.runtime.flags import parse_flags
 
 from sharding.errors import ShardcError
 from sharding.runtime.device.cores import Share
-from sharding.runtime.device.pinning import pinned
+from sharding.runtime.device.pinning import pinned, workers_pinned
 from sharding.runtime.device.vendors import VENDORS, Context, load
 from sharding.theta.layout import Array, DType
 
@@ -79,7 +79,7 @@ def _driver(name: str, share: Share) -> Any:
         if not load(vendor.driver):
             raise NoDriverError(f"{vendor.driver.names[1]} was not found", hint=vendor.driver_hint)
         load(vendor.collectives)  # IREE looks for it only now
-    with _globals_lock:
+    with _globals_lock, workers_pinned(share.cpus):
         parse_flags(f"--task_topology_group_count={max(1, share.threads)}")
         return create_hal_driver(name)
 

@@ -3,13 +3,16 @@
 import ctypes
 import os
 import platform
+import time
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
+from pathlib import Path
 
 # The numbers of `get_mempolicy` and `set_mempolicy`, which the C library does not wrap.
 _POLICY_CALLS = {"x86_64": (239, 238), "aarch64": (236, 237)}
 _DEFAULT, _INTERLEAVE = 0, 3
 _MOST_NODES = 1024
+_THREADS, _START_SECONDS = Path("/proc/self/task"), 2
 
 
 @contextmanager
@@ -31,9 +34,23 @@ def pinned(cpus: Collection[int], nodes: Collection[int]) -> Iterator[None]:
             _set_memory_policy(_DEFAULT, ())
 
 
-def _allow(cpus: Collection[int]) -> None:
+@contextmanager
+def workers_pinned(cpus: Collection[int]) -> Iterator[None]:
+    """Those that IREE starts meanwhile. Each first widens its own affinity, and then sleeps."""
+    known = set(_THREADS.iterdir()) if cpus else set()
+    yield
+    deadline = time.monotonic() + _START_SECONDS
+    for thread in set(_THREADS.iterdir()) - known if cpus else ():
+        with suppress(OSError):  # it was another's, and has ended
+            while ") S " not in (status := (thread / "stat").read_text()) and time.monotonic() < deadline:
+                time.sleep(0.0005)
+            if "(iree-worker" in status:
+                _allow(cpus, int(thread.name))
+
+
+def _allow(cpus: Collection[int], thread: int = 0) -> None:
     with suppress(OSError):  # the container has been moved to other cores
-        os.sched_setaffinity(0, cpus)
+        os.sched_setaffinity(thread, cpus)
 
 
 def memory_policy() -> int | None:
