@@ -71,11 +71,11 @@ class Activations:
         return self.words.vector(self.place(row, block, 2, 0, lane * 4), 4)
 
     def scale(self, row: Register, block: Register) -> Register:
-        return self.buffers[1][row, block]
+        return self.buffers[1][block, row]
 
     def negated_sums(self, row: Register, block: Register) -> Register:
         """Of each word's inputs. Times a zero point, they take it out of a dot product."""
-        return self.buffers[2].vector((row, block, 0), self.packing.lanes)
+        return self.buffers[2].vector((block, row, 0), self.packing.lanes)
 
     def write(self, row: Register, block: Register, values: Register) -> None:
         packing, dot = self.packing, self.packing.dot
@@ -95,12 +95,12 @@ class Activations:
 
     def _rounded(self, row: Register, block: Register, values: Register) -> Register:
         size = reduced("maxsi", magnitudes(values)).cast("bitcast", "f32").apply("arith.maximumf", _TINY)
-        self.buffers[1][row, block] = size * (1 / _LARGEST)
+        self.buffers[1][block, row] = size * (1 / _LARGEST)
         shifted = values * (size.like(_LARGEST) / size) + _ROUNDING
         sums = whole = shifted.cast("bitcast", "i32") - values.like(_ROUNDING).cast("bitcast", "i32")
         while sums.lanes > self.packing.lanes:
             sums = sums.shuffle(sums, range(0, sums.lanes, 2)) + sums.shuffle(sums, range(1, sums.lanes, 2))
-        self.buffers[2][row, block, 0] = sums * -1
+        self.buffers[2][block, row, 0] = sums * -1
         return whole
 
 
@@ -110,8 +110,8 @@ def _tensors_for(packing: Packing, caller: Code, rows: Size) -> list[Tensor]:
     shape = (math.ceil(packing.blocks / per_chunk), padded, per_chunk * _words_per_block(packing))
     results = [caller.fresh_tensor(shape, "i32")]
     if packing.group:
-        results.append(caller.fresh_tensor((rows, packing.blocks), "f32"))
-        results.append(caller.fresh_tensor((rows, packing.blocks, packing.lanes), "i32"))
+        results.append(caller.fresh_tensor((packing.blocks, rows), "f32"))
+        results.append(caller.fresh_tensor((packing.blocks, rows, packing.lanes), "i32"))
         results.append(caller.fresh_tensor((rows, WORDS_PER_ROW), "i32"))
     return results
 

@@ -4,9 +4,10 @@ A few rows of x are bound by memory, and meet the weight as it streams by. Many 
 for them, a panel of the weight at a time is taken apart and packed for a tile, on the stack.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import repeat
 
 from sharding.compiler.kernels.buffer import Buffer
 from sharding.compiler.kernels.cpu.activations import Activations
@@ -14,11 +15,12 @@ from sharding.compiler.kernels.cpu.packing import CHUNK_STEPS, PackedWeight, Pac
 from sharding.compiler.kernels.cpu.panel import Panel, panel_width
 from sharding.compiler.kernels.cpu.panels import multiply_by_panels
 from sharding.compiler.kernels.cpu.tiles import AmxTile, Turns, vector_tile
-from sharding.compiler.kernels.cpu.vectors import sum_each
+from sharding.compiler.kernels.cpu.vectors import computed_here, sum_each
 from sharding.compiler.kernels.executable import Kernel, blocks
 from sharding.compiler.mlir import Register, Size, static
 
 AHEAD_BYTES = 1024
+_HEIGHTS = (1, 3, 4, 5)  # of the tiles for few rows, such as a token and its drafts
 
 
 def many_rows(packing: Packing, has_amx: bool) -> int:
@@ -71,7 +73,7 @@ class Matmul:
                 on_vectors = vector_tile(self._panel(packing), self.x, self.partial)
                 multiply_by_panels(on_vectors, turns, self.first, self.last, self.result)
         if has_streams:
-            self._by_streams(turns.count.like(0).where(by_panels, turns.count), turns.row_of)
+            self._by_streams(replace(turns, count=turns.count.like(0).where(by_panels, turns.count)))
         if packing.group:
             self._add_outliers(turns, by_panels)
 
@@ -93,14 +95,17 @@ class Matmul:
                 with code.when(output.compare("ult", total)):
                     self.result[target, output] += code.sum(count, product)
 
-    def _by_streams(self, count: Register, row_of: Callable[[Register], tuple[Register, Register]]) -> None:
-        code, packing = self.kernel.code, self.words.packing
+    def _by_streams(self, turns: Turns) -> None:
+        """The rows go in the fewest tiles, of about equal height. Two single rows are as fast as a tile."""
+        code, packing, count = self.kernel.code, self.words.packing, turns.count
         # The sums of a tile, a vector for each of its columns and one of x fill the registers.
-        height, width = 4, (4 if packing.unit.registers >= 32 else 2) // (2 if packing.group else 1)
-        # A tile that repeats a row is faster than three single rows.
-        tall, total = (count + 1) // height * height, code.index(self.result.shape[1])
-        streams = packing.unit.streams
-        apart = code.index(blocks(total, streams))
+        width = (4 if packing.unit.registers >= 32 else 2) // (2 if packing.group else 1)
+        tiles = count.where(count.compare("ult", _HEIGHTS[1]), blocks(count, _HEIGHTS[-1]))
+        total, streams = code.index(self.result.shape[1]), packing.unit.streams
+        apart, (least, taller) = (
+            code.index(blocks(total, streams)),
+            (count // tiles.max(1), count % tiles.max(1)),
+        )
 
         def outputs(first: Register, stream: Size, columns: int) -> list[Register]:
             """Past the end it repeats `first`, which no other workgroup writes."""
@@ -112,11 +117,17 @@ class Matmul:
             code.when(count.compare("ne", 0)),
             code.each(self.first // streams, blocks(self.last, streams)) as first,
         ):
-            with code.each(0, tall, height) as turn, code.each(0, streams, width) as stream:
-                rows = [row_of((turn + it).min(count - 1)) for it in range(height)]
-                self._tile(rows, outputs(first, stream, width))
-            with code.each(tall, count) as turn:
-                self._tile([row_of(turn)], outputs(first, 0, streams))
+            with code.each(0, tiles) as tile:
+                top, own = (
+                    tile * least + tile.min(taller),
+                    (least + 1).where(tile.compare("ult", taller), least),
+                )
+                for height in _HEIGHTS:
+                    columns = width if height > 1 else streams
+                    with code.when(own.compare("eq", height)), code.each(0, streams, columns) as stream:
+                        self._tile(
+                            [turns.row_of(top + it) for it in range(height)], outputs(first, stream, columns)
+                        )
 
     def _tile(self, rows: Sequence[tuple[Register, Register]], outputs: Sequence[Register]) -> None:
         """Dot products along the weight's rows, with the lanes summed at the end."""
@@ -124,6 +135,8 @@ class Matmul:
 
         def add_block(block: Register, sums: list[Register]) -> list[Register]:
             sources, totals = [source for source, _ in rows], []
+            if not packing.group and height > 1:
+                return self._add_floats(sources, outputs, block, sums)
             for at, output in enumerate(outputs):
                 totals += self._add_block(sources, output, block, sums[at * height :][:height])
             return totals
@@ -134,10 +147,8 @@ class Matmul:
             for output, total in zip(outputs, sum_each(sums[at::height]).elements(), strict=True):
                 self.result[target, output] = total
 
-    def _add_block(
-        self, rows: Sequence[Register], output: Register, block: Register, sums: Sequence[Register]
-    ) -> list[Register]:
-        packing, x, start = self.words.packing, self.x, self.words.packing.start_of(block)
+    def _words(self, output: Register, block: Register) -> Register:
+        packing, start = self.words.packing, self.words.packing.start_of(block)
         self.words.prefetch(output, start, AHEAD_BYTES)
         words = self.words.at(output, start, packing.lanes)
         if packing.inputs % packing.block and not self.words.weight.quantization:  # 0 times infinity is NaN
@@ -145,7 +156,26 @@ class Matmul:
             words = words.where(
                 lanes.compare("sge", packing.repeated_words(block).cast("index_cast", "i32")), 0
             )
-        steps = self.words.steps(words)
+        return words
+
+    def _add_floats(
+        self, rows: Sequence[Register], outputs: Sequence[Register], block: Register, sums: list[Register]
+    ) -> list[Register]:
+        """Step by step and row by row, so that a vector of x needs its register only briefly."""
+        packing, words = self.words.packing, [self._words(it, block) for it in outputs]
+        for number in range(packing.steps):
+            steps = [self.words.steps(it)[number] for it in words]
+            for at, row in enumerate(rows):
+                own = self.x.vector(row, block, 0, number)
+                totals = map(packing.dot.add, sums[at :: len(rows)], repeat(own), steps)
+                sums[at :: len(rows)] = [computed_here(packing.unit, it) for it in totals]
+        return sums
+
+    def _add_block(
+        self, rows: Sequence[Register], output: Register, block: Register, sums: Sequence[Register]
+    ) -> list[Register]:
+        packing, x, start = self.words.packing, self.x, self.words.packing.start_of(block)
+        steps = self.words.steps(words := self._words(output, block))
 
         def add_plane(total: Register, row: Register, plane: int) -> Register:
             for number, step in enumerate(steps):
@@ -161,5 +191,6 @@ class Matmul:
             if packing.dot.planes == 2:
                 whole += add_plane(words.like(0), row, 0) << 8
             whole = add_plane(whole, row, packing.dot.planes - 1)
-            results.append(whole.cast("sitofp", "f32").times_plus(scale * x.scale(row, block), total))
+            result = whole.cast("sitofp", "f32").times_plus(scale * x.scale(row, block), total)
+            results.append(computed_here(packing.unit, result) if rows[1:] else result)
         return results

@@ -158,7 +158,7 @@ class MatmulLaunches:
 
         laid_out = {}
         for own, tensors in zip(layouts, lay_out(self._kernels, caller, product.x, layouts), strict=True):
-            buffers = list(map(of_any_length, tensors, ([0], [1], [1], [])))
+            buffers = list(map(of_any_length, tensors, ([0], [0], [0], [])))
             laid_out[own] = Activations(own, buffers, kernel.size(sized(own.blocks)))
         parts = {role: of_any_length(part, (-2, -1)) for role, part in weight.parts.items()}
         results = [

@@ -36,6 +36,14 @@ def counting_from(first: Register, lanes: int) -> Register:
     return first.code.constant(range(lanes), f"vector<{lanes}xi32>") + first.cast("index_cast", "i32")
 
 
+def computed_here(unit: VectorUnit, vector: Register) -> Register:
+    """Before any later load. With sixteen registers, LLVM would take all loads first, and run out."""
+    if unit.registers > 16 or vector.lanes != unit.lanes:
+        return vector
+    nothing = f'llvm.inline_asm has_side_effects "", "=x,0,~{{memory}}" {vector.name}'
+    return vector.code.value(f"{nothing} : ({vector.type}) -> {vector.type}", vector.type)
+
+
 def add_products(
     factors: Iterable[Register], vectors: Sequence[Register], sums: Sequence[Register]
 ) -> list[Register]:
