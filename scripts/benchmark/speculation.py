@@ -1,8 +1,9 @@
 """Decoding with drafts, beside the same bundle without."""
 
 import json
+import statistics
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
@@ -37,9 +38,10 @@ TOPICS = (
 )
 
 
-def _decode(export: Export, prompt: str, *flags: object) -> float:
-    done = export.run_with("--chat", "--prompt", prompt, "--max-new-tokens", 128, *flags)
-    return float(json.loads(done.stdout)["decode_tokens_per_second"])
+def _decode(export: Export, prompts: Sequence[str], *flags: object) -> float:
+    """Over the prompts, one at a time."""
+    runs = (export.run_with("--chat", "--prompt", it, "--max-new-tokens", 192, *flags) for it in prompts)
+    return statistics.harmonic_mean([json.loads(it.stdout)["decode_tokens_per_second"] for it in runs])
 
 
 def _beside(bench: Workbench, what: str, goal: float, *subjects: Callable[[], float]) -> Row:
@@ -53,7 +55,7 @@ def _exports(bench: Workbench, **layout: int) -> dict[str, Export]:
 
 def ngram(bench: Workbench) -> Iterator[Row]:
     for size, export in _exports(bench).items():
-        for task, prompt, goal in (("rewriting code", REWRITING, 2), ("free chat", TOPICS[0], 0.95)):
+        for task, prompt, goal in (("rewriting code", [REWRITING], 2), ("free chat", TOPICS[:2], 0.95)):
             plain = partial(_decode, export, prompt)
             yield _beside(bench, f"{size}: `ngram`, {task}", goal, partial(plain, *NGRAM), plain)
 
@@ -78,7 +80,7 @@ def ngram_clients(bench: Workbench) -> Iterator[Row]:
 def draft_bundle(bench: Workbench) -> Iterator[Row]:
     draft = bench.export(checkpoints.as_int4(bench.smollm2, bench.new_folder()), settings=BFLOAT16)
     draft.again()
-    plain = partial(_decode, _exports(bench)["360M"], TOPICS[0])
+    plain = partial(_decode, _exports(bench)["360M"], TOPICS[:2])
     drafted = partial(plain, "--speculate", draft.folder / "bundle")
     yield _beside(bench, "360M: a 4-bit 135M drafts, free chat", 1.1, drafted, plain)
 
@@ -86,7 +88,7 @@ def draft_bundle(bench: Workbench) -> Iterator[Row]:
 def drafts_in_stages(bench: Workbench) -> Iterator[Row]:
     for (size, one), two in zip(_exports(bench).items(), _exports(bench, pipeline=2).values(), strict=True):
         subjects = (
-            partial(_decode, it, REWRITING, *NGRAM) for it in (two.with_a_core_each(2), one.on_one_core())
+            partial(_decode, it, [REWRITING], *NGRAM) for it in (two.with_a_core_each(2), one.on_one_core())
         )
         yield _beside(
             bench, f"{size}: rewriting on 2 stages with a core each, against 1 core", 1.3, *subjects

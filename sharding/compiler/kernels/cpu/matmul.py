@@ -116,18 +116,18 @@ class Matmul:
         with (
             code.when(count.compare("ne", 0)),
             code.each(self.first // streams, blocks(self.last, streams)) as first,
+            code.each(0, tiles) as tile,
         ):
-            with code.each(0, tiles) as tile:
-                top, own = (
-                    tile * least + tile.min(taller),
-                    (least + 1).where(tile.compare("ult", taller), least),
-                )
-                for height in _HEIGHTS:
-                    columns = width if height > 1 else streams
-                    with code.when(own.compare("eq", height)), code.each(0, streams, columns) as stream:
-                        self._tile(
-                            [turns.row_of(top + it) for it in range(height)], outputs(first, stream, columns)
-                        )
+            top, own = (
+                tile * least + tile.min(taller),
+                (least + 1).where(tile.compare("ult", taller), least),
+            )
+            for height in _HEIGHTS:
+                columns = width if height > 1 else streams
+                with code.when(own.compare("eq", height)), code.each(0, streams, columns) as stream:
+                    self._tile(
+                        [turns.row_of(top + it) for it in range(height)], outputs(first, stream, columns)
+                    )
 
     def _tile(self, rows: Sequence[tuple[Register, Register]], outputs: Sequence[Register]) -> None:
         """Dot products along the weight's rows, with the lanes summed at the end."""
