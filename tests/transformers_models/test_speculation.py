@@ -66,6 +66,8 @@ def test_the_prediction_layer_guesses_as_transformers_does(monkeypatch, model_ty
         assert tokens == wanted[0, len(prompt) :].tolist()
     verdict = json.loads(shardc("verify", bundle, "--json").stdout)
     assert verdict["ok"]
+    again = shardc("export", bundle.with_name("plan.yaml"), "-o", bundle.with_name("again"), "--json")
+    assert not json.loads(again.stdout)["warnings"]
     assert ("draft", "logits") in {(it["function"], it["result"]) for it in verdict["checks"]}
 
 

@@ -76,7 +76,7 @@ class Prediction:
         functions: Mapping[str, Callable[..., Any]],
         refills: bool,
     ) -> Traceable:
-        """`layers` are the whole model's. The prediction layer takes the place of the last."""
+        """`layers` are the whole model's. The prediction layer's block takes the place of the last."""
         model, previous = self._model, InputSpec(PREVIOUS, (1, "step", self.width), "float32")
 
         def results_of(batch: Batch[Tensor], given: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -86,6 +86,6 @@ class Prediction:
                     batch.tokens, step.positions(), given[PREVIOUS], lambda it: wanted_rows(it, batch)
                 )
 
-        own = [*layers[:-1], self._own.layers[0]]
+        own = [*layers[:-1], self._own.layers[0].mtp_block]
         usual = traceable_decoder(model, own, (), results_of, refills=refills, further=[previous])
         return replace(usual, span=range(len(own) - 1, len(own)), drops_unread=True)
