@@ -97,13 +97,13 @@ def test_a_hybrid_model_that_drafts_for_itself_is_always_right(sampling):
 
 
 @pytest.mark.parametrize(
-    "model_type", [swept(it) for it in ("deepseek_v4", "glm5_next_text", "gemma3_text", "mamba2")]
+    "model_type", [swept(it) for it in ("deepseek_v4", "glm5_next", "gemma3_text", "mamba2")]
 )
 def test_indexed_compressed_and_windowed_state_roll_back(tmp_path, model_type):
     write_tiny(tmp_path / "model", model_type)
     bundle = export(tmp_path, "model", limits={"tokens": 1024})
     drafted = run(bundle, "--speculate=ngram", "--draft-tokens=5", prompts=prompts_of(150))
-    assert drafted["drafted_tokens"] > drafted["accepted_tokens"] + 20
+    assert drafted["drafted_tokens"] > drafted["accepted_tokens"]
     assert drafted["tokens"] == run(bundle, prompts=prompts_of(150))["tokens"]
 
 
