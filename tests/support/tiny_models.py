@@ -78,6 +78,7 @@ _HYBRID = ["linear_attention", "full_attention", "linear_attention", "linear_att
 _CONVOLVING = ["conv", "full_attention", "conv", "conv"]
 _REUSING = ["full", "full", "shared", "full"]  # the choice crosses from the first stage to the second
 _COMPRESSED = ("compressed_sparse_attention", "heavily_compressed_attention")
+_MROPE = {"rope_parameters": {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [2, 1, 1]}}
 _SHARING = {"num_kv_shared_layers": 2, "layer_types": ["sliding_attention", "full_attention"] * 2}
 # Where the shrunk settings do not fit together, or would leave a kind of layer out.
 PARTICULAR = {
@@ -112,6 +113,8 @@ PARTICULAR = {
         "split_ngram_parts": 2,
         "eos_token_id": 30,
     },
+    **dict.fromkeys(["glm4v_text", "qwen2_vl_text", "qwen2_5_vl_text"], _MROPE),
+    "step3p5": {"sliding_window": WINDOW, "layer_types": ["full_attention", "sliding_attention"] * 2},
     "bamba": {"attn_layer_indices": [1]},
     "deepseek_v2": _EXPERTS,
     "diffllama": {"num_key_value_heads": 2},
@@ -179,9 +182,8 @@ def _some_of_each(by_layer, name):
 def write_tiny(folder, model_type, auto=None, **overrides):
     """Gives the model as transformers loads it from the folder, in float32 and with eager attention."""
     config = tiny_config(model_type, **overrides)
-    is_wrapper = (
-        "text_config" in config.sub_configs
-        and type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    is_wrapper = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and (
+        "text_config" in config.sub_configs or type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
     )
     auto = auto or (
         transformers.AutoModelForImageTextToText if is_wrapper else transformers.AutoModelForCausalLM
