@@ -40,6 +40,7 @@ def test_prompts_are_continued_and_streamed_as_text(bundle, chat):
     options = ["--max-new-tokens", 5, "--ignore-eos"]
     asked = ["--prompt", prompts[0], "--prompt", prompts[1], *options, *["--chat"] * chat]
     found = run_json(bundle, *asked)
+    assert (found.pop("drafted_tokens"), found.pop("accepted_tokens")) == (0, 0)
     assert set(found) == {"tokens", "text", "prefill_seconds", "decode_tokens_per_second"}
     assert found["text"] == tokenizer.decode(found["tokens"], skip_special_tokens=True)
     assert shardc("run", bundle, *asked).stdout == "\n\n".join(found["text"]) + "\n"
