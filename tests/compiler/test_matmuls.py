@@ -17,7 +17,7 @@ from tests.support.amx import AMX, on_x86, use_amx
 from tests.support.matmuls import Weight, activations, error_of, module_of, stored_arrays, with_outliers
 from tests.support.plain_instructions import plain_instruction
 
-ROWS = (1, 4, 6, 13, 40)  # a stream, small tiles of each height, and panels with a remainder
+ROWS = (1, 3, 4, 6, 13, 40)  # a stream, small tiles of each height, and panels with a remainder
 BFLOAT16 = [Weight("bfloat16"), Weight("bfloat16", (70, 354), True), Weight("fp8-block")]
 INTEGERS = [
     Weight("int4-asymmetric"),

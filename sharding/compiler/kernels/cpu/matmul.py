@@ -20,7 +20,6 @@ from sharding.compiler.kernels.executable import Kernel, blocks
 from sharding.compiler.mlir import Register, Size, static
 
 AHEAD_BYTES = 1024
-_HEIGHTS = (1, 3, 4, 5)  # of the tiles for few rows, such as a token and its drafts
 
 
 def many_rows(packing: Packing, has_amx: bool) -> int:
@@ -45,6 +44,7 @@ class Matmul:
     outputs: int  # there are at least so many
     first: Register
     last: Register
+    heights: range  # of the tiles for few rows, such as a token and its drafts
 
     @cached_property
     def _memory(self) -> Buffer:
@@ -96,16 +96,13 @@ class Matmul:
                     self.result[target, output] += code.sum(count, product)
 
     def _by_streams(self, turns: Turns) -> None:
-        """The rows go in the fewest tiles, of about equal height. Two single rows are as fast as a tile."""
+        """The rows go in the tallest tiles, and the rest in one more. Two rows are as fast one by one."""
         code, packing, count = self.kernel.code, self.words.packing, turns.count
         # The sums of a tile, a vector for each of its columns and one of x fill the registers.
         width = (4 if packing.unit.registers >= 32 else 2) // (2 if packing.group else 1)
-        tiles = count.where(count.compare("ult", _HEIGHTS[1]), blocks(count, _HEIGHTS[-1]))
         total, streams = code.index(self.result.shape[1]), packing.unit.streams
-        apart, (least, taller) = (
-            code.index(blocks(total, streams)),
-            (count // tiles.max(1), count % tiles.max(1)),
-        )
+        apart, tallest = code.index(blocks(total, streams)), self.heights[-1]
+        tiled = count.where((count % tallest).compare("ugt", 2), count // tallest * tallest)
 
         def outputs(first: Register, stream: Size, columns: int) -> list[Register]:
             """Past the end it repeats `first`, which no other workgroup writes."""
@@ -116,18 +113,15 @@ class Matmul:
         with (
             code.when(count.compare("ne", 0)),
             code.each(self.first // streams, blocks(self.last, streams)) as first,
-            code.each(0, tiles) as tile,
         ):
-            top, own = (
-                tile * least + tile.min(taller),
-                (least + 1).where(tile.compare("ult", taller), least),
-            )
-            for height in _HEIGHTS:
-                columns = width if height > 1 else streams
-                with code.when(own.compare("eq", height)), code.each(0, streams, columns) as stream:
-                    self._tile(
-                        [turns.row_of(top + it) for it in range(height)], outputs(first, stream, columns)
-                    )
+            with code.each(0, tiled, tallest) as top:
+                own = (count - top).min(tallest).max(self.heights[0])
+                for height in self.heights:
+                    with code.when(own.compare("eq", height)), code.each(0, streams, width) as stream:
+                        rows = [turns.row_of((top + it).min(count - 1)) for it in range(height)]
+                        self._tile(rows, outputs(first, stream, width))
+            with code.each(tiled, count) as turn:
+                self._tile([turns.row_of(turn)], outputs(first, 0, streams))
 
     def _tile(self, rows: Sequence[tuple[Register, Register]], outputs: Sequence[Register]) -> None:
         """Dot products along the weight's rows, with the lanes summed at the end."""

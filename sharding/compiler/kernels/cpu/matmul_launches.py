@@ -175,5 +175,7 @@ class MatmulLaunches:
         last = end.where((first + block * 2).compare("ugt", end), first + block)
         words = PackedWeight(packing, weight, parts, expert, math.gcd(outputs, self._unit.lanes))
         x = laid_out[packing], laid_out[paired] if paired else None
-        matmul = Matmul(kernel, words, *x, target, partial, min(outputs, width), first, last)
+        # Each height lengthens a compilation by a twentieth, which float32, the default, is spared.
+        heights = range(4, 5) if product.x.element == "f32" else range(3, 6)
+        matmul = Matmul(kernel, words, *x, target, partial, min(outputs, width), first, last, heights)
         return matmul, results, (caller.index(outputs) // share).max(1)
