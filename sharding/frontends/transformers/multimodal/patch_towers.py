@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -21,9 +20,7 @@ class Mistral3(Tower):
 
     def _features(self, given: Given) -> Tensor:
         tower, projector, patches = self.tower, self.inner.multi_modal_projector, given["patches"]
-        hidden = tower.ln_pre(functional.linear(patches.flatten(0, 1), tower.patch_conv.weight.flatten(1)))[
-            None
-        ]
+        hidden = tower.ln_pre(_convolved(tower.patch_conv, patches.flatten(0, 1)))[None]
         turns = tower.rotary_emb(hidden, given["patch_places"].flatten(0, 1))
         hidden = projector.norm(self._through_layers(hidden, position_embeddings=turns)[0])
         merged = projector.patch_merger.merging_layer(hidden.view(*patches.shape[:2], -1).mT.flatten(1))
@@ -47,7 +44,7 @@ class Gemma4(Tower):
     def _describe(self, vision: Any) -> None:
         self._takes_patches(vision.pooling_kernel_size, self.tower.patch_embedder.input_proj.in_features)
         if self.config.text_config.use_bidirectional_attention == "vision":
-            self.encoder, self.whole_images = replace(self.encoder, is_seen_whole=True), "in windows"
+            self.whole_images = "in windows"
 
     def _used(self, layers: list[nn.Module]) -> list[nn.Module]:
         return layers

@@ -1,6 +1,5 @@
 """Vision towers that take a square of one size: a whole image, or one of its tiles."""
 
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -18,7 +17,6 @@ class Gemma3(Tower):
 
     def _describe(self, vision: Any) -> None:
         super()._describe(vision)
-        self.encoder = replace(self.encoder, is_seen_whole=True)
         self.tower.use_head = False
 
 

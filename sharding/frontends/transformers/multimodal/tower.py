@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -29,6 +30,7 @@ class Tower(Part):
         self.tower = next(getattr(self.inner, name) for name in _NAMES if hasattr(self.inner, name))
         self.layers = self._used(layers_in(self.tower))
         self._describe(self.config.vision_config)
+        self.encoder = replace(self.encoder, is_seen_whole=self.whole_images != "never")
         width = self.features_per_token * self.config.get_text_config().hidden_size
         self.decoder_inputs = (
             InputSpec("image_features", ("step", width), "float32"),
