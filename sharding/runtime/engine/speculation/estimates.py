@@ -5,10 +5,8 @@ import math
 _PRIOR_TRIALS = 3  # that a drafter's own chance counts for
 _FADING = 0.96  # of older trials, with each new one
 _UNTRIED = 0.7  # the chance of a guess that is not made yet, before any trial
-_NOISE, _DRIFT = (
-    0.2**2,
-    0.03**2,
-)  # variances of logarithms: of a ratio of two times, and of the slope per step
+# Variances of logarithms: of a ratio of two times, and of the slope per step.
+_NOISE, _DRIFT = 0.2**2, 0.03**2
 
 
 class Acceptance:

@@ -27,9 +27,8 @@ class Speculation:
 @dataclass
 class _Record:
     acceptance: Acceptance = field(default_factory=Acceptance)
-    guesses: dict[int, Guess] = field(
-        default_factory=dict
-    )  # by position, also one that was not worth checking
+    # By position, also one that was not worth checking.
+    guesses: dict[int, Guess] = field(default_factory=dict)
 
 
 class Speculator:

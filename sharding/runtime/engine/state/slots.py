@@ -19,9 +19,8 @@ class Slots(Manager):
         self.pool, self._copy = Pool(size), copy
         self._slots: dict[Sequence, int] = {}
         self._snapshots: dict[Sequence, dict[int, bytes]] = {}  # the keys of those that it made, by position
-        self._ways_back: dict[
-            Sequence, tuple[int, int]
-        ] = {}  # a position before its drafts, and the slot there
+        # For each, a position before its drafts, and the slot there.
+        self._ways_back: dict[Sequence, tuple[int, int]] = {}
 
     def reserve(self, sequence: Sequence, stop: int) -> bool:
         if (before := self._slots.get(sequence)) is None:
