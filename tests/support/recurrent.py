@@ -96,7 +96,12 @@ class RecurrentFrontEnd(FrontEnd):
     def traceable(self):
         with torch.device("meta"):
             model = Recurrent()
-        return traceable_decoder(model, list(model.layers), self.outline.states, model, has_slots=True)
+        states = self.outline.states
+
+        def results_of(batch, given):
+            return {"logits": model(batch, [given[state.name] for state in states])}
+
+        return traceable_decoder(model, list(model.layers), states, results_of, has_slots=True)
 
 
 FRONT_END = RecurrentFrontEnd
