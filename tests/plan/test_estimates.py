@@ -63,5 +63,6 @@ def test_bench_measures_what_was_estimated(tmp_path):
     result = json.loads(shardc("bench", bundle, "--json").stdout)
     assert result["estimate"] == planned
     assert all(result["measured"][name] == planned[name] for name in ("prompt_tokens", "batch_rows"))
+    assert [result["measured"].pop(name) for name in ("drafted_tokens", "accepted_tokens")] == [0, 0]
     assert all(0 < value < float("inf") for value in result["measured"].values())
     assert shardc("bench", bundle).stdout.split()[:2] == ["measured", "estimate"]
