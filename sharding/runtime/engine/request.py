@@ -1,7 +1,7 @@
 """What the engine is asked, and what it answers."""
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from sharding.runtime.engine.encoder_inputs import EncoderInput, PromptImage
@@ -37,6 +37,8 @@ class Request:
     keeps_logits: bool = False
     generated: Sequence[int] = ()  # its first new tokens, if it was cancelled and now goes on
     prediction: Sequence[int] = ()  # what the answer is expected to be like
+    cache_salt: bytes = b""  # it shares the prefix cache only with requests of the same salt
+    admissions: list[float] = field(default_factory=list)  # the scheduler notes when it joins the batch
 
     @property
     def asked_tokens(self) -> int:
