@@ -93,11 +93,16 @@ class _Named(Source):
         return self.label
 
 
+class _Environment(ShapeEnv):
+    def _get_user_frame(self) -> None:
+        """shardc keeps source locations itself. To find this one, torch would import all of torch.export."""
+
+
 class SymbolicSizes:
     """torch's reasoning about sizes. It appends each assumption that it makes to `guards`."""
 
     def __init__(self, guards: list[Any]) -> None:
-        self._environment = ShapeEnv(allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False)
+        self._environment = _Environment(allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False)
         self._environment.guards = guards
         self.fakes = FakeTensorMode(
             shape_env=self._environment, allow_non_fake_inputs=True, static_shapes=True

@@ -154,6 +154,9 @@ class MatmulLaunches:
             shape = list(tensor.shape)
             for dim in dims:
                 shape[dim] = sized(static(shape[dim]))
+                if dim == -1 and shape[dim] is shape[-2] and isinstance(shape[dim], Register):
+                    # A square weight's sizes stay two arguments, or it would get a kernel of its own.
+                    shape[dim] = caller.value(f"arith.constant {tensor.shape[dim]} : index", "index")
             return kernel.buffer(tensor, shape)
 
         laid_out = {}
