@@ -19,6 +19,8 @@ VOCABULARIES = (
     "vocab.json",
     "vocab.txt",
 )
+TOOL_TEMPLATE = "tool_use.jinja"
+_IN_SUBFOLDERS = {TOOL_TEMPLATE: f"additional_chat_templates/{TOOL_TEMPLATE}"}  # a bundle's folder is flat
 TOKENIZER_NAMES = (
     *VOCABULARIES,
     "added_tokens.json",
@@ -30,6 +32,7 @@ TOKENIZER_NAMES = (
     "target.spm",
     "target_vocab.json",
     "tokenizer_config.json",
+    TOOL_TEMPLATE,
 )
 _PROCESSOR_NAMES = ("chat_template.json", "preprocessor_config.json", "processor_config.json")
 PROMPTS_FILE = "config_sentence_transformers.json"
@@ -57,7 +60,7 @@ class SideFiles:
 
     def path(self, name: str) -> Path | None:
         if self.theta is not None:
-            return self.theta.checkpoint.file(name)
+            return self.theta.checkpoint.file(_IN_SUBFOLDERS.get(name, name))
         return next((self.bundle.checked(it) for it in self.bundle.manifest.files if it.name == name), None)
 
     def paths(self) -> dict[str, Path]:

@@ -1,5 +1,6 @@
 """Which sequences run, and which of their tokens go into the next step. It knows no kind of state."""
 
+import time
 from collections import deque
 from collections.abc import Collection
 from itertools import count
@@ -95,6 +96,7 @@ class Scheduler:
             if sequence.wanted < len(sequence.request.prompt):
                 sequence.reused = skipped
             sequence.is_running = True
+            sequence.request.admissions.append(time.perf_counter())
             self.waiting.remove(sequence)
             self.running.append(sequence)
 

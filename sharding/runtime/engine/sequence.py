@@ -82,7 +82,8 @@ class Sequence:
         while len(keys) <= page:
             first = len(keys) * PAGE_SIZE
             # Past `refill_at`, the same tokens leave other values.
-            before = keys[-1] if keys else bytes([len(self.tokens) > (self._refill_at or 0)]) * 32
+            is_refilled = bytes([len(self.tokens) > (self._refill_at or 0)])
+            before = keys[-1] if keys else hashlib.sha256(is_refilled + request.cache_salt).digest()
             sources = [
                 request.source,
                 *(it.source for it in request.images if 0 <= it.at[0] - first < PAGE_SIZE),
