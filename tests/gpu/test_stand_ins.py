@@ -1,12 +1,14 @@
 """Bundles on IREE's CUDA and HIP drivers, over stand-ins that enforce rules but compute nothing."""
 
 import functools
+import re
 import sys
 from pathlib import Path
 
 import pytest
 from safetensors.numpy import save_file
 
+from sharding.runtime.device.upload import READERS
 from tests.gpu.machines import LIBRARIES, SHARDC, Machine, libraries
 from tests.runtime.handmade import inputs, write_bundle
 from tests.support.bundles import export, scratch_folder
@@ -160,6 +162,27 @@ def test_faults_are_explained(variables, flags, status, message):
     assert (run.status, run.broken_rules) == (status, [])
     assert message in run.stderr
     assert "Traceback" not in run.stderr
+
+
+@pytest.mark.parametrize(
+    ("target", "layout", "card"),
+    [("h100", (1, 1), 0), ("h100", (1, 2), 1), ("h100", (2, 2), 0)],
+)
+def test_a_fault_on_one_card_ends_the_run(target, layout, card):
+    """The other rank waits in the stand-in for NCCL, which would count a broken rule after 30 seconds."""
+    run = Machine(target, 2, STAND_IN_FAULT=f"{card},150").shardc(*asking(bundle_of(target, *layout), 20))
+    assert (run.status, run.broken_rules) == (3, [])
+    assert re.search(
+        rf"error: device [{card}{card + 2}] failed in `step`: .*illegal memory access", run.stderr
+    )
+    assert "Traceback" not in run.stderr
+
+
+def test_no_memory_of_the_host_is_kept_for_the_weights():
+    run = Machine("h100", 2).shardc(*asking(bundle_of("h100", 1, 2))).ended_well()
+    calls = [words[0] for _, words in run.calls]
+    assert calls[: calls.index("connect")].count("pin") == 2 * READERS
+    assert calls[: calls.index("launch")].count("unpin") == 2 * READERS
 
 
 @both_vendors

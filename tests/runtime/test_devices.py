@@ -3,6 +3,7 @@
 import ctypes
 import json
 import struct
+import threading
 import weakref
 from dataclasses import replace
 
@@ -15,11 +16,11 @@ from sharding.errors import InputError, ShardcError
 from sharding.export.pack import pack
 from sharding.frontends.fit import open_weights
 from sharding.ir.paging import PoolSizes
-from sharding.runtime.device import loaded
+from sharding.runtime.device import loaded, upload
 from sharding.runtime.device.assignment import bind_device, parse_device_map
 from sharding.runtime.device.cores import Core, Topology
 from sharding.runtime.device.hal import DeviceBinding, Hardware, count_devices, explained
-from sharding.runtime.device.parameters import checkpoint_index
+from sharding.runtime.device.parameters import Parameters
 from sharding.runtime.device.threaded_stage import load_stage
 from sharding.runtime.engine.pipeline import load_pipeline
 from sharding.runtime.inputs.forward import check_inputs
@@ -92,11 +93,8 @@ def test_vulkans_limit_on_one_buffer_is_explained():
         hardware.on_device(2**36)
 
 
-@pytest.mark.parametrize("left_in_file", [False, True])
 @pytest.mark.parametrize("data_start", [256, 264, 259])
-def test_every_rank_gets_its_own_slice_whether_or_not_the_file_is_aligned(
-    tmp_path, monkeypatch, data_start, left_in_file
-):
+def test_every_rank_gets_its_own_slice_whether_or_not_the_file_is_aligned(tmp_path, data_start):
     """IREE ignores a parameter's offset where the data is aligned to 64 bytes, as each row is at 256."""
     bundle, stored = write_bundle(tmp_path), weights(2)
     header = {
@@ -105,21 +103,42 @@ def test_every_rank_gets_its_own_slice_whether_or_not_the_file_is_aligned(
     }
     head = struct.pack("<Q", data_start - 8) + json.dumps(header).encode().ljust(data_start - 8)
     (tmp_path / "model.safetensors").write_bytes(head + b"".join(it.tobytes() for it in stored.values()))
-    if left_in_file:  # as for a GPU
-        monkeypatch.setattr(
-            loaded, "checkpoint_index", lambda *args, on_cpu: checkpoint_index(*args, on_cpu=False)
-        )
     np.testing.assert_array_equal(run_on(bundle), expected(stored, inputs()))
+
+
+@pytest.mark.parametrize("piece", [20, 2**20])
+def test_a_card_gets_its_parameters_piece_by_piece(tmp_path, monkeypatch, piece):
+    monkeypatch.setattr(upload, "PIECE_BYTES", piece)
+    bundle = write_bundle(tmp_path, driver="vulkan")
+    np.testing.assert_array_equal(run_on(bundle), expected(weights(2), inputs()))
+
+
+def test_cards_load_side_by_side_and_read_while_they_copy(tmp_path, monkeypatch):
+    """No copy ends before two readers of each of the four devices have come as far."""
+    monkeypatch.setattr(upload, "PIECE_BYTES", 20)
+    monkeypatch.setattr(upload, "READERS", 2)
+    all_there, copy = threading.Barrier(2 * 4, timeout=30), Hardware.copy
+    has_met = threading.Event()
+
+    def copy_together(*arguments):
+        if not has_met.is_set():
+            all_there.wait()
+            has_met.set()
+        copy(*arguments)
+
+    monkeypatch.setattr(Hardware, "copy", copy_together)
+    run_on(write_bundle(tmp_path, driver="vulkan"))
+    assert has_met.is_set()
 
 
 def test_a_cpu_computes_on_the_one_copy_that_the_loader_made(tmp_path, monkeypatch):
     bundle, indexes = write_bundle(tmp_path), []
 
-    def recorded(*args, **options):
-        indexes.append(checkpoint_index(*args, **options))
+    def recorded(tensors):
+        indexes.append(Parameters(tensors))
         return indexes[-1]
 
-    monkeypatch.setattr(loaded, "checkpoint_index", recorded)
+    monkeypatch.setattr(loaded, "Parameters", recorded)
     with load_pipeline(bundle, open_weights(bundle, None), {}, PoolSizes()) as pipeline:
         assert pipeline.submit("forward", inputs()).result()["output"].any()
         for index in indexes:

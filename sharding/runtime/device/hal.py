@@ -19,11 +19,13 @@ from iree.runtime.flags import parse_flags
 from sharding.errors import ShardcError
 from sharding.runtime.device.cores import Share
 from sharding.runtime.device.pinning import pinned, workers_pinned
-from sharding.runtime.device.vendors import VENDORS, Context, load
+from sharding.runtime.device.vendors import VENDORS, Context, keep_for_ever, load, skip_teardown_at_exit
 from sharding.theta.layout import Array, DType
 
 CPU_DRIVERS = ("local-task", "local-sync")
 
+_STATUSES = (RuntimeError, ValueError, IndexError)  # what the bindings make of IREE's errors
+_DRIVER_FAULT = re.compile("CUDA|HIP|hipError|[NR]CCL|could not finish")
 _REASON_LENGTH = 300
 _NEED_LESS = "ask for fewer or shorter rows, or export for more devices"
 _LEAST_BUFFER = 4096
@@ -38,6 +40,7 @@ _FOR_STAGING = iree.BufferUsage.TRANSFER | iree.BufferUsage.MAPPING_SCOPED
 _UNPLACED = Share()
 
 _globals_lock = threading.Lock()  # of the flags and variables that IREE reads as it makes drivers and devices
+_lost_cards: dict[str, str] = {}  # with the reason for each
 
 # Drivers live as long as the process, which the bindings would report at exit as pages of leaks.
 disable_leak_checker()
@@ -62,15 +65,24 @@ def explained(what: str, hint: str | None = None) -> Iterator[None]:
     """Turn an IREE status, with its source locations and backtrace, into one line."""
     try:
         yield
-    except (RuntimeError, ValueError, IndexError) as error:
+    except _STATUSES as error:
         status = str(error).partition("\n")[0]
-        reason = re.split(r"\S*:\d+: [A-Z_]+; ", status, maxsplit=1)[-1].partition("; while ")[0]
-        if re.search("out.?of.?(device.)?memory", status, re.IGNORECASE):
+        reason = _reason(status)
+        if _is_out_of_memory(status):
             reason, hint = "it is out of memory", _NEED_LESS
         elif sizes := re.search(r"allocation size (\d+) above .* max allocation size (\d+)", status):
             wanted, most = (f"{int(size) / 2**30:.1f} GiB" for size in sizes.groups())
             reason, hint = f"it needs {wanted} in one piece, but its driver gives at most {most}", _NEED_LESS
-        raise ShardcError(f"{what}: {reason.strip('; ')[:_REASON_LENGTH]}", hint=hint) from None
+        raise ShardcError(f"{what}: {reason}", hint=hint) from None
+
+
+def _reason(status: str) -> str:
+    told = re.split(r"\S*:\d+: [A-Z_]+; ", status.partition("\n")[0], maxsplit=1)[-1]
+    return told.partition("; while ")[0].strip("; ")[:_REASON_LENGTH]
+
+
+def _is_out_of_memory(status: str) -> bool:
+    return bool(re.search("out.?of.?(device.)?memory", status.partition("\n")[0], re.IGNORECASE))
 
 
 @cache
@@ -158,6 +170,37 @@ class Hardware:
         self.on_host = partial(self._allocator.allocate_buffer, _ON_HOST, _FOR_STAGING)
         self._staging = Growing(self.on_host)
 
+    @contextmanager
+    def working(self, failing: str) -> Iterator[None]:
+        """`current()`, with failures explained. A card whose driver reports a fault is given up."""
+        self.check_alive()
+        with explained(failing), self.current():
+            try:
+                yield
+            except _STATUSES as error:
+                if _DRIVER_FAULT.search(str(error)) and not _is_out_of_memory(str(error)):
+                    self.give_up(f"{failing}: {_reason(str(error))}")
+                raise
+
+    @property
+    def is_lost(self) -> bool:
+        return self.card in _lost_cards
+
+    def check_alive(self) -> None:
+        if self.is_lost:
+            raise ShardcError(_lost_cards[self.card], hint="only a new process can use the card again")
+
+    def give_up(self, reason: str) -> None:
+        """Nothing on this card is called or freed any more, as IREE and the driver would wait for ever."""
+        if self.driver in VENDORS and not self.is_lost:
+            _lost_cards[self.card] = reason
+            keep_for_ever((self.device, _driver(self.driver, _UNPLACED)))
+            skip_teardown_at_exit()
+
+    def keep_if_lost(self, owner: object) -> None:
+        if self.is_lost:
+            keep_for_ever(owner)
+
     def upload(self, array: Array, element: int | None = None) -> Any:
         """A new buffer view with the array's content."""
         if not array.size:
@@ -203,6 +246,12 @@ class Hardware:
             else:
                 commands.copy(buffer, buffer, source * size, target * size, size)
         commands.end()
+        self._execute(commands)
+
+    def copy(self, source: Any, target: Any, start: int, size: int) -> None:
+        """The first bytes of one buffer to a place in another."""
+        commands = iree.HalCommandBuffer(self.device)
+        commands.copy(source, target, 0, start, size, end=True)
         self._execute(commands)
 
     def _execute(self, commands: Any) -> None:

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -16,10 +17,11 @@ from sharding.runtime.device import nccl
 from sharding.runtime.device.collectives import Abandoned, Collectives, Exchange
 from sharding.runtime.device.compatibility import check_sizes
 from sharding.runtime.device.hal import DeviceBinding, Hardware, explained
-from sharding.runtime.device.parameters import archive_index, checkpoint_index
+from sharding.runtime.device.parameters import Parameters, tensors_of
 from sharding.runtime.device.pinning import pinned
 from sharding.runtime.device.shared_memory import SharedMemory, share_memory
 from sharding.runtime.device.steps import Steps
+from sharding.runtime.device.upload import CardParameters, loading_failure, uploaded
 from sharding.theta import Theta
 from sharding.theta.layout import Array, DType
 
@@ -44,7 +46,9 @@ class LoadedDevice:
         binding: DeviceBinding,
         pools: PoolSizes,
         exchange: Exchange,
+        on_card: CardParameters | None = None,
     ) -> None:
+        """It reads its parameters from `theta` or from its archive, unless they are `on_card` already."""
         self._stage, self._id, self._exchange = stage, device.id, exchange
         self._shared: SharedMemory | None = None
         # By function, the results of the last stage that has it, which any later stage hands on.
@@ -56,23 +60,27 @@ class LoadedDevice:
         }
         self._pools = [cache.shape[0] for cache in device.caches]
         self._has_own_core = binding.share.threads > 0
-        failing = f"cannot load device {device.id} (target `{stage.target.name}`) on {binding.driver}"
+        failing = loading_failure(stage, device, binding)
         with explained(failing):
             self._hardware = hardware = Hardware(binding)
-        with explained(failing), hardware.current():
+        with ExitStack() as loading:
+            if not on_card:
+                on_card = loading.enter_context(uploaded(bundle, theta, {device.id: binding})).get(device.id)
+            loading.enter_context(hardware.working(failing))
             shapes = [(getattr(pools, str(it.shape[0])), *map(int, it.shape[1:])) for it in device.caches]
             check_sizes(device, stage.target, shapes)
             self._collectives = Collectives(hardware, exchange)
-            with pinned(binding.share.near_cpus, ()):
-                if theta is None:
-                    index = archive_index(bundle, device, on_cpu=hardware.is_cpu)
-                else:
-                    index = checkpoint_index(theta, device, on_cpu=hardware.is_cpu)
-            instance = iree.VmInstance()
+            instance, index = iree.VmInstance(), None
+            if on_card:
+                parameters = on_card.module()
+            else:
+                with pinned(binding.share.near_cpus, ()):
+                    index = Parameters(tensors_of(bundle, device, theta))
+                parameters = index.module(instance)
             module = iree.VmModule.copy_buffer(instance, bundle.checked(device.module).read_bytes())
             imports = [
                 iree.create_hal_module(instance, hardware.device),
-                iree.create_io_parameters_module(instance, index.create_provider("model")),
+                parameters,
                 self._collectives.module(),
             ]
             functions = {name: module.lookup_function(name) for name in module.function_names}
@@ -87,13 +95,15 @@ class LoadedDevice:
             self._steps = Steps(hardware, self._invoke, self._states)
         # Set last, so freed last: a worker that let go of numpy's memory would need the interpreter's lock.
         self._parameters = index
-        index.check_unchanged()
         for name in bundle.manifest.model.functions:
             if stage.signature(name) and name not in functions:
                 raise ShardcError(f"the module of device {device.id} has no function `{name}`")
 
     def __del__(self) -> None:
-        if hasattr(self, "_hardware") and not sys.is_finalizing():
+        if not hasattr(self, "_hardware"):
+            return
+        self._hardware.keep_if_lost(vars(self).copy())
+        if not sys.is_finalizing():
             with self._hardware.current():
                 for name in list(vars(self)):
                     delattr(self, name)
@@ -122,6 +132,10 @@ class LoadedDevice:
         if self._shared:
             self._shared.abort()
 
+    @property
+    def hardware(self) -> Hardware:
+        return self._hardware
+
     def disconnect(self) -> None:
         """All ranks call this at once too, as NCCL waits for the others."""
         if self._steps:
@@ -133,14 +147,14 @@ class LoadedDevice:
         if function == COPY:
             pool, source, target = values[COPY].tolist()
             states = [it for it, own in zip(self._states, self._pools, strict=True) if own == POOLS[pool]]
-            with explained(f"device {self._id} failed to copy its state"), self._hardware.current():
+            with self._hardware.working(f"device {self._id} failed to copy its state"):
                 self._hardware.copy_within(states, None if source == ZEROS else source, target)
             return {COPY: values[COPY]}
         if (signature := self._stage.signature(function)) is None:
             return {name: values[name] for name in self._handed_on[function] if name in values}
         hardware, specs = self._hardware, signature.results if read else ()
         arrays, dtypes = [values[it.name] for it in signature.arguments], [np.dtype(it.dtype) for it in specs]
-        with explained(f"device {self._id} failed in `{function}`"), hardware.current():
+        with hardware.working(f"device {self._id} failed in `{function}`"):
             if self._steps:
                 results = self._steps.call(function, arrays, dtypes)
             else:

@@ -69,6 +69,18 @@ def load(library: Library) -> ctypes.CDLL | None:
     return found
 
 
+def keep_for_ever(owner: object) -> None:
+    """Not even the interpreter's shutdown frees it."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(owner))
+
+
+@cache
+def skip_teardown_at_exit() -> None:
+    """The process ends right after Python's shutdown, before the vendors' destructors can run."""
+    libc = ctypes.CDLL(None)
+    libc.on_exit(libc._exit, None)  # the handler that is registered last runs first, and is given the status
+
+
 class Context:
     """A card's primary context, which IREE uses too. It makes that current on one thread only."""
 

@@ -14,6 +14,7 @@ class Worker:
 
     def __init__(self, name: str) -> None:
         self._jobs: SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None] = SimpleQueue()
+        self.is_abandoned = False  # its job may never end
         self._thread = threading.Thread(target=self._work, name=name, daemon=True)
         self._thread.start()
 
@@ -23,9 +24,10 @@ class Worker:
         return future
 
     def close(self) -> None:
-        """Wait for the jobs given so far."""
+        """Wait for the jobs given so far, unless it is abandoned."""
         self._jobs.put(None)
-        self._thread.join()
+        if not self.is_abandoned:
+            self._thread.join()
 
     def _work(self) -> None:
         for job, future in iter(self._jobs.get, None):

@@ -13,6 +13,7 @@ from sharding.ir.paging import PoolSizes
 from sharding.runtime.device.assignment import DeviceMap, bind_device
 from sharding.runtime.device.loaded import Values
 from sharding.runtime.device.threaded_stage import load_stage
+from sharding.runtime.device.upload import uploaded
 from sharding.runtime.device.worker import Worker
 from sharding.theta import Theta
 
@@ -103,9 +104,12 @@ def load_pipeline(
             if index == 0 or starts_decoder or units[index].isdisjoint(units[index - 1]):
                 groups.append([])
             groups[-1].append(index)
-        loaded = [
-            stack.enter_context(load_stage(bundle, at, theta, device_map, pools)) for at in range(len(units))
-        ]
+        bindings = {it.id: bind_device(manifest, it.id, device_map) for it in manifest.devices}
+        with uploaded(bundle, theta, bindings) as on_cards:
+            loaded = [
+                stack.enter_context(load_stage(bundle, at, theta, device_map, pools, on_cards))
+                for at in range(len(units))
+            ]
         # An earlier lane hands work to a later one, so it must end first.
         workers = [stack.enter_context(closing(Worker("lane"))) for _ in groups][::-1]
 

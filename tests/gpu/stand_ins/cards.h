@@ -9,4 +9,5 @@ void note(const char *format, ...) __attribute__((format(printf, 1, 2)));
 // Cards are numbered as in the machine, whichever of them are visible. -1 is none.
 int current_card(void);
 int card_of_stream(void *stream);
+int has_faulted(int card);
 int can_reach(int card, const void *address, size_t size);

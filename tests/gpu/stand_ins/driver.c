@@ -2,6 +2,7 @@
 // It logs the calls, and refuses those that break a rule of cuda.h or hip_runtime_api.h.
 //
 // STAND_IN_CARDS lists the visible cards, as in "0,1". STAND_IN_BYTES is the memory of each.
+// With STAND_IN_FAULT="1,50", the 50th kernel on card 1 faults, and every later wait for that card fails.
 #define _GNU_SOURCE
 #include <dlfcn.h>
 #include <elf.h>
@@ -28,6 +29,7 @@ enum { SHARED_BYTES = 232448, FIRST_CONTEXT = 0 };
 #define NEEDS_CONTEXT RULE(context, NO_CONTEXT, "%s without a current context", __func__)
 
 enum { INVALID = 1, NO_MEMORY = 2, NO_DEVICE = 100, NO_CONTEXT = 201, BAD_HANDLE = 400, REGISTERED = 712 };
+enum { ILLEGAL_ADDRESS = 700, MOST_CARDS = 10 };
 enum { PAGE = 4096, MOST_AREAS = 1 << 16, WRITE_COMBINED = 4 };
 
 // A context, a stream and a pool are each the number of a visible card, plus 1.
@@ -48,6 +50,14 @@ void note(const char *format, ...) {
   int log = open(getenv("STAND_IN_LOG") ?: "/dev/null", O_WRONLY | O_APPEND | O_CREAT, 0600);
   dprintf(log, "%d %d %s\n", getpid(), current_card(), text);
   close(log);
+}
+
+static long launches[MOST_CARDS];
+
+int has_faulted(int card) {
+  int faulty = -1, launch = 0;
+  sscanf(getenv("STAND_IN_FAULT") ?: "", "%d,%d", &faulty, &launch);
+  return card == faulty && launches[card] >= launch;
 }
 
 // Devices and contexts
@@ -82,6 +92,7 @@ SAME(DeviceGetAttribute)(int *value, int attribute, int device) {
 }
 
 static const char *error_name(int error) {
+  if (error == ILLEGAL_ADDRESS) return "an illegal memory access was encountered";
   return error == NO_MEMORY ? "out of memory" : error == NO_DEVICE ? "no device" : "a rule was broken";
 }
 
@@ -99,8 +110,9 @@ SAME(EventRecord)(long event, long stream) {
   RULE(event == stream, BAD_HANDLE, "an event of card %d on another's stream", card_of(event));
   return 0;
 }
-SAME(EventSynchronize)(long event) { return note("wait"), 0; }
-SAME(StreamSynchronize)(long stream) { return note("wait"), 0; }
+static int wait_for(long handle) { return note("wait"), has_faulted(card_of(handle)) ? ILLEGAL_ADDRESS : 0; }
+SAME(EventSynchronize)(long event) { return wait_for(event); }
+SAME(StreamSynchronize)(long stream) { return wait_for(stream); }
 SAME(LaunchHostFunc)(long stream, void (*function)(void *), void *data) { return function(data), 0; }
 
 // Memory. A card's has addresses that the host cannot touch; its bytes lie elsewhere.
@@ -321,6 +333,7 @@ CALL(cuLaunchKernel, hipModuleLaunchKernel)(Function *function, unsigned x, unsi
   RULE(x && y && z && fits, INVALID, "%s has a grid of %u x %u x %u", name, x, y, z);
   for (int at = 0; at < function->pointers; at++)
     RULE(can_reach(current_card(), *arguments[at], 0), INVALID, "%s is given another card's memory", name);
+  launches[current_card()]++;
   note("launch %s %u %u %u", name, x, y, z);
   return 0;
 }

@@ -63,6 +63,7 @@ static int collective(const char *name, void *given, void *taken, size_t count, 
   RULE(card_of_stream(stream) == own->card, INVALID_USAGE, "%s on another card's stream", name);
   RULE(can_reach(own->card, given, size) && can_reach(own->card, taken, size * parts), INVALID_USAGE,
        "%s beyond the memory of card %d", name, own->card);
+  if (has_faulted(own->card)) return 0;  // the call only queues a kernel, which never runs
   char call[64];
   sprintf(call, "%s %zu %d", name, count, type);
   return meet(own, call);
