@@ -10,7 +10,7 @@ import click
 
 from .collection import no_garbage_collection
 from .planning import plan_document, plan_table, set_option
-from .running import bundle_argument, device_option, weights_option
+from .running import adapter_option, bundle_argument, device_option, weights_option
 from .terminal import allow_code_option, err, json_option, out, print_json, progress, warn
 
 if TYPE_CHECKING:
@@ -130,6 +130,7 @@ def upgrade(folder: Path, output: Path, weights: str | None, jobs: int, allow_co
     help="Real samples in place of random ones: safetensors with a decoder's `input_ids`, or inputs.",
 )
 @weights_option
+@adapter_option
 @device_option
 @allow_code_option
 @json_option
@@ -138,6 +139,7 @@ def verify(
     reference: str,
     inputs: Path | None,
     weights: str | None,
+    adapter: str | None,
     devices: tuple[str, ...],
     allow_code: bool,
     as_json: bool,
@@ -154,7 +156,9 @@ def verify(
     from sharding.verify.compare import verify_bundle
 
     with progress() as report:
-        verdict = verify_bundle(open_bundle(folder), reference, weights, devices, allow_code, inputs, report)
+        verdict = verify_bundle(
+            open_bundle(folder, adapter), reference, weights, devices, allow_code, inputs, report, warn
+        )
     if as_json:
         print_json({"ok": verdict.diverged is None, **asdict(verdict)})
     else:
@@ -163,6 +167,8 @@ def verify(
             row = (it.stage, "{}-{}".format(*it.layers), it.function, it.result, f"{it.error:.1e}")
             table.add_row(*map(str, row), "ok" if it.ok else "DIVERGES")
         out.print(table)
+        if verdict.quantization:
+            out.print(verdict.quantization.describe())
     verdict.require()
     if not as_json:
         out.print(

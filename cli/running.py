@@ -20,6 +20,11 @@ if TYPE_CHECKING:
 weights_option = click.option(
     "--weights", metavar="PATH", help="The checkpoint, if it has moved, or a fine-tune of it."
 )
+adapter_option = click.option(
+    "--adapter",
+    metavar="PATH",
+    help="Merge this PEFT LoRA, from a folder or hf://, in place of the config's.",
+)
 device_option = click.option(
     "--device",
     "devices",
@@ -119,6 +124,7 @@ def _device_ids(_context: click.Context, _: click.Parameter, text: str | None) -
 @speculate_option
 @draft_tokens_option
 @weights_option
+@adapter_option
 @device_option
 @json_option
 def run(
@@ -143,6 +149,7 @@ def run(
     speculate: str | None,
     draft_tokens: int | None,
     weights: str | None,
+    adapter: str | None,
     devices: tuple[str, ...],
     as_json: bool,
     **sampling: float | None,
@@ -180,7 +187,7 @@ def run(
             read_prompts(prompts) if prompts else [read_messages(messages)] if messages else texts or tokens
         )
 
-    setup = Setup(open_bundle(folder), weights, devices, progress, warn, speculate, draft_tokens)
+    setup = Setup(open_bundle(folder, adapter), weights, devices, progress, warn, speculate, draft_tokens)
     asked = Asked(chat, system, max_new_tokens, ignore_eos, stop, sampling, beams, images, prompt_name)
     show = None if as_json else _print_text
     if sounds:
@@ -286,7 +293,8 @@ def _print_results(results: "Values", as_json: bool) -> None:
 )
 @click.option("--devices", "ids", metavar="0,1", callback=_device_ids, help="Pack only these, for one host.")
 @weights_option
-def pack(folder: Path, output: Path, ids: list[int] | None, weights: str | None) -> None:
+@adapter_option
+def pack(folder: Path, output: Path, ids: list[int] | None, weights: str | None, adapter: str | None) -> None:
     """Make a bundle that needs nothing outside itself: modules, weights and tokenizer.
 
     \b
@@ -299,5 +307,5 @@ def pack(folder: Path, output: Path, ids: list[int] | None, weights: str | None)
     from sharding.export.pack import pack as pack_bundle
 
     with progress() as report:
-        size = pack_bundle(open_bundle(folder), output, weights, ids, report)
+        size = pack_bundle(open_bundle(folder, adapter), output, weights, ids, report, warn)
     err.print(f"packed {format_bytes(size)} into {output}")

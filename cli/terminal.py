@@ -85,7 +85,8 @@ class _Warnings(logging.Handler):
         warn(record.getMessage())
 
 
-logging.getLogger("sharding.runtime.device").addHandler(_Warnings(logging.WARNING))
+for _name in ("sharding.runtime.device", "sharding.theta"):
+    logging.getLogger(_name).addHandler(_Warnings(logging.WARNING))
 
 
 @contextmanager

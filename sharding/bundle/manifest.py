@@ -7,6 +7,8 @@ from typing import Any, Literal
 from sharding.ir.encoder import Encoder
 from sharding.ir.estimate import Estimate
 from sharding.ir.functions import ENCODE, FORWARD, PADDED, slice_name
+from sharding.theta.adapter_targets import Held
+from sharding.theta.quantizing import QuantizeRecipe
 
 VERSION = 3
 MANIFEST = "manifest.json"
@@ -164,6 +166,8 @@ class Stored:
     dtype: str
     shape: tuple[int, ...]
     quantization: str | None = None  # the kind and block of the quantized weight that it is a part of
+    recipe: QuantizeRecipe | None = None  # it gives the keys `KEY:values`, `KEY:scale` and `KEY:zero_point`
+    held: Held | None = None
 
 
 @dataclass(frozen=True)
@@ -184,6 +188,8 @@ class Weights:
     fingerprint: str | None = None  # after `pack`, tells one fine-tune's archives from another's
     config: str | None = None  # the text of config.json; version 1 lacks it
     side_files: dict[str, Any] | None = None  # the other JSON files that shaped the model, by name
+    adapter: str | None = None  # as `location`
+    untied: dict[str, str] | None = None  # of `tensors`, those that start as a copy of another key
     repeated: tuple[RepeatedTensor, ...] = ()  # only in the file: reading adds them to `tensors`
 
 

@@ -16,6 +16,7 @@ from sharding.bundle.migrations import migrate
 from sharding.bundle.repeats import MAX_UNFOLDED, unfold, unfold_experts, unfolded_count
 from sharding.errors import InputError
 from sharding.ir.paging import PAGES, POOLS, SLOTS
+from sharding.theta.quantizing import origin_of
 
 _COPY_AGAIN = "copy the bundle again, or export it again"
 
@@ -26,6 +27,7 @@ class Bundle:
 
     folder: Path
     manifest: Manifest
+    adapter: str | None = None  # to merge in place of the manifest's own
 
     @property
     def packed(self) -> bool:
@@ -60,7 +62,7 @@ def sha256_of(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def open_bundle(folder: str | Path) -> Bundle:
+def open_bundle(folder: str | Path, adapter: str | None = None) -> Bundle:
     folder = Path(folder)
     path = folder / MANIFEST
     if not path.is_file():
@@ -73,7 +75,7 @@ def open_bundle(folder: str | Path) -> Bundle:
     manifest = migrate(unfold(folded))
     if fault := next(_faults(manifest), None):
         raise InputError(f"{path}: {fault}", hint=_COPY_AGAIN)
-    return Bundle(folder, manifest)
+    return Bundle(folder, manifest, adapter)
 
 
 def _not_a_bundle(folder: Path) -> InputError:
@@ -157,9 +159,8 @@ def _tensor_faults(manifest: Manifest) -> Iterator[str]:
                 yield f"the experts of `{piece.key}` have no dimension to be stacked along"
             elif (piece.key, piece.experts) not in checked:
                 checked.add((piece.key, piece.experts))
-                for key in (
-                    it.key for it in unfold_experts([piece]) if it.key not in manifest.weights.tensors
-                ):
+                keys = (it.key for it in unfold_experts([piece]))
+                for key in (it for it in keys if not manifest.weights.tensors.keys() & {it, origin_of(it)}):
                     yield f"device {device.id} reads `{key}`, which is not among `weights.tensors`"
         for cache in device.caches:
             if next(iter(cache.shape), None) not in POOLS or not all(

@@ -30,6 +30,17 @@ def without_number(key: str, placeholder: str) -> tuple[str, int] | None:
     return key[: found.start()] + placeholder + key[found.end() :], int(found[0])
 
 
+def for_any_layer(key: str, name: str) -> str:
+    """A name that goes with a key, with `LAYER` in place of the number of that key's layer."""
+    own, other = without_number(key, LAYER), without_number(name, LAYER)
+    return other[0] if own and other and own[1] == other[1] else name
+
+
+def in_layer_of(key: str, template: str) -> str:
+    own = without_number(key, LAYER)
+    return template.replace(LAYER, str(own[1])) if own else template
+
+
 def fold_experts(pieces: Iterable[Piece]) -> tuple[Piece, ...]:
     """One piece for each run of numbered keys that are stacked along a new first dimension."""
     folded: list[Piece] = []

@@ -3,21 +3,25 @@
 import hashlib
 import json
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from sharding.bundle.manifest import Device, Parameter, Stored, Weights
-from sharding.bundle.repeats import unfold_experts
+from sharding.bundle.reading import Bundle
+from sharding.bundle.repeats import for_any_layer, unfold_experts
 from sharding.ir.outline import Outline
 from sharding.theta import Dense, Lazy, Piece, Quantization, Quantized, Tensor, Theta, assemble
 from sharding.theta.grouping import check_left_out
 from sharding.theta.layout import row_major_strides
+from sharding.theta.quantizing import QuantizedPart
 from sharding.theta.source import HUB_PREFIX
 from sharding.theta.storage import FileStorage, MemoryStorage
 
 _SAMPLE_BYTES = 4096
+_ADAPTER_DIGITS = 16
 # What saving a checkpoint again rewrites in config.json, and no model reads.
 _BOOKKEEPING = ("transformers_version", "_name_or_path")
 
@@ -37,12 +41,19 @@ def describe_weights(theta: Theta, outline: Outline, location: str | None) -> We
         if name not in outline.stored_twice
     }
     stored = describe_stored(theta)
+    for storage in (it for weight in outline.weights for it in weight.tensor.parts()["values"].storages):
+        if isinstance(storage, QuantizedPart):
+            key, recipe = storage.origin, storage.quantizer.recipe
+            stored[key] = replace(
+                stored[key], recipe=replace(recipe, gain=recipe.gain and for_any_layer(key, recipe.gain))
+            )
     tensors, config = (
         {key: stored[key] for key in sorted(used)},
         json.dumps(without_bookkeeping(theta.config)),
     )
     beside = {name: theta.checkpoint.settings_in(name) for name in outline.side_files}
-    return Weights(location, tensors, dict(sorted(ties.items())), config=config, side_files=beside or None)
+    ties, untied = dict(sorted(ties.items())), dict(theta.untied) or None
+    return Weights(location, tensors, ties, config=config, side_files=beside or None, untied=untied)
 
 
 def without_bookkeeping(config: Mapping[str, Any]) -> dict[str, Any]:
@@ -55,13 +66,12 @@ def without_bookkeeping(config: Mapping[str, Any]) -> dict[str, Any]:
 
 def fetch_for(theta: Theta, devices: Iterable[Device]) -> None:
     """Download the files that these devices read, and no others."""
-    keys = {
-        piece.key
-        for device in devices
-        for parameter in device.parameters
-        for piece in unfold_experts(parameter.pieces)
-    }
+    keys = set[str]()
+    for key in {it.key for own in devices for each in own.parameters for it in unfold_experts(each.pieces)}:
+        keys |= {key} if (tensor := theta.tensor_named(key)) is None else tensor.stored_keys
     theta.checkpoint.fetch(keys)
+    if theta.adapter:
+        theta.adapter.fetch()
     held = [it for it in theta.values() if isinstance(it, Quantized) and it.parts()["values"].name in keys]
     check_left_out(held, keys, theta.stored, theta.checkpoint)
 
@@ -82,24 +92,35 @@ def table_of(parameter: Parameter) -> Tensor:
 
 def local_files(theta: Theta) -> list[Path]:
     """What must never be written to: the checkpoint's folder or entry file, and its weight files."""
-    location = theta.checkpoint.location
-    paths = [path for file in theta.checkpoint.files if (path := file.locate())]
-    return paths if location.startswith(HUB_PREFIX) else [Path(location), *paths]
+    locations, files = [theta.checkpoint.location], list(theta.checkpoint.files)
+    if theta.adapter:
+        locations.append(theta.adapter.location)
+        files.append(theta.adapter.file)
+    paths = [path for file in files if (path := file.locate())]
+    return [*(Path(it) for it in locations if not it.startswith(HUB_PREFIX)), *paths]
 
 
 def fingerprint(theta: Theta, weights: Weights) -> str:
     """Tells fine-tunes apart without reading them: a repository's `commit:`, or a `sample:` of files."""
-    location = theta.checkpoint.location
+    location, storages = theta.checkpoint.location, theta.checkpoint.storages
+    adapter = f"+adapter:{theta.adapter.digest[:_ADAPTER_DIGITS]}" if theta.adapter else ""
     if location.startswith(HUB_PREFIX):
-        return f"commit:{location.rpartition('@')[2]}"
+        return f"commit:{location.rpartition('@')[2]}{adapter}"
     digest = hashlib.sha256()
-    for key in sorted(weights.tensors):
-        digest.update(next(theta.stored[key].chunks(_SAMPLE_BYTES), b""))
-    return f"sample:{digest.hexdigest()}"
+    for key in sorted(weights.tensors.keys() & storages.keys()):
+        digest.update(next(Tensor.whole(storages[key]).chunks(_SAMPLE_BYTES), b""))
+    return f"sample:{digest.hexdigest()}{adapter}"
+
+
+def weights_identity(bundle: Bundle, theta: Theta | None) -> str | None:
+    """The `fingerprint` of the weights that run: `theta`, or without one the bundle's archives."""
+    weights = bundle.manifest.weights
+    return weights.fingerprint if theta is None else fingerprint(theta, weights)
 
 
 def _keys(tensor: Lazy) -> list[str]:
-    return [storage.key for storage in tensor.storages if isinstance(storage, FileStorage)]
+    storages = (it for it in tensor.storages if not isinstance(it, MemoryStorage))
+    return [it.key if isinstance(it, FileStorage) else it.origin for it in storages]
 
 
 def _same_but_for_prefix(name: str, key: str) -> bool:

@@ -13,7 +13,7 @@ from sharding.errors import InputError, Position
 
 MAX_FILES = 16
 _EXCLUDING = {"parallel": "stages", "stages": "parallel"}
-_WITH_FREE_KEYS = {("rules",), ("model", "rename")}  # whose keys may hold dots
+_WITH_FREE_KEYS = {("rules",), ("model", "rename"), ("quantize", "rules")}  # whose keys may hold dots
 
 
 def read_extended(path: Path, seen: tuple[Path, ...] = ()) -> tuple[Node, tuple[Path, ...]]:
@@ -105,10 +105,18 @@ def _merged(below: Node, above: Node) -> Node:
     if not isinstance(below, Entries) or not isinstance(above, Entries):
         return above
     own = {
-        key: replace(it, value=_merged(below.entries[key].value, it.value)) if key in below.entries else it
+        key: replace(it, value=_merged(_long_form(key, below.entries[key].value), it.value))
+        if key in below.entries
+        else it
         for key, it in above.entries.items()
     }
     return Entries(below.at, {key: it for key, it in below.entries.items() if key not in own} | own)
+
+
+def _long_form(key: str, node: Node) -> Node:
+    """So that `quantize.group` can be laid over `quantize: int4`."""
+    is_short = key == "quantize" and isinstance(node, Scalar)
+    return Entries(node.at, {"format": Entry(node.at, node)}) if is_short else node
 
 
 def _seen_from(tree: Node, folder: str, above: tuple[str, ...] = ()) -> Node:
@@ -121,5 +129,7 @@ def _seen_from(tree: Node, folder: str, above: tuple[str, ...] = ()) -> Node:
         return Entries(tree.at, moved)
     if not isinstance(tree, Scalar) or tree.is_null or "://" in tree.text or tree.text.startswith("~"):
         return tree
-    is_path = above == ("weights",) or (above == ("model", "factory") and re.search(r"\.py\s*:", tree.text))
+    is_path = above in (("weights",), ("adapter",)) or (
+        above == ("model", "factory") and re.search(r"\.py\s*:", tree.text)
+    )
     return replace(tree, text=os.path.join(folder, tree.text)) if is_path else tree

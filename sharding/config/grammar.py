@@ -2,6 +2,7 @@
 
 from sharding.config import scalars
 from sharding.config.fields import Key, ListOf, MapOf, Record, Schema, Word
+from sharding.config.quantize import QUANTIZE
 from sharding.config.rules import RULES
 from sharding.config.types import DEFAULT_LIMITS, DTYPE_BYTES
 from sharding.targets import known_targets, parse_target
@@ -128,6 +129,11 @@ CONFIG = Record(
             "hf://ORG/NAME[@REVISION], a folder, a .safetensors file or an index; relative to this file.",
             required=True,
         ),
+        "adapter": Key(
+            scalars.text("a path or hf://ORG/NAME", "adapter: ./lora"),
+            "A PEFT LoRA that is merged into the weights as they load: a folder, or hf://ORG/NAME[@REVISION].",
+        ),
+        "quantize": Key(QUANTIZE, "The format that the weights are rounded to as they load."),
         "parallel": Key(_PARALLEL, "Stages of equal width, cut so that the fullest device holds least."),
         "stages": Key(
             ListOf(_STAGE, f"[{_STAGE.example}]"), "The stages spelled out, in place of `parallel`.", ()
@@ -135,7 +141,7 @@ CONFIG = Record(
         "target": Key(_TARGET, "What the modules are compiled for; cpu by default.", parse_target("cpu")),
         "dtype": Key(
             scalars.choice(list(DTYPE_BYTES)),
-            "Of activations and the cache. Weights stay as stored.",
+            "Of activations and the cache. Not of the weights.",
             "float32",
         ),
         "cache_dtype": Key(

@@ -8,6 +8,7 @@ from pathlib import Path
 from sharding.config.extending import read_extended, with_settings
 from sharding.config.fields import Named, Values
 from sharding.config.grammar import CONFIG, FILL, MAX_DEVICES, MAX_STARS, VERSION
+from sharding.config.quantize import build_quantize
 from sharding.config.rules import build_rules
 from sharding.config.scalars import parse_integer
 from sharding.config.stage_checks import check_stages
@@ -70,6 +71,9 @@ def _config(root: Node, path: Path) -> Config:
         cache_dtype=FLOAT8 if top["cache_dtype"] == "float8" else top["cache_dtype"],
         drafts=bool(top["draft"]),
         draft_at=top.at("draft") if top["draft"] else None,
+        quantize=build_quantize(top["quantize"], top.at("quantize")),
+        adapter=top["adapter"],
+        adapter_at=top.at("adapter"),
         takes_images=takes_images,
         inputs_at=top.at("inputs") if takes_images else None,
         hardware=Hardware(**top["hardware"].by_key) if "hardware" in top else Hardware(),

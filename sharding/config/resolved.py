@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from sharding.config.grammar import VERSION
+from sharding.config.quantize import spelled_quantize
 from sharding.config.stage_checks import spell_range
 from sharding.config.types import FLOAT8, Config, Rule, StageSpec
 
@@ -14,6 +15,7 @@ def resolved_config(config: Config, limits: Mapping[str, int], stages: Iterable[
         "cache_dtype": "float8" if config.cache_dtype == FLOAT8 else config.cache_dtype,
         "inputs": ["text", "image"] * config.takes_images,
         "draft": "mtp" * config.drafts,
+        "quantize": config.quantize and spelled_quantize(config.quantize),
         "hardware": {name: it for name, it in vars(config.hardware).items() if it},
     }
     return {

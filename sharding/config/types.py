@@ -30,6 +30,21 @@ class Rule:
 
 
 @dataclass(frozen=True)
+class FormatRule:
+    pattern: str
+    format: str | None  # None leaves the weight as it is stored
+    at: Position | None = field(default=None, compare=False)
+
+
+@dataclass(frozen=True)
+class Quantize:
+    format: str | None  # of the weights that no rule matches
+    group: int | None = None  # by default, each format's own
+    rules: tuple[FormatRule, ...] = ()
+    at: Position | None = field(default=None, compare=False)
+
+
+@dataclass(frozen=True)
 class InputSpec:
     name: str
     shape: tuple[int | str, ...]  # a name is a dynamic size, bounded under `limits`
@@ -101,6 +116,9 @@ class Config:
     fills_memory: bool = False  # `limits.tokens` is `fill`
     drafts: bool = False  # with the checkpoint's multi-token prediction layer
     draft_at: Position | None = field(default=None, compare=False)
+    quantize: Quantize | None = None
+    adapter: str | None = None  # as written, like `weights`
+    adapter_at: Position | None = field(default=None, compare=False)
     takes_images: bool = False
     inputs_at: Position | None = field(default=None, compare=False)
     cache_dtype: str | None = None  # by default, `dtype`
@@ -114,6 +132,11 @@ class Config:
     @property
     def weights_location(self) -> str:
         """`weights` as `load_theta` takes it, from any working directory."""
-        if "://" in self.weights:
-            return self.weights
-        return str(self.path.parent / os.path.expanduser(self.weights))
+        return self._located(self.weights)
+
+    @property
+    def adapter_location(self) -> str | None:
+        return self.adapter and self._located(self.adapter)
+
+    def _located(self, written: str) -> str:
+        return written if "://" in written else str(self.path.parent / os.path.expanduser(written))

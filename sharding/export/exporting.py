@@ -19,6 +19,7 @@ from sharding.config.types import Config, Factory
 from sharding.errors import InputError
 from sharding.export.modules import BuiltStage, Options, build_stages
 from sharding.export.prepare import Prepared
+from sharding.frontends.derivation import with_held
 from sharding.ir.functions import ENCODE, FORWARD, PADDED, PREFILL
 from sharding.ir.paging import PAGE_SIZE
 from sharding.plan import check_budget
@@ -60,7 +61,11 @@ def export(
         model=replace(
             built.manifest.model, factory=_factory(config.model, destination) if config.model else None
         ),
-        weights=replace(built.manifest.weights, location=_weights_location(prepared, destination)),
+        weights=replace(
+            built.manifest.weights,
+            location=_weights_location(prepared, destination),
+            adapter=_adapter_location(prepared, destination),
+        ),
     )
     with writing(destination, inputs) as folder:
         for name, data in built.files.items():
@@ -83,7 +88,7 @@ def build(prepared: Prepared, options: Options, report: Callable[[str], None]) -
         iree=metadata.version("iree-base-compiler"),
         model=_model(prepared, built[-1].record),
         limits=plan.all_limits,
-        weights=describe_weights(prepared.theta, plan.outline, None),
+        weights=with_held(describe_weights(prepared.theta, plan.outline, None), prepared.front_end.held()),
         stages=tuple(map(partial(_stage, files), plan.stages, machines, built)),
         config=resolved_config(plan.config, plan.config_limits, (it.spec for it in plan.stages)),
         estimate=estimate_speed(plan),
@@ -177,6 +182,13 @@ def _weights_location(prepared: Prepared, destination: Path) -> str:
     return _seen_from(
         destination, Path(config.weights_location), os.path.isabs(os.path.expanduser(config.weights))
     )
+
+
+def _adapter_location(prepared: Prepared, destination: Path) -> str | None:
+    adapter, written = prepared.theta.adapter, prepared.plan.config.adapter
+    if adapter is None or written is None or adapter.location.startswith(HUB_PREFIX):
+        return adapter and adapter.location
+    return _seen_from(destination, Path(adapter.location), os.path.isabs(os.path.expanduser(written)))
 
 
 def _seen_from(destination: Path, path: Path, absolute: bool) -> str:

@@ -13,6 +13,7 @@ from sharding.bundle.archive import CHUNK_BYTES, archive_chunks, archive_size
 from sharding.bundle.encoding import encode
 from sharding.bundle.folder import check_destination, write_manifest, writing
 from sharding.bundle.manifest import Device, File, Manifest
+from sharding.bundle.progress import observe
 from sharding.bundle.reading import Bundle
 from sharding.bundle.repeats import with_devices
 from sharding.bundle.weights import fetch_for, fingerprint, local_files, tensor_of
@@ -34,12 +35,17 @@ def pack(
     weights: str | None = None,
     ids: Collection[int] | None = None,
     report: Callable[[str], None] = lambda step: None,
+    warn: Callable[[str], None] = lambda message: None,
 ) -> int:
     """Write a bundle with the modules and weights of the devices `ids`, or of all, and give its size."""
     devices = _chosen(bundle, ids)
     theta = weights_unless_packed(bundle, weights)
     protect = [bundle.folder, *(local_files(theta) if theta is not None else ())]
     check_destination(destination, protect)
+    if theta is not None:
+        observe(theta, devices, report, warn)
+        for message in theta.checkpoint.warnings:
+            warn(message)
 
     sources = side_files.SideFiles(bundle, theta)
     contents = {name: copy_of(path) for name in side_files.NAMES if (path := sources.path(name))}
@@ -133,10 +139,14 @@ def relocated(bundle: Bundle, theta: Theta | None, destination: Path) -> Manifes
     manifest, model = bundle.manifest, bundle.manifest.model
     if model.factory and model.factory.source.endswith(".py"):
         model = replace(model, factory=replace(model.factory, source=moved(model.factory.source)))
-    location = manifest.weights.location if theta is None else _location_of(theta, bundle)
-    return replace(
-        manifest, model=model, weights=replace(manifest.weights, location=location and moved(location))
+    location, adapter = manifest.weights.location, manifest.weights.adapter
+    if theta is not None:
+        location = _location_of(theta.checkpoint.location, location, bundle)
+        adapter = theta.adapter and _location_of(theta.adapter.location, adapter, bundle)
+    weights = replace(
+        manifest.weights, location=location and moved(location), adapter=adapter and moved(adapter)
     )
+    return replace(manifest, model=model, weights=weights)
 
 
 def with_archives(manifest: Manifest, files: dict[str, File]) -> Manifest:
@@ -145,9 +155,8 @@ def with_archives(manifest: Manifest, files: dict[str, File]) -> Manifest:
     return replace(packed, files=tuple(files[name] for name in side_files.NAMES if name in files))
 
 
-def _location_of(theta: Theta, bundle: Bundle) -> str:
-    """The checkpoint in use, which `--weights` may have changed, as the bundle would name it."""
-    location = theta.checkpoint.location
-    if location.startswith(HUB_PREFIX) or location == bundle.manifest.weights.location:
+def _location_of(location: str, recorded: str | None, bundle: Bundle) -> str:
+    """The checkpoint or adapter in use, which an option may have changed, as the bundle would name it."""
+    if location.startswith(HUB_PREFIX) or location == recorded:
         return location
     return os.path.relpath(location, bundle.folder.resolve())

@@ -7,6 +7,7 @@ from pathlib import Path
 from sharding.config import load_config
 from sharding.errors import InputError
 from sharding.frontends import FrontEnd, choose_front_end, unused
+from sharding.frontends.derivation import with_own_adapter
 from sharding.plan import Plan, make_plan
 from sharding.theta import Theta, load_theta
 
@@ -30,8 +31,8 @@ def prepare(
     except InputError as error:
         error.at = error.at or config.weights_at
         raise
-    front_end = choose_front_end(config, theta, allow_code, use_cache)
-    outline = front_end.outline
+    front_end = with_own_adapter(choose_front_end(config, theta, allow_code, use_cache))
+    outline = front_end.quantized(config.quantize)
     return Prepared(
         make_plan(config, replace(outline, notes=outline.notes + unused.warning(outline))), front_end
     )

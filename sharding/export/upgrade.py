@@ -17,7 +17,9 @@ from sharding.export.modules import Options
 from sharding.export.placements import recorded_placements
 from sharding.export.prepare import Prepared
 from sharding.frontends import front_end_named
+from sharding.frontends.derivation import recorded_recipes
 from sharding.frontends.fit import open_weights
+from sharding.frontends.quantized_outline import quantized_outline
 from sharding.plan.planner import Planner
 from sharding.theta import Dense
 
@@ -40,10 +42,9 @@ def upgrade(
     check_destination(destination, protect)
 
     front_end = front_end_named(old.model.front_end)(config, theta, allow_code)
-    pinned = [recorded_placements(stage, front_end.outline) for stage in old.stages]
-    built = build(
-        Prepared(Planner(config, front_end.outline).plan(config.stages, pinned), front_end), options, report
-    )
+    outline = quantized_outline(front_end.outline, theta, recorded_recipes(old.weights))
+    pinned = [recorded_placements(stage, outline) for stage in old.stages]
+    built = build(Prepared(Planner(config, outline).plan(config.stages, pinned), front_end), options, report)
 
     # The archives are kept, so `--weights` changes nothing that a packed bundle says of its checkpoint.
     paths = pack.relocated(bundle, None if weights is None or bundle.packed else theta, destination)
@@ -51,7 +52,11 @@ def upgrade(
         built.manifest,
         model=replace(built.manifest.model, factory=paths.model.factory),
         weights=replace(
-            built.manifest.weights, location=paths.weights.location, fingerprint=old.weights.fingerprint
+            built.manifest.weights,
+            location=paths.weights.location,
+            fingerprint=old.weights.fingerprint,
+            adapter=paths.weights.adapter,
+            untied=old.weights.untied,
         ),
     )
     contents = {file.name: pack.copy_of(bundle.checked(file)) for file in old.files}

@@ -8,8 +8,10 @@ from sharding.bundle.manifest import Stored
 from sharding.bundle.weights import describe_stored
 from sharding.errors import InputError
 from sharding.frontends import front_end_named
+from sharding.frontends.derivation import as_compiled, recorded_recipes
 from sharding.frontends.sentence_modules import module_differences
 from sharding.theta import Theta, load_theta
+from sharding.theta.deriving import with_quantized
 from sharding.theta.source import HUB_PREFIX
 
 _EXPORT_AGAIN = "a bundle runs fine-tunes of the model that it was exported from; export any other model anew"
@@ -17,7 +19,7 @@ _EXPORT_AGAIN = "a bundle runs fine-tunes of the model that it was exported from
 
 def open_weights(bundle: Bundle, override: str | None) -> Theta:
     """The bundle's checkpoint, or `override`, once it is known to be of the model that was compiled."""
-    theta = load_theta(override) if override is not None else _load_recorded(bundle)
+    theta = as_compiled(bundle, load_theta(override) if override is not None else _load_recorded(bundle))
     manifest = bundle.manifest
     differences = chain(
         _tensor_differences(manifest.weights.tensors, describe_stored(theta)),
@@ -29,12 +31,20 @@ def open_weights(bundle: Bundle, override: str | None) -> Theta:
             f"{theta.checkpoint.location} does not fit the bundle {bundle.folder}: {difference}",
             hint=_EXPORT_AGAIN,
         )
-    return theta
+    if theta.adapter and theta.adapter.is_untrained():
+        theta.checkpoint.warnings += (
+            f"the adapter {theta.adapter.location} is all zeros, so it changes nothing",
+        )
+    return with_quantized(theta, recorded_recipes(manifest.weights))
 
 
 def weights_unless_packed(bundle: Bundle, override: str | None) -> Theta | None:
     """None where the bundle's own archives are to be used."""
-    return None if bundle.packed and override is None else open_weights(bundle, override)
+    return (
+        None
+        if bundle.packed and override is None and bundle.adapter is None
+        else open_weights(bundle, override)
+    )
 
 
 def _load_recorded(bundle: Bundle) -> Theta:

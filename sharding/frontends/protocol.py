@@ -4,14 +4,18 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, ClassVar, Literal, Protocol
 
 from sharding.bundle.manifest import Manifest
 from sharding.config import Config
-from sharding.ir.outline import Caching, Outline
+from sharding.config.types import Quantize
+from sharding.frontends.quantized_outline import chosen_recipes, quantized_outline
+from sharding.frontends.uses import Use
+from sharding.ir.outline import Caching, Outline, Weight
 from sharding.theta import Theta
+from sharding.theta.adapter_targets import Held
 from sharding.theta.layout import Array
 
 if TYPE_CHECKING:
@@ -70,6 +74,38 @@ class FrontEnd(ABC):
         from sharding.trace.tracer import trace
 
         return trace(self.traceable, self.config.dtype)
+
+    @cached_property
+    def uses(self) -> Mapping[str, Use]:
+        """Of each weight that could be quantized, by its name."""
+        from sharding.frontends.traced_uses import traced_uses
+
+        return traced_uses(self.graph)
+
+    def quantized(self, quantize: Quantize | None) -> Outline:
+        """The outline with its weights in the formats that `quantize` asks for."""
+        if quantize is None:
+            return self.outline
+        recipes = chosen_recipes(self.outline, self.uses, quantize, self.theta)
+        return quantized_outline(self.outline, self.theta, recipes)
+
+    def held(self) -> dict[str, Held]:
+        """By key, what an adapter's names and shapes do not tell of a stored tensor."""
+        held: dict[str, Held] = {}
+        for weight in self.outline.weights:
+            use, stored = self.uses.get(weight.name), self.theta[weight.keys[0]]
+            is_stack = weight.stacked and weight.tensor.shape == (len(weight.keys), *stored.shape)
+            is_named = is_stack or (weight.tensor.shape == stored.shape and weight.name not in weight.keys)
+            own = Held(weight.name if is_named else None, is_stack, bool(use and use.inputs_first))
+            own = replace(own, converted=self.conversion(weight))
+            for key in weight.keys:  # of a tied pair, the key is the first one's, or its own weight's
+                if key not in held or key == weight.name:
+                    held[key] = own
+        return {key: it for key, it in held.items() if it != Held()}
+
+    def conversion(self, weight: Weight) -> Literal["transposed", "permuted"] | None:
+        """What transformers does to the weight's stored tensors as it loads them."""
+        return None
 
     def own_reference(self) -> Reference:
         return Reference(self.traceable, {weight.name: weight.tensor for weight in self.outline.weights})

@@ -4,9 +4,9 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from sharding.errors import InputError, did_you_mean
 from sharding.theta import Lazy
+from sharding.theta.casting import FLOATS
 from sharding.theta.layout import Shape
 
-FLOATS = ("float32", "float16", "bfloat16")
 SAME_MODEL = "check that config.json and the weights come from the same model"
 _MAX_COMPARED = 2000  # keys; looking for a similar one is slow
 

@@ -7,6 +7,7 @@ from functools import partial
 from typing import TypeVar
 
 from sharding.bundle import Bundle
+from sharding.bundle.progress import observe
 from sharding.bundle.side_files import SideFiles
 from sharding.frontends.fit import weights_unless_packed
 from sharding.ir.functions import STEP
@@ -44,7 +45,7 @@ class Host:
     def __init__(self, setup: Setup, theta: Theta | None, launch: Launch) -> None:
         self.manifest, self.warn = setup.bundle.manifest, setup.warn
         self.files = SideFiles(setup.bundle, theta)
-        self._progress, self._launch = setup.progress, launch
+        self._progress, self._launch, self._theta = setup.progress, launch, theta
         self._drafting = Drafting.asked(setup.bundle, self.files, setup.speculate, setup.draft_tokens)
         for message in theta.checkpoint.warnings if theta is not None else ():
             self.warn(message)
@@ -67,6 +68,8 @@ class Host:
         with ExitStack() as loaded:
             with self._progress() as report:
                 report("loading the model")
+                if self._theta is not None:  # a process of several derives only its own share
+                    observe(self._theta, () if current_world() else self.manifest.devices, report, self.warn)
                 pipeline = loaded.enter_context(self._launch(pools))
             yield pipeline
 

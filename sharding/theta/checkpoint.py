@@ -35,7 +35,7 @@ class Checkpoint:
     unreadable: InputError | None = None  # why its settings describe no model that shardc knows
 
     def __init__(self, location: str | Path) -> None:
-        self._root, entry = _open_source(location)
+        self._root, entry = open_source(location)
         self.location = os.path.join(self._root.location, entry) if entry else self._root.location
         self._source, self._settings = self._root, dict[str, Any]()
         model_folder, *module_folders = folders_of_modules(self._root) or [""]
@@ -53,7 +53,7 @@ class Checkpoint:
             self._read_params()
         self.warnings = self._source.warnings + found.warnings
         if not entry and self._source.has("adapter_config.json"):
-            self.warnings += (f"the adapter in {self.location} is not applied; merge it into the weights",)
+            self.warnings += (f"the adapter in {self.location} is applied only if `adapter` names it",)
 
     @classmethod
     def described(
@@ -137,7 +137,7 @@ def _position_within(file: JsonFile, key: str) -> Position | None:
     return file.position(key.partition(".")[2])
 
 
-def _open_source(location: str | Path) -> tuple[Source, str | None]:
+def open_source(location: str | Path) -> tuple[Source, str | None]:
     """The source, and the file in it if `location` names one."""
     text = os.fspath(location)
     if not text or "\0" in text:

@@ -12,6 +12,7 @@ import numpy as np
 
 from sharding.errors import InputError
 from sharding.theta import layout
+from sharding.theta.derived import DerivedStorage
 from sharding.theta.layout import Array, DType, Shape, row_major_strides, runs, with_item
 from sharding.theta.lazy import Lazy
 from sharding.theta.placement import Range
@@ -129,7 +130,7 @@ class Tensor(Dense):
     offset: int = 0
 
     @staticmethod
-    def whole(storage: FileStorage) -> "Tensor":
+    def whole(storage: FileStorage | DerivedStorage) -> "Tensor":
         return Tensor(storage.key, storage.shape, storage.dtype, storage, row_major_strides(storage.shape))
 
     def tiles(self) -> Iterator[Tile]:
@@ -178,15 +179,10 @@ class Tensor(Dense):
 
     def as_piece(self, at: tuple[int, ...]) -> Piece:
         storage = self.storage
-        if not isinstance(storage, FileStorage):
+        if isinstance(storage, MemoryStorage):
             raise InputError(f"`{self.name}` is a clone, so no checkpoint holds it")
-        steps = row_major_strides(storage.shape)
-        if len(steps) != len(self.shape) or any(
-            size > 1 and a != b for size, a, b in zip(self.shape, self.strides, steps, strict=True)
-        ):
+        if (ranges := layout.box_of(storage.shape, self.offset, self.shape, self.strides)) is None:
             raise InputError(f"this view of `{self.name}` is not a box of the stored tensor")
-        starts = (self.offset // step % max(size, 1) for step, size in zip(steps, storage.shape, strict=True))
-        ranges = tuple((start, start + size) for start, size in zip(starts, self.shape, strict=True))
         return Piece(storage.key, ranges, at)
 
     def _spell_out(self, index: tuple[Index, ...]) -> list[int | slice | None]:

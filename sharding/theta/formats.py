@@ -91,7 +91,7 @@ def _nvfp4(*global_scale: str, divides: bool) -> Format:
 
 
 _EXPONENT_SCALE = replace(_SCALE, dtypes=_EXPONENTS, numbers="e8m0")
-FORMATS: Mapping[str, Format] = {
+_STORED = {
     "float8_e4m3fn": _float8("float8_e4m3fn", "e4m3"),
     "float8_e5m2": _float8("float8_e5m2", "e5m2"),
     "float8_e4m3fn_e8m0": _float8("float8_e4m3fn", "e4m3", _EXPONENT_SCALE),
@@ -120,6 +120,17 @@ FORMATS: Mapping[str, Format] = {
     "nvfp4_modelopt": _nvfp4("{weight}_scale_2", "{weight}_weight_scale_2", divides=False),
 }
 
+
+def _transposed(format: Format) -> Format:
+    """The same bytes, for a weight that its model holds as [inputs, outputs]. No checkpoint has these."""
+    parts = {role: replace(it, along=1 - it.along, transposed=True) for role, it in format.parts.items()}
+    return replace(format, parts=parts)
+
+
+TRANSPOSED = "_transposed"
+FORMATS: Mapping[str, Format] = _STORED | {
+    kind + TRANSPOSED: _transposed(_STORED[kind]) for kind in ("int8", "int4", "float8_e4m3fn")
+}
 
 _SPELLINGS = {key for it in FORMATS.values() for part in it.parts.values() for key in part.keys}
 _ENDINGS = [(key[8:], ".weight" if key.startswith("{module}") else "") for key in _SPELLINGS]

@@ -31,6 +31,17 @@ def span(shape: Shape, strides: Shape) -> int:
     return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
 
 
+def box_of(whole: Shape, offset: int, shape: Shape, strides: Shape) -> tuple[tuple[int, int], ...] | None:
+    """The ranges of a row-major tensor that a view is; None if it is no such box."""
+    steps = row_major_strides(whole)
+    if len(steps) != len(shape) or any(
+        n > 1 and a != b for n, a, b in zip(shape, strides, steps, strict=True)
+    ):
+        return None
+    starts = (offset // step % max(size, 1) for step, size in zip(steps, whole, strict=True))
+    return tuple((start, start + size) for start, size in zip(starts, shape, strict=True))
+
+
 def with_item(values: Sequence[int], dim: int, value: int) -> Shape:
     return (*values[:dim], value, *values[dim + 1 :])
 

@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, NoReturn
 
 from sharding.errors import InputError
+from sharding.theta.derived import DerivedStorage
 from sharding.theta.layout import Array, DType, Shape
 from sharding.theta.placement import Placement, Range, Replicated, Split
 from sharding.theta.quantization import Quantization
@@ -75,7 +76,9 @@ class Lazy(ABC):
     @property
     def stored_keys(self) -> frozenset[str]:
         """Its link to the checkpoint: the keys that reading it needs. A clone has none."""
-        return frozenset(storage.key for storage in self.storages if isinstance(storage, FileStorage))
+        storages = self.storages
+        own = frozenset(it.key for it in storages if isinstance(it, FileStorage))
+        return own.union(*(it.stored_keys for it in storages if isinstance(it, DerivedStorage)))
 
     def is_alias_of(self, other: "Lazy | ShardedTensor") -> bool:
         return not self.storages.isdisjoint(other.storages)

@@ -11,7 +11,7 @@ from sharding.errors import InputError
 from sharding.theta.json_fields import Fields, Locate
 
 SUPPORTED_HINT = (
-    "shardc reads FP8, int8, packed int4, GPTQ, AWQ, MXFP4 and NVFP4; "
+    "shardc reads FP8, int8, packed int4, GPTQ, AWQ, AutoRound, MXFP4 and NVFP4; "
     "use such a checkpoint of this model, or the unquantized one"
 )
 # Where some writers put the settings that config.json lacks, and the method that each file implies.
@@ -24,6 +24,12 @@ _FORMATS = (
     *(None, "dense", "float-quantized", "int-quantized", "naive-quantized", "pack-quantized"),
     *("nvfp4-pack-quantized", "mxfp4-pack-quantized", "mxfp8-quantized"),
 )
+# The kind of each of AutoRound's `packing_format`s, for a number of bits.
+_AUTO_ROUND = {
+    **dict.fromkeys(("auto", "auto_round:auto_gptq", "auto_round:gptq"), "gptq{}"),
+    **dict.fromkeys(("auto_round", "auto_round:gptqmodel"), "gptq{}_v2"),
+    **dict.fromkeys(("auto_round:auto_awq", "auto_round:awq"), "awq{}"),
+}
 
 
 @dataclass(frozen=True)
@@ -100,7 +106,8 @@ def _fbgemm(section: _Settings) -> Iterator[Scheme]:
 
 def _awq(section: _Settings) -> Iterator[Scheme]:
     section.word(section.spelling("w_bit", "bits"), (4,), 4)
-    section.word("zero_point", (True,), True)
+    # Without `zero_point`, AutoRound still stores them, and they are all 8.
+    section.word("zero_point", (True, False), True)
     for key in ("version", "format"):
         section.word(key, (None, "gemm"))
     if str(section.get("backend")).lower() == "llm-awq":  # it packs otherwise
@@ -126,6 +133,27 @@ def _gptq(section: _Settings) -> Iterator[Scheme]:
     for pattern in (it for it in overrides.values if not it.startswith("-:")):
         settings = overrides.section(pattern).with_defaults({**section.defaults, **section.values})
         yield scheme(settings, f"re:{pattern.removeprefix('+:')}")
+
+
+def _auto_round(section: _Settings) -> Iterator[Scheme]:
+    """It packs as GPTQ or AWQ do, and names the layers that have other settings under `extra_config`."""
+    for key in ("rotation_config", "spinquant_config", "hadamard_config"):
+        section.word(key, (None, {}))
+    key = section.spelling("packing_format", "backend")  # the second is its older name
+    packing = _AUTO_ROUND[section.word(key, tuple(_AUTO_ROUND), "auto")]
+
+    def scheme(settings: _Settings, target: str) -> Iterator[Scheme]:
+        if settings.get("bits") not in (16, 32):  # else the layer was left as it is
+            settings.word("data_type", ("int", "int_sym", "int_asym"), "int")
+            kind = packing.format(settings.word("bits", (4,) if packing == "awq{}" else (2, 4, 8)))
+            yield Scheme((kind,), settings.group("group_size"), False, (target,))
+
+    section = section.with_defaults({"group_size": 128})
+    yield from scheme(section, "Linear")
+    overrides, inherited = section.section("extra_config"), {**section.defaults, **section.values}
+    for name in overrides.values:
+        target = name if re.fullmatch(r"[\w.]+", name) else f"re:.*(?:{name})"
+        yield from scheme(overrides.section(name).with_defaults(inherited), target)
 
 
 def _modelopt(section: _Settings) -> Iterator[Scheme]:
@@ -206,6 +234,7 @@ _METHODS = {
     "compressed-tensors": _compressed_tensors,
     "gptq": _gptq,
     "awq": _awq,
+    **dict.fromkeys(("auto-round", "auto_round", "intel/auto-round"), _auto_round),
     "mxfp4": lambda _: [Scheme(("mxfp4_blocks",), (32, 1))],
     **dict.fromkeys(("modelopt", "modelopt_fp4", "modelopt_mixed"), _modelopt),
 }

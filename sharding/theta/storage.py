@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from sharding.errors import InputError, ShardcError
+from sharding.theta.derived import DerivedStorage
 from sharding.theta.layout import Array, DType, Shape, is_contiguous, runs, span
 
 WINDOW_BYTES = 16 << 10  # short runs are picked out of so much at a time
@@ -84,7 +85,7 @@ class MemoryStorage:
         _copy_strided(_bytes_of(self.array), offset * self.dtype.itemsize, strides, destination)
 
 
-Storage = FileStorage | MemoryStorage
+Storage = FileStorage | MemoryStorage | DerivedStorage
 
 
 def _bytes_of(array: Array) -> memoryview:

@@ -3,6 +3,7 @@
 import math
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from copy import copy
 from dataclasses import replace
 from pathlib import Path
 from types import MappingProxyType
@@ -11,12 +12,16 @@ from typing import Any
 import numpy as np
 
 from sharding.errors import InputError
+from sharding.theta.adapter import Adapter
 from sharding.theta.checkpoint import Checkpoint
 from sharding.theta.dense import Assembled, Dense, Piece, Tensor, Tile
+from sharding.theta.derived import DerivedStorage, Observer
 from sharding.theta.grouping import group_parts
 from sharding.theta.layout import DType, Shape
 from sharding.theta.lazy import Lazy
 from sharding.theta.placement import Range
+from sharding.theta.quantized import Quantized
+from sharding.theta.quantizing import origin_of
 
 _HEAD = "lm_head.weight"
 _EMBEDDINGS = (".embed_tokens.weight", ".wte.weight")
@@ -35,6 +40,24 @@ class Theta(Mapping[str, Lazy]):
             {key: Tensor.whole(storage) for key, storage in checkpoint.storages.items()}
         )
         self._entries = group_parts(self.stored, checkpoint)
+        self.observer = Observer()
+        self.adapter: Adapter | None = None
+        self.untied: Mapping[str, str] = {}  # the keys that the checkpoint lacks, to those that they copy
+        self.quantized: Mapping[str, Quantized] = {}  # what `quantize` makes of a weight, by its key
+
+    def with_storages(self, storages: Iterable[DerivedStorage]) -> "Theta":
+        """With these in place of the stored tensors of their keys."""
+        theta = copy(self)
+        if derived := {it.key: Tensor.whole(it) for it in storages}:
+            theta.stored = MappingProxyType({**self.stored, **derived})
+            theta._entries = group_parts(theta.stored, self.checkpoint)
+        return theta
+
+    def tensor_named(self, key: str) -> Tensor | None:
+        """What a piece's key stands for: a stored tensor, or a part of a weight that is quantized."""
+        weight = self.quantized.get(origin_of(key))
+        parts = (it for it in weight.parts().values() if isinstance(it, Tensor)) if weight else ()
+        return next((it for it in parts if it.name == key), self.stored.get(key))
 
     @property
     def config(self) -> dict[str, Any]:
@@ -84,7 +107,7 @@ def assemble(theta: Theta, name: str, shape: Shape, dtype: DType, pieces: Iterab
 
 def _resolve(theta: Theta, piece: Piece, dtype: DType) -> Tensor:
     hint = "these are not the weights of the model that was exported"
-    tensor = theta.stored.get(piece.key)
+    tensor = theta.tensor_named(piece.key)
     if tensor is None:
         raise InputError(f"{theta.checkpoint.location} has no tensor `{piece.key}`", hint=hint)
     if tensor.dtype != dtype:

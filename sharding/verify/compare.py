@@ -7,7 +7,9 @@ from pathlib import Path
 import numpy as np
 
 from sharding.bundle import Bundle
+from sharding.bundle.progress import observe
 from sharding.bundle.recorded import recorded_config
+from sharding.bundle.side_files import SideFiles
 from sharding.bundle.weights import fetch_for
 from sharding.errors import CheckError
 from sharding.frontends import front_end_named
@@ -21,8 +23,10 @@ from sharding.runtime.device.threaded_stage import load_stage
 from sharding.runtime.engine.padded import chosen_on_host
 from sharding.runtime.inputs.forward import check_inputs
 from sharding.runtime.tensor_files import read_inputs
+from sharding.theta.deriving import with_expanded
 from sharding.theta.layout import Array
 from sharding.verify.graph_facts import exact_outputs, widest_window
+from sharding.verify.quantization_cost import Cost, decoder_cost, forward_cost
 from sharding.verify.recorded_calls import Trial
 from sharding.verify.references import (
     Expected,
@@ -58,6 +62,7 @@ class Verdict:
     tolerance: float
     diverged: int | None  # the first stage with an error past the tolerance
     checks: tuple[Check, ...]
+    quantization: Cost | None = None
 
     def require(self) -> None:
         if failed := next((check for check in self.checks if not check.ok), None):
@@ -77,6 +82,7 @@ def verify_bundle(
     allow_code: bool,
     inputs: Path | None,
     report: Callable[[str], None],
+    warn: Callable[[str], None],
 ) -> Verdict:
     manifest = bundle.manifest
     device_map = parse_device_map(devices, manifest)
@@ -89,7 +95,11 @@ def verify_bundle(
     theta = open_weights(bundle, weights)
     fetch_for(theta, manifest.devices)
     report("running the unsharded model")
-    front_end = front_end_named(manifest.model.front_end)(recorded_config(bundle), theta, allow_code)
+    for message in theta.checkpoint.warnings:
+        warn(message)
+    observe(theta, (), report, warn)
+    kind, config = front_end_named(manifest.model.front_end), recorded_config(bundle)
+    front_end = kind(config, with_expanded(theta), allow_code)
     unsharded = (
         transformers_reference(front_end) if reference == "transformers" else front_end.own_reference()
     )
@@ -116,6 +126,14 @@ def verify_bundle(
         )
         taken = [first_taken(bundle, unsharded, choices) for choices in groups]
         trials, expected, pools = [it for it, _ in taken], [it for _, it in taken], PoolSizes()
+    cost = None
+    if theta.quantized:
+        report("measuring what quantizing costs")
+        models = kind(config, theta, allow_code).own_reference(), front_end.own_reference()
+        if manifest.model.kind == "decoder":
+            cost = decoder_cost(bundle, models, passages, SideFiles(bundle, theta) if given is None else None)
+        else:
+            cost = forward_cost(bundle, models, trials, "random inputs" if given is None else "--inputs")
     exact = exact_outputs(front_end.graph)
     widths = {front_end.outline.sizes.get(name) for name in ("hidden", "vocab")}
     tolerance = max(TOLERANCES[it] for it in (manifest.model.dtype, front_end.config.cache_dtype) if it)
@@ -138,7 +156,7 @@ def verify_bundle(
             Check(index, stage.layers, *what, error, error <= tolerance) for what, error in errors.items()
         ]
     diverged = next((check.stage for check in checks if not check.ok), None)
-    return Verdict(reference, tolerance, diverged, tuple(checks))
+    return Verdict(reference, tolerance, diverged, tuple(checks), cost)
 
 
 def _errors(

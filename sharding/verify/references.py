@@ -37,7 +37,7 @@ def expected_of_decoder(bundle: Bundle, reference: Reference, passage: Passage) 
     hidden: list[Expected] = []
     for row in range(len(passage.tokens)):
         own = [token for token in asked if token[0] == row]
-        found, seen = _run_row(bundle, reference, passage, row, [position for _, position in own])
+        found, seen = run_row(bundle, reference, passage, row, [position for _, position in own])
         logits.update(zip(own, found, strict=True))
         hidden.append(
             {
@@ -76,7 +76,7 @@ def expected_of_draft(bundle: Bundle, reference: Reference, trial: Trial) -> Exp
     return {name: it.numpy() for name, it in results.items()}
 
 
-def _run_row(
+def run_row(
     bundle: Bundle, reference: Reference, passage: Passage, row: int, wanted: Sequence[int]
 ) -> tuple[Array, Expected]:
     """The logits after the wanted positions, and what the layers handed on."""

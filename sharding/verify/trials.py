@@ -21,11 +21,11 @@ _INTEGER_BITS = (63, 31, 15, 7, 3, 2)  # the sizes of integers to try, until a m
 def seeded_passages(manifest: Manifest, window: int) -> list[Passage]:
     """Short rows of unequal length, and one that goes well past the model's window, if it has one."""
     limits, random = manifest.limits, np.random.default_rng(0)
-    short = min(LENGTH + DECODE_STEPS, _longest(manifest))
+    short = min(LENGTH + DECODE_STEPS, longest_row(manifest))
     shapes = [((min(2, limits["batch"]), short), DECODE_STEPS)]
-    if short < 2 * window and window < _longest(manifest):
-        shapes.append(((1, min(2 * window, _longest(manifest))), 1))
-    below = _vocabulary(manifest)
+    if short < 2 * window and window < longest_row(manifest):
+        shapes.append(((1, min(2 * window, longest_row(manifest))), 1))
+    below = vocabulary_of(manifest)
     return [
         _passage(manifest, random.integers(below, size=shape, dtype=np.int32), steps)
         for shape, steps in shapes
@@ -36,11 +36,11 @@ def image_passage(manifest: Manifest, features_of: Callable[[EncoderInput], Arra
     """One row, with an image after its first token."""
     random = np.random.default_rng(0)
     features = features_of(source := random_input(manifest.model, 0, random))
-    if (total := len(features) + 2 + DECODE_STEPS) > _longest(manifest):
+    if (total := len(features) + 2 + DECODE_STEPS) > longest_row(manifest):
         hint = f"export with a `limits.context` of {total} or more"
         raise InputError(f"an image takes {len(features)} tokens, which leaves no room for a text", hint=hint)
     assert manifest.model.encoder
-    tokens = random.integers(_vocabulary(manifest), size=(1, total), dtype=np.int32)
+    tokens = random.integers(vocabulary_of(manifest), size=(1, total), dtype=np.int32)
     tokens[tokens == manifest.model.encoder.image_token] = 0
     image = PromptImage(source, 1 + np.arange(len(features)), features)
     return record_calls(manifest, tokens, [total - DECODE_STEPS], DECODE_STEPS, image=image)
@@ -54,24 +54,24 @@ def given_passages(manifest: Manifest, given: Mapping[str, Array]) -> list[Passa
     kept = np.atleast_2d(given.get("attention_mask", np.ones_like(rows))) != 0
     if kept.shape != rows.shape or not rows.size or not kept.any(1).all():
         raise InputError(f"`{name}` of --inputs is empty, or its `attention_mask` does not fit it")
-    if rows[kept].min() < 0 or rows[kept].max() >= _vocabulary(manifest):
+    if rows[kept].min() < 0 or rows[kept].max() >= vocabulary_of(manifest):
         raise InputError(
-            f"`{name}` of --inputs has a token outside the vocabulary of {_vocabulary(manifest)}"
+            f"`{name}` of --inputs has a token outside the vocabulary of {vocabulary_of(manifest)}"
         )
-    if kept.sum(1).max() > _longest(manifest):
+    if kept.sum(1).max() > longest_row(manifest):
         raise InputError(
-            f"a row of --inputs is longer than {_longest(manifest)} tokens, the most that is verified"
+            f"a row of --inputs is longer than {longest_row(manifest)} tokens, the most that is verified"
         )
     return [
         _passage(manifest, row[own][None].astype(np.int32), 1) for row, own in zip(rows, kept, strict=True)
     ]
 
 
-def _longest(manifest: Manifest) -> int:
+def longest_row(manifest: Manifest) -> int:
     return min(manifest.limits["context"], manifest.model.refill_at or manifest.limits["context"])
 
 
-def _vocabulary(manifest: Manifest) -> int:
+def vocabulary_of(manifest: Manifest) -> int:
     return next(spec.below for spec in manifest.model.inputs if spec.name == "tokens") or 1
 
 
@@ -89,7 +89,7 @@ def _passage(manifest: Manifest, tokens: Array, steps: int) -> Passage:
 
 def draft_trial(manifest: Manifest) -> Trial:
     """One row within the first page, with every token's logits, after random hidden states."""
-    random, length = np.random.default_rng(0), min(PAGE_SIZE, _longest(manifest))
+    random, length = np.random.default_rng(0), min(PAGE_SIZE, longest_row(manifest))
     sizes = dict.fromkeys(("step", "outputs", "kept"), length)
     specs = {it.name: it for it in manifest.model.functions[DRAFT]}
     inputs = {

@@ -30,3 +30,13 @@ def exported(family="llama", pipeline=1, tensor=1, target="cpu"):
     folder = scratch_folder()
     write_checkpoint(folder / "checkpoint", family, tokenizer=True)
     return export(folder, "checkpoint", parallel={"pipeline": pipeline, "tensor": tensor}, target=target)
+
+
+@functools.cache
+def quantized(family="llama", format="int4", tensor=2, dtype="float32", implementation="auto"):
+    """Likewise, of a bfloat16 checkpoint under `quantize`."""
+    folder = scratch_folder()
+    sizes = {"num_hidden_layers": 2} if family in ("llama", "gpt2", "mixtral") else {}
+    write_checkpoint(folder / "checkpoint", family, dtype="bfloat16", tokenizer=True, **sizes)
+    settings = {"quantize": format, "parallel": {"tensor": tensor}, "implementation": implementation}
+    return export(folder, "checkpoint", dtype=dtype, **settings)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import cached_property
 from typing import TYPE_CHECKING, Literal
 
@@ -12,10 +12,12 @@ from sharding.bundle.weights import describe_weights
 from sharding.config import Config
 from sharding.frontends.builtin.binding import outline_family
 from sharding.frontends.builtin.settings import READERS, Settings, read_settings
+from sharding.frontends.builtin.uses import family_uses
 from sharding.frontends.differences import setting_differences
 from sharding.frontends.protocol import FrontEnd
 from sharding.frontends.sentence_modules import Embedder, read_embedder
-from sharding.ir.outline import Outline
+from sharding.frontends.uses import Use
+from sharding.ir.outline import Outline, Weight
 from sharding.theta import Theta
 
 if TYPE_CHECKING:
@@ -85,6 +87,15 @@ class BuiltIn(FrontEnd):
             return traceable
         attach_modules(traceable.module, self._embedder)
         return with_embeddings(traceable, self._embedder)
+
+    @cached_property
+    def uses(self) -> Mapping[str, Use]:
+        return family_uses(self.outline, self._settings)
+
+    def conversion(self, weight: Weight) -> Literal["permuted"] | None:
+        return (
+            "permuted" if weight.keys[0].endswith((".attention.wq.weight", ".attention.wk.weight")) else None
+        )
 
     def plain_kind(self) -> Literal["decoder", "encoder"]:
         return self._settings.kind

@@ -15,12 +15,13 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from sharding.config.types import Factory
 from sharding.errors import InputError, did_you_mean
-from sharding.frontends.stored_weights import FLOATS, bind_names
+from sharding.frontends.stored_weights import bind_names
 from sharding.frontends.unused import check_biases
 from sharding.ir.graph import ModelGraph
 from sharding.ir.outline import Outline, Weight
 from sharding.ir.stage_assignment import layers_needing
 from sharding.theta import Lazy, Theta
+from sharding.theta.casting import FLOATS
 from sharding.trace.measures import largest_values
 from sharding.trace.model_code import blaming_the_model
 from sharding.trace.tracer import Traceable

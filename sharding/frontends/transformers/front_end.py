@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 import msgspec
 
@@ -21,9 +21,11 @@ from sharding.frontends.protocol import FrontEnd, Reference
 from sharding.frontends.sentence_modules import read_embedder
 from sharding.frontends.transformers.analysis.findings import Analysis
 from sharding.frontends.transformers.loading import PREPROCESSOR
+from sharding.frontends.transformers.loading.recipes import Recipe
 from sharding.frontends.unused import check_layers, dropped_biases
+from sharding.frontends.uses import Use
 from sharding.ir.functions import STEP
-from sharding.ir.outline import Outline
+from sharding.ir.outline import Outline, Weight
 from sharding.theta import Theta
 
 if TYPE_CHECKING:
@@ -63,25 +65,33 @@ class Transformers(FrontEnd):
         return (PREPROCESSOR,) if has_images else ()
 
     @cached_property
-    def outline(self) -> Outline:
-        theta, cache = self.theta, CompileCache(self.use_cache)
+    def _identity(self) -> str:
+        theta = self.theta
         beside = [theta.checkpoint.settings_in(name) for name in self._side_files]
         embedder = read_embedder(theta.checkpoint)
-        identity = key_of(
+        return key_of(
             code_digest("torch", "transformers"),
             without_bookkeeping(theta.config),
             beside,
             repr((self.caching, self.config.takes_images, self.config.drafts, embedder)),
         )
-        key = key_of(identity, [(key, it.shape, it.dtype.char) for key, it in theta.stored.items()])
-        if stored := cache.get(key):
-            analysis = msgspec.json.decode(stored, type=Analysis)
-        else:
-            from sharding.frontends.transformers.analysis.analyze import analyze
 
-            analysis = analyze(self._adapted, self.graph, theta)
-            cache.put(key, msgspec.json.encode(analysis))
-        outline = replace(analysis.outline(theta), identity=identity, side_files=self._side_files)
+    @cached_property
+    def _analysis(self) -> Analysis:
+        theta, cache = self.theta, CompileCache(self.use_cache)
+        key = key_of(self._identity, [(key, it.shape, it.dtype.char) for key, it in theta.stored.items()])
+        if stored := cache.get(key):
+            return msgspec.json.decode(stored, type=Analysis)
+        from sharding.frontends.transformers.analysis.analyze import analyze
+
+        analysis = analyze(self._adapted, self.graph, theta)
+        cache.put(key, msgspec.json.encode(analysis))
+        return analysis
+
+    @cached_property
+    def outline(self) -> Outline:
+        theta, analysis, embedder = self.theta, self._analysis, read_embedder(self.theta.checkpoint)
+        outline = replace(analysis.outline(theta), identity=self._identity, side_files=self._side_files)
         check_layers(outline, theta, set(analysis.optional))
         return embedder.added_to(outline, theta) if embedder else outline
 
@@ -102,6 +112,18 @@ class Transformers(FrontEnd):
 
         with explaining_a_decoder() if self.traceable.name == STEP else nullcontext():
             return trace(self.traceable, self.config.dtype)
+
+    @cached_property
+    def uses(self) -> Mapping[str, Use]:
+        return self._analysis.uses
+
+    @cached_property
+    def _recipes(self) -> dict[str, Recipe]:
+        return {it.name: it.recipe for it in self._analysis.weights}
+
+    def conversion(self, weight: Weight) -> Literal["transposed", "permuted"] | None:
+        recipe = self._recipes.get(weight.name)
+        return recipe and ("permuted" if recipe.paired_heads else "transposed" if recipe.transposed else None)
 
     def own_reference(self) -> Reference:
         """transformers' code as it is, so that `verify` also checks what shardc put in its place."""

@@ -21,6 +21,7 @@ from sharding.frontends.transformers.prediction import Prediction
 from sharding.ir.batch import PREVIOUS
 from sharding.ir.functions import DRAFT, ENCODE
 from sharding.theta import Theta
+from sharding.theta.derived import DerivedStorage
 from sharding.trace.tracer import Traceable
 
 _PLAIN = {"decoder": transformers.AutoModelForCausalLM, "encoder": transformers.AutoModel}
@@ -41,7 +42,7 @@ def pretrained_reference(
 ) -> Reference:
     """Loaded whole, in float32. A `plain` one has no other head, whatever config.json names."""
     location, kind = theta.checkpoint.location, _PLAIN[plain] if plain else type(build_model(theta))
-    theta.checkpoint.fetch(theta)
+    theta.checkpoint.fetch(theta.checkpoint.storages)
     settings = theta.checkpoint.file("config.json")
     assert settings
     # Only the eager attention applies soft caps.
@@ -55,10 +56,13 @@ def pretrained_reference(
         ) from None
     if plain:
         model.pooler = None
-    weights = {}
+    # Derived weights are nowhere to be loaded from, so those are still read by shardc.
+    derived = {key for key, it in theta.stored.items() if isinstance(it.storage, DerivedStorage)}
+    converted = _converted(find_recipes(model, theta), theta) if derived else {}
+    weights: dict[str, Readable] = {name: it for name, it in converted.items() if derived & {*it.recipe.keys}}
     if embedder := read_embedder(theta.checkpoint):
         attach_modules(model, embedder)
-        weights = {key: theta[key] for key in embedder.shapes}
+        weights |= {key: theta[key] for key in embedder.shapes}
     return _reference(model.eval(), theta, config, weights)
 
 

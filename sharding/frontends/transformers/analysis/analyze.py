@@ -10,6 +10,7 @@ from typing import Any
 
 from sharding.errors import InputError
 from sharding.frontends.stored_weights import SAME_MODEL, absent, check_is_float, check_shape, nearest
+from sharding.frontends.traced_uses import traced_uses
 from sharding.frontends.transformers.adapted import Adapted
 from sharding.frontends.transformers.analysis.blocks import Cut, find_blocks
 from sharding.frontends.transformers.analysis.causality import check_causality
@@ -64,6 +65,7 @@ def analyze(adapted: Adapted, graph: ModelGraph, theta: Theta) -> Analysis:
         optional=tuple(
             key for key in theta if key not in used and (key in known or library.ignores(model, key))
         ),
+        uses=traced_uses(graph),
         kind="decoder" if decodes else "forward",
         layers=len(layer_paths),
         encoder=adapted.encoder,

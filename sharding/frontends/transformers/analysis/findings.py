@@ -5,6 +5,7 @@ from typing import Literal
 
 from sharding.config.types import Rule
 from sharding.frontends.transformers.loading.recipes import Recipe
+from sharding.frontends.uses import Use
 from sharding.ir.encoder import Encoder
 from sharding.ir.outline import Outline, State, Weight
 from sharding.theta import Theta
@@ -57,6 +58,7 @@ class Analysis:
     chosen_experts: int
     largest_values: tuple[tuple[float, tuple[str, ...]], ...]
     optional: tuple[str, ...]  # the unused keys that transformers loads or expects to pass over
+    uses: dict[str, Use]
 
     def outline(self, theta: Theta) -> Outline:
         weights = tuple(
