@@ -9,6 +9,7 @@ import click
 from sharding.targets import host_features
 
 from . import (
+    deriving,
     largest,
     layers,
     openvino_rows,
@@ -36,6 +37,7 @@ COMPARISONS = {
         serving,
         step,
         speculation,
+        deriving,
         planning,
         release,
     )

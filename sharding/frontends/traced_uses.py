@@ -9,7 +9,7 @@ from sharding.ir.graph import Graph, LayerCall, ModelGraph, Node, Value
 from sharding.ir.programs import programs
 
 _CASTS = ("_to_copy", "clone", "alias", "detach")
-_RESHAPES = (*_CASTS, "view", "_unsafe_view", "unsqueeze", "squeeze", "expand", "select", "index_select")
+_RESHAPES = (*_CASTS, "view", "unsqueeze", "squeeze", "expand", "select", "slice", "index_select", "look_up")
 _MATMULS = ("linear", "linear_by_expert")
 
 
