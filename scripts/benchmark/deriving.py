@@ -44,7 +44,9 @@ def _q4_0_divergence(checkpoint: Path, tokens: np.ndarray, folder: Path) -> floa
     import transformers
 
     script = Path(__file__).with_name("as_q4_0.py")
-    execute(peers.environment("gguf", peers.GGUF) / "python", script, checkpoint, folder / "model.safetensors")
+    execute(
+        peers.environment("gguf", peers.GGUF) / "python", script, checkpoint, folder / "model.safetensors"
+    )
     shutil.copy(checkpoint / "config.json", folder)
     transformers.logging.disable_progress_bar()
     load = partial(transformers.AutoModelForCausalLM.from_pretrained, dtype=torch.float32)
@@ -110,7 +112,9 @@ def derived_speed(bench: Workbench) -> Iterator[Row]:
     for format in ("int4", "int8"):
         derived = bench.export(settings=_IN_BFLOAT16 | {"quantize": format})
         stored = bench.export(_stored_as(derived, bench.new_folder()), settings=_IN_BFLOAT16)
-        runs = in_turns(bench.repeats, *(partial(it.generate, prompt, NEW_TOKENS) for it in (derived, stored)))
+        runs = in_turns(
+            bench.repeats, *(partial(it.generate, prompt, NEW_TOKENS) for it in (derived, stored))
+        )
         for what, figure in (("decode", decode), ("prefill", prefill)):
             yield Row(f"`{format}` {what}, against a checkpoint stored so", *map(figure, runs), at_least=0.97)
 
@@ -135,7 +139,9 @@ def _rate(bundle: Path) -> float:
     for parameter in sorted(opened.manifest.devices[0].parameters, key=lambda it: it.name):
         if "_proj." in parameter.name:
             tensor_of(theta, parameter).read()
-    return sum(it.nbytes for key, it in theta.items() if "_proj." in key) / 1e6 / (time.process_time() - began)
+    return (
+        sum(it.nbytes for key, it in theta.items() if "_proj." in key) / 1e6 / (time.process_time() - began)
+    )
 
 
 def deriving(bench: Workbench) -> Iterator[Row]:

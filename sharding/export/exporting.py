@@ -187,7 +187,7 @@ def _weights_location(prepared: Prepared, destination: Path) -> str:
 def _adapter_location(prepared: Prepared, destination: Path) -> str | None:
     adapter, written = prepared.theta.adapter, prepared.plan.config.adapter
     if adapter is None or written is None or adapter.location.startswith(HUB_PREFIX):
-        return adapter and adapter.location
+        return adapter.location if adapter else None
     return _seen_from(destination, Path(adapter.location), os.path.isabs(os.path.expanduser(written)))
 
 

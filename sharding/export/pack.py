@@ -142,7 +142,7 @@ def relocated(bundle: Bundle, theta: Theta | None, destination: Path) -> Manifes
     location, adapter = manifest.weights.location, manifest.weights.adapter
     if theta is not None:
         location = _location_of(theta.checkpoint.location, location, bundle)
-        adapter = theta.adapter and _location_of(theta.adapter.location, adapter, bundle)
+        adapter = _location_of(theta.adapter.location, adapter, bundle) if theta.adapter else None
     weights = replace(
         manifest.weights, location=location and moved(location), adapter=adapter and moved(adapter)
     )

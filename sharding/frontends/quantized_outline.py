@@ -95,8 +95,9 @@ def _candidates(
     format: str | None, group: int | None, use: Use, gain: Weight | None, theta: Theta
 ) -> Iterator[QuantizeRecipe]:
     """A weight whose shape does not suit 4 bits gets 8."""
-    for own in ("int4", "int8") if format == "int4" else [format] if format else []:
-        recipe = QuantizeRecipe(cast(Format, own), group or GROUPS[own], use.inputs_first)
+    formats: list[Format] = ["int4", "int8"] if format == "int4" else [cast(Format, format)] if format else []
+    for own in formats:
+        recipe = QuantizeRecipe(own, group or GROUPS[own], use.inputs_first)
         if own == "int4" and gain and theta[gain.keys[0]].shape == gain.tensor.shape:
             recipe = replace(recipe, gain=gain.keys[0], gain_offset=use.gain_offset)
         yield recipe

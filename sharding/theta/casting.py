@@ -6,7 +6,7 @@ import numpy as np
 
 from sharding.errors import InputError
 from sharding.theta.dense import Tensor
-from sharding.theta.derived import Box, DerivedStorage, Observer, blocks, in_parallel, slices
+from sharding.theta.derived import Box, DerivedStorage, Observer, blocks, in_parallel, place_of
 from sharding.theta.layout import Array, DType, Shape
 
 FLOATS = ("float32", "float16", "bfloat16")
@@ -26,7 +26,7 @@ class Cast(DerivedStorage):
 
     def fill(self, box: Box, destination: Array) -> None:
         def cast(block: Box) -> None:
-            wide, place = read_wide(self.source, block), destination[(*slices(block, box), ...)]
+            wide, place = read_wide(self.source, block), place_of(block, box, destination)
             store_narrow(self.key, wide, place)
             if ((place.astype(np.float32) != wide) & (wide == wide)).any():
                 self.observer.warn_once(
@@ -40,7 +40,7 @@ class Cast(DerivedStorage):
 
 def read_wide(source: Tensor, box: Box) -> Array:
     """A box as a new array of float32."""
-    return source[slices(box)].read().astype(np.float32, copy=False)
+    return source[tuple(slice(*it) for it in box)].read().astype(np.float32, copy=False)
 
 
 def store_narrow(key: str, wide: Array, destination: Array) -> None:

@@ -53,7 +53,7 @@ class Checkpoint:
             self._read_params()
         self.warnings = self._source.warnings + found.warnings
         if not entry and self._source.has("adapter_config.json"):
-            self.warnings += (f"the adapter in {self.location} is applied only if `adapter` names it",)
+            self.warnings += (f"the adapter in {self.location} is not applied unless `adapter` names it",)
 
     @classmethod
     def described(

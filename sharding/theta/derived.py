@@ -87,10 +87,10 @@ def blocks(box: Box) -> Iterator[Box]:
         yield from blocks((*box[:dim], (first + start, first + stop), *box[dim + 1 :]))
 
 
-def slices(box: Box, within: Box | None = None) -> tuple[slice, ...]:
-    """The box as an index of the whole, or of the array that holds the box `within`."""
-    firsts = [start for start, _ in within] if within else [0] * len(box)
-    return tuple(slice(start - first, stop - first) for (start, stop), first in zip(box, firsts, strict=True))
+def place_of(block: Box, box: Box, array: Array) -> Array:
+    """A block's part of the array that holds the box."""
+    pairs = zip(block, box, strict=True)
+    return array[tuple(slice(start - first, stop - first) for (start, stop), (first, _) in pairs) or ...]
 
 
 def in_parallel(work: Callable[[T], None], items: Iterable[T]) -> None:

@@ -83,7 +83,7 @@ def _only_candidate(source: Source) -> str:
     if _ADAPTER in names:
         raise InputError(
             f"{source.location} holds an adapter, not a whole model",
-            hint="give its base model as the weights, and this as `adapter` or --adapter",
+            hint="give its base model as the weights, and merge this with `adapter` or --adapter",
         )
     if others := [name for name in names if name.endswith(_OTHER_FORMATS)]:
         raise InputError(f"{source.location} has {others[0]}, but no safetensors weights", hint=CONVERT_HINT)

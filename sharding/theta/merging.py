@@ -9,7 +9,7 @@ import numpy as np
 from sharding.errors import InputError
 from sharding.theta.casting import read_wide, store_narrow
 from sharding.theta.dense import Tensor
-from sharding.theta.derived import Box, DerivedStorage, Observer, blocks, in_parallel, slices
+from sharding.theta.derived import Box, DerivedStorage, Observer, blocks, in_parallel, place_of
 from sharding.theta.layout import Array, DType, Shape, runs
 from sharding.theta.placement import Range
 
@@ -63,7 +63,7 @@ class Merged(DerivedStorage):
             if low_rank and low_rank.magnitude is not None:
                 factors = self._dora_factors(low_rank.magnitude, low_rank.transposed, block)
                 wide *= factors if low_rank.transposed else factors[:, None]
-            store_narrow(self.key, wide, destination[(*slices(block, box), ...)])
+            store_narrow(self.key, wide, place_of(block, box, destination))
 
         in_parallel(merge, blocks(box))
 

@@ -52,6 +52,42 @@ def test_autoawq(tmp_path):
     np.testing.assert_array_equal(read(tmp_path, packed.state_dict(), packers.settings("awq", 32)), wanted)
 
 
+@pytest.mark.parametrize("symmetric", [True, False])
+@pytest.mark.parametrize("packing", ["auto_round", "auto_round:auto_gptq", "auto_round:auto_awq"])
+def test_auto_round(tmp_path, packing, symmetric):
+    values, scale, zero, groups = packers.rounded(WEIGHT - 0.8, 4, 32)
+    zero = torch.full_like(zero, 8) if symmetric else zero
+    layer = torch.nn.Linear(128, 64, bias=False)
+    layer.weight.data = wanted = (values - zero[:, groups]) * scale[:, groups].float()
+    scope = {"math": math, "np": np, "transformers": transformers, "get_packing_device": lambda _: "cpu"}
+    scope |= {
+        "requires_generic_bit_packing": lambda _: False,
+        "SUPPORTED_BITS": (4,),
+        "SUPPORTED_AWQ_BITS": (4,),
+    }
+    zeros = 8 if symmetric else zero
+    if "awq" in packing:
+        awq = definitions("auto_round/export/export_to_awq/utils.py", "WQLinear_GEMM", **scope)
+        packed = awq.WQLinear_GEMM.from_linear(
+            layer, 4, 32, scales=scale.T, zeros=zeros if symmetric else zero.T
+        )
+    else:
+        file = f"auto_round_extension/torch/qlinear_torch{'_zp' if 'gptq' in packing else ''}.py"
+        packed = definitions(
+            file, "QuantLinear", GenericBitPackingMixin=type("Mixin", (), {}), **scope
+        ).QuantLinear(4, 32, 128, 64, False)
+        packed.device = "cpu"
+        packed.pack(layer, scale, zeros)
+    settings = {
+        "quant_method": "auto-round",
+        "packing_format": packing,
+        "bits": 4,
+        "group_size": 32,
+        "sym": symmetric,
+    }
+    np.testing.assert_array_equal(read(tmp_path, packed.state_dict(), settings), wanted)
+
+
 @pytest.mark.parametrize("scheme", ["gptq", "gptq-v2", "gptq-ordered", "gptq-8", "gptq-2"])
 def test_gptqmodel(tmp_path, scheme):
     settings = packers.settings(scheme, 32)

@@ -9,6 +9,7 @@ from safetensors.torch import save_file
 
 from sharding import InputError, load_theta
 from sharding.theta import Quantization, assemble, stack
+from tests.support import packers
 from tests.support.quantized import SCHEMES, write_quantized
 
 KEYS = [f"model.layers.0.mlp.experts.{n}.up_proj.weight" for n in range(3)]
@@ -103,6 +104,25 @@ def test_scales_may_lack_dimensions_of_size_one(save, scale, block):
     )
 
 
+@pytest.mark.parametrize(
+    ("scheme", "settings"),
+    [
+        ("gptq", {"packing_format": "auto_round:auto_gptq"}),
+        ("gptq-v2", {"packing_format": "auto_round"}),
+        ("awq", {"packing_format": "auto_round:auto_awq"}),
+        ("awq", {"quant_method": "awq", "zero_point": False}),
+        ("gptq-8", {"extra_config": {"m": {"bits": 8}, "head": {"bits": 16, "data_type": "fp"}}}),
+    ],
+)
+def test_auto_round(save, scheme, settings):
+    stored, twin = packers.pack(torch.randn(16, 64, generator=torch.manual_seed(0)), scheme, 32, None)
+    arrays = {f"m.{key}": it.contiguous().numpy() for key, it in stored.items() if key != "g_idx"}
+    settings = {"quant_method": "auto-round", "bits": 4, "group_size": 32, "data_type": "int"} | settings
+    np.testing.assert_array_equal(
+        load_theta(save(arrays, {"quantization_config": settings}))["m.weight"].read(), twin
+    )
+
+
 def test_targets_decide_between_schemes_of_equal_shapes(save, refusal):
     settings = compressed(group_size=16)
     settings["config_groups"]["wide"] = {
@@ -127,6 +147,9 @@ def test_targets_decide_between_schemes_of_equal_shapes(save, refusal):
         (compressed("int-quantized", actorder="group"), "actorder: group"),
         ({"quant_method": "gptq", "bits": 3}, "bits: 3"),
         ({"quant_method": "gptq", "bits": 4, "checkpoint_format": "marlin"}, "checkpoint_format: marlin"),
+        ({"quant_method": "auto-round", "bits": 4, "data_type": "mx_fp"}, "data_type: mx_fp"),
+        ({"quant_method": "auto-round", "bits": 4, "packing_format": "mlx"}, "packing_format: mlx"),
+        ({"quant_method": "auto-round", "bits": 4, "rotation_config": {"a": 1}}, "rotation_config: {'a': 1}"),
         ({"quant_method": "awq", "version": "gemv"}, "version: gemv"),
         ({"quant_method": "awq", "backend": "llm-awq"}, "backend: llm-awq"),
         ({"quant_method": "modelopt", "quant_algo": "W4A16_AWQ"}, "quant_algo: W4A16_AWQ"),

@@ -122,8 +122,8 @@ class Transformers(FrontEnd):
         return {it.name: it.recipe for it in self._analysis.weights}
 
     def conversion(self, weight: Weight) -> Literal["transposed", "permuted"] | None:
-        recipe = self._recipes.get(weight.name)
-        return recipe and ("permuted" if recipe.paired_heads else "transposed" if recipe.transposed else None)
+        recipe = self._recipes.get(weight.name, Recipe(()))
+        return "permuted" if recipe.paired_heads else "transposed" if recipe.transposed else None
 
     def own_reference(self) -> Reference:
         """transformers' code as it is, so that `verify` also checks what shardc put in its place."""
