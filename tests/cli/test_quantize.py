@@ -11,6 +11,7 @@ from safetensors.numpy import load_file, save_file
 from sharding.bundle import open_bundle
 from sharding.export.prepare import prepare
 from sharding.frontends.fit import open_weights
+from sharding.frontends.quantized_variants import quantized_variants
 from sharding.frontends.traced_uses import traced_uses
 from sharding.plan.report.weight_groups import spell_type
 from sharding.theta import storage
@@ -206,3 +207,13 @@ def test_a_fine_tune_in_a_wider_dtype_warns_if_it_loses_digits(tmp_path, loses):
         save_file(exact, tuned / "model.safetensors")
     result = shardc("run", quantized(), "--weights", tuned, "--tokens", "1,2", "--max-new-tokens", 1)
     assert (result.exit_code, result.stderr.count("to the bundle's bfloat16 loses digits")) == (0, loses)
+
+
+def test_the_variants_that_init_may_offer(tmp_path):
+    front_end = prepare(write_config(write_smollm2_shape(tmp_path / "w"))).front_end
+    sizes = {
+        config.quantize.format: sum(it.tensor.nbytes for it in outline.weights if it.layer == 0)
+        for config, outline in quantized_variants(front_end)
+    }
+    assert list(sizes) == ["int8", "int4"]
+    assert sizes["int4"] / sizes["int8"] == pytest.approx(4.625 / 8.25, 1e-3)
