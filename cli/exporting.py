@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 import click
 
 from .collection import no_garbage_collection
+from .failures import WANTS_JSON
 from .planning import plan_document, plan_table, set_option
 from .running import adapter_option, bundle_argument, device_option, weights_option
 from .terminal import allow_code_option, err, json_option, out, print_json, progress, warn
@@ -118,10 +119,15 @@ def upgrade(folder: Path, output: Path, weights: str | None, jobs: int, allow_co
 @bundle_argument
 @click.option(
     "--reference",
-    type=click.Choice(["torch", "transformers"]),
-    default="torch",
-    show_default=True,
-    help="The unsharded model on the weights as shardc reads them, or as transformers loads it.",
+    metavar="torch|transformers|FILE",
+    help="The unsharded model on the weights as shardc reads them, or as transformers loads it, or a record "
+    "of either.  [default: the record that the bundle holds, else torch]",
+)
+@click.option(
+    "--record",
+    type=click.Path(path_type=Path),
+    metavar="FILE",
+    help="Save the reference's inputs and results, for `pack --reference`.",
 )
 @click.option(
     "--inputs",
@@ -136,7 +142,8 @@ def upgrade(folder: Path, output: Path, weights: str | None, jobs: int, allow_co
 @json_option
 def verify(
     folder: Path,
-    reference: str,
+    reference: str | None,
+    record: Path | None,
     inputs: Path | None,
     weights: str | None,
     adapter: str | None,
@@ -149,28 +156,34 @@ def verify(
     \b
     Example:
       shardc verify bundle --reference transformers
+      shardc verify bundle --record bundle.record
+      torchrun --nproc-per-node 4 --no-python shardc verify packed
     """
     from rich.table import Table
 
     from sharding.bundle import open_bundle
-    from sharding.verify.compare import verify_bundle
+    from sharding.runtime.distributed.world import LEADER, current_world
+    from sharding.runtime.hosting import Setup
+    from sharding.verify.compare import Asked, verify_bundle
 
-    with progress() as report:
-        verdict = verify_bundle(
-            open_bundle(folder, adapter), reference, weights, devices, allow_code, inputs, report, warn
-        )
+    if (world := current_world()) and world.process != LEADER:
+        click.get_current_context().meta[WANTS_JSON] = False  # stdout is the leader's, also on a failure
+    setup = Setup(open_bundle(folder, adapter), weights, devices, progress, warn)
+    if (verdict := verify_bundle(setup, Asked(reference, inputs, record, allow_code))) is None:
+        return
+    if record:
+        err.print(f"recorded the reference in {record}")
     if as_json:
-        print_json({"ok": verdict.diverged is None, **asdict(verdict)})
-    else:
+        print_json({"ok": verdict.diverged is None if verdict.checks else None, **asdict(verdict)})
+    elif verdict.checks:
         table = Table("stage", "layers", "function", "result", "error", "", box=None, header_style="bold")
         for it in verdict.checks:
             row = (it.stage, "{}-{}".format(*it.layers), it.function, it.result, f"{it.error:.1e}")
             table.add_row(*map(str, row), "ok" if it.ok else "DIVERGES")
         out.print(table)
-        if verdict.quantization:
-            out.print(verdict.quantization.describe())
+    if verdict.quantization and not as_json:
+        out.print(verdict.quantization.describe())
     verdict.require()
-    if not as_json:
-        out.print(
-            f"the bundle matches {reference} within {verdict.tolerance:g} of each result's largest value"
-        )
+    if verdict.checks and not as_json:
+        name = f"the record of {verdict.reference}" if verdict.recorded else verdict.reference
+        out.print(f"the bundle matches {name} within {verdict.tolerance:g} of each result's largest value")

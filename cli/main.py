@@ -20,6 +20,7 @@ COMMANDS = {
     "serve": "serving",
     "bench": "bench_command",
     "pack": "running",
+    "push": "publishing",
     "upgrade": "exporting",
     "targets": "housekeeping",
     "cache": "housekeeping",

@@ -54,18 +54,28 @@ def load_weights(weights: str) -> Theta:
 @json_option
 @no_garbage_collection()
 def inspect(weights: str, as_json: bool) -> None:
-    """List a checkpoint's tensors, from its headers.
+    """List a checkpoint's tensors, from its headers, or describe a bundle.
 
     WEIGHTS is a folder, a .safetensors file, an index or hf://ORG/NAME[@REVISION].
 
     \b
     Example:
       shardc inspect hf://HuggingFaceTB/SmolLM2-135M-Instruct
+      shardc inspect bundle
     """
+    from sharding.bundle import open_bundle
+    from sharding.bundle.reading import holds_bundle
     from sharding.frontends.inventory import take_inventory
+    from sharding.theta.checkpoint import open_source
 
     from .plan_tables import inventory_table
 
+    source, entry = open_source(weights)
+    if entry is None and holds_bundle(source):
+        from .publishing import print_bundle
+
+        print_bundle(open_bundle(source.location), as_json)
+        return
     inventory = take_inventory(load_weights(weights))
     if as_json:
         print_json(inventory.document())

@@ -292,9 +292,17 @@ def _print_results(results: "Values", as_json: bool) -> None:
     help="The packed bundle.",
 )
 @click.option("--devices", "ids", metavar="0,1", callback=_device_ids, help="Pack only these, for one host.")
+@click.option("--reference", type=_FILE, metavar="FILE", help="Carry this file of `verify --record` along.")
 @weights_option
 @adapter_option
-def pack(folder: Path, output: Path, ids: list[int] | None, weights: str | None, adapter: str | None) -> None:
+def pack(
+    folder: Path,
+    output: Path,
+    ids: list[int] | None,
+    reference: Path | None,
+    weights: str | None,
+    adapter: str | None,
+) -> None:
     """Make a bundle that needs nothing outside itself: modules, weights and tokenizer.
 
     \b
@@ -307,5 +315,5 @@ def pack(folder: Path, output: Path, ids: list[int] | None, weights: str | None,
     from sharding.export.pack import pack as pack_bundle
 
     with progress() as report:
-        size = pack_bundle(open_bundle(folder, adapter), output, weights, ids, report, warn)
+        size = pack_bundle(open_bundle(folder, adapter), output, weights, ids, report, warn, reference)
     err.print(f"packed {format_bytes(size)} into {output}")

@@ -74,7 +74,7 @@ def _head(tensors: Sequence[Dense]) -> bytes:
 def archived_tensors(bundle: Bundle, device: Device) -> dict[str, Tensor]:
     """Its parameters by name, as views of its archive. Reading fails once that is not as it was hashed."""
     path = bundle.folder / bundle.archive_of(device).name
-    before = path.stat() if path.is_file() else None
+    before = path.stat() if path.is_file() else None  # one on the hub may not be here yet
     bundle.checked(bundle.archive_of(device))
     status = before or path.stat()
     archive = WeightFile(path.name, str(path), status.st_size, lambda: path, status.st_mtime_ns)

@@ -2,7 +2,9 @@
 
 import hashlib
 import json
+import logging
 import os
+import re
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -16,7 +18,9 @@ from sharding.bundle.migrations import migrate
 from sharding.bundle.repeats import MAX_UNFOLDED, unfold, unfold_experts, unfolded_count
 from sharding.errors import InputError
 from sharding.ir.paging import PAGES, POOLS, SLOTS
+from sharding.theta.checkpoint import open_source
 from sharding.theta.quantizing import origin_of
+from sharding.theta.source import HUB_PREFIX, Source
 
 _COPY_AGAIN = "copy the bundle again, or export it again"
 
@@ -28,6 +32,7 @@ class Bundle:
     folder: Path
     manifest: Manifest
     adapter: str | None = None  # to merge in place of the manifest's own
+    source: Source | None = None  # on the hub; each file is downloaded into `folder` when it is first needed
 
     @property
     def packed(self) -> bool:
@@ -46,6 +51,8 @@ class Bundle:
     def checked(self, file: File) -> Path:
         """The path of a file of the bundle, once its content has the manifest's hash."""
         path = self.folder / file.name
+        if self.source:
+            self.source.file(file.name)
         if not path.is_file():
             raise InputError(f"{path} is missing from the bundle", hint=_COPY_AGAIN)
         if sha256_of(path) != file.sha256:
@@ -63,6 +70,10 @@ def sha256_of(path: Path) -> str:
 
 
 def open_bundle(folder: str | Path, adapter: str | None = None) -> Bundle:
+    """A folder, or hf://org/name[@revision]."""
+    address, source = hub_address(folder), None
+    if address:
+        source, folder = _on_the_hub(address)
     folder = Path(folder)
     path = folder / MANIFEST
     if not path.is_file():
@@ -75,7 +86,30 @@ def open_bundle(folder: str | Path, adapter: str | None = None) -> Bundle:
     manifest = migrate(unfold(folded))
     if fault := next(_faults(manifest), None):
         raise InputError(f"{path}: {fault}", hint=_COPY_AGAIN)
-    return Bundle(folder, manifest, adapter)
+    return Bundle(folder, manifest, adapter, source)
+
+
+def hub_address(location: str | Path) -> str | None:
+    """Also of one that has been a `Path`, which keeps only one of the two slashes."""
+    found = re.fullmatch("hf:/+(.*)", os.fspath(location), re.DOTALL)
+    return HUB_PREFIX + found[1] if found else None
+
+
+def holds_bundle(source: Source) -> bool:
+    """Some checkpoints come with a manifest.json of their own."""
+    return source.has(MANIFEST) and any(re.fullmatch(r"device\d+\.vmfb", it) for it in source.names())
+
+
+def _on_the_hub(address: str) -> tuple[Source, Path]:
+    source, _ = open_source(address)
+    if (path := source.file(MANIFEST)) is None:
+        hint = (
+            f"`shardc push DIR {HUB_PREFIX}ORG/NAME` publishes one; a checkpoint goes in a config's `weights`"
+        )
+        raise InputError(f"{address} is not a bundle: it has no {MANIFEST}", hint=hint)
+    for message in source.warnings:
+        logging.getLogger("sharding.theta").warning(message)
+    return source, path.parent
 
 
 def _not_a_bundle(folder: Path) -> InputError:

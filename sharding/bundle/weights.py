@@ -12,6 +12,7 @@ import numpy as np
 from sharding.bundle.manifest import Device, Parameter, Stored, Weights
 from sharding.bundle.reading import Bundle
 from sharding.bundle.repeats import for_any_layer, unfold_experts
+from sharding.files import key_of
 from sharding.ir.outline import Outline
 from sharding.theta import Dense, Lazy, Piece, Quantization, Quantized, Tensor, Theta, assemble
 from sharding.theta.grouping import check_left_out
@@ -110,6 +111,26 @@ def fingerprint(theta: Theta, weights: Weights) -> str:
     for key in sorted(weights.tensors.keys() & storages.keys()):
         digest.update(next(Tensor.whole(storages[key]).chunks(_SAMPLE_BYTES), b""))
     return f"sample:{digest.hexdigest()}{adapter}"
+
+
+def planned_identities(theta: Theta, side_files: Iterable[str]) -> dict[str, str]:
+    """What a plan can know of its checkpoint and adapter: a hub's commit, or their headers and settings."""
+
+    def identity(location: str, tensors: Iterable[FileStorage], *settings: object) -> str:
+        if location.startswith(HUB_PREFIX):
+            return location
+        return f"headers:{key_of(sorted((it.key, it.dtype.name, it.shape) for it in tensors), *settings)}"
+
+    checkpoint, adapter = theta.checkpoint, theta.adapter
+    beside = {name: checkpoint.settings_in(name) for name in side_files}
+    found = {
+        "weights": identity(
+            checkpoint.location, checkpoint.storages.values(), without_bookkeeping(theta.config), beside
+        )
+    }
+    if adapter:
+        found["adapter"] = identity(adapter.location, adapter.storages, adapter.scaling_settings)
+    return found
 
 
 def weights_identity(bundle: Bundle, theta: Theta | None) -> str | None:

@@ -119,6 +119,8 @@ class Config:
     quantize: Quantize | None = None
     adapter: str | None = None  # as written, like `weights`
     adapter_at: Position | None = field(default=None, compare=False)
+    # What `weights` and `adapter` were found to be, once they have been opened.
+    identities: dict[str, str] = field(default_factory=dict, compare=False)
     takes_images: bool = False
     inputs_at: Position | None = field(default=None, compare=False)
     cache_dtype: str | None = None  # by default, `dtype`

@@ -15,6 +15,7 @@ from sharding.bundle.folder import check_destination, write_manifest, writing
 from sharding.bundle.manifest import Device, File, Manifest
 from sharding.bundle.progress import observe
 from sharding.bundle.reading import Bundle
+from sharding.bundle.reference import REFERENCE, carried_reference, other_weights, read_heading
 from sharding.bundle.repeats import with_devices
 from sharding.bundle.weights import fetch_for, fingerprint, local_files, tensor_of
 from sharding.errors import InputError, ShardcError
@@ -36,11 +37,17 @@ def pack(
     ids: Collection[int] | None = None,
     report: Callable[[str], None] = lambda step: None,
     warn: Callable[[str], None] = lambda message: None,
+    reference: Path | None = None,
 ) -> int:
     """Write a bundle with the modules and weights of the devices `ids`, or of all, and give its size."""
     devices = _chosen(bundle, ids)
     theta = weights_unless_packed(bundle, weights)
-    protect = [bundle.folder, *(local_files(theta) if theta is not None else ())]
+    protect = [bundle.folder, *(local_files(theta) if theta is not None else ()), *filter(None, [reference])]
+    heading = read_heading(reference, bundle) if reference else None
+    if not reference and (carried := carried_reference(bundle)):
+        reference = bundle.checked(carried) if theta is None else None
+        if reference is None:
+            warn("the bundle's reference is of its own weights, so it is left out; give one with --reference")
     check_destination(destination, protect)
     if theta is not None:
         observe(theta, devices, report, warn)
@@ -49,6 +56,8 @@ def pack(
 
     sources = side_files.SideFiles(bundle, theta)
     contents = {name: copy_of(path) for name in side_files.NAMES if (path := sources.path(name))}
+    if reference:
+        contents[REFERENCE] = copy_of(reference)
     for device in devices:
         contents[archive_name(device)] = _archive(bundle, theta, device)
         contents[device.module.name] = copy_of(bundle.checked(device.module))
@@ -67,6 +76,8 @@ def pack(
         if theta is not None:
             marked = replace(manifest.weights, fingerprint=fingerprint(theta, manifest.weights))
             manifest = replace(manifest, weights=marked)
+        if heading and (note := other_weights(heading.weights, manifest.weights.fingerprint)):
+            warn(note)
         write_manifest(folder, with_archives(manifest, files))
     return size
 
@@ -152,7 +163,9 @@ def relocated(bundle: Bundle, theta: Theta | None, destination: Path) -> Manifes
 def with_archives(manifest: Manifest, files: dict[str, File]) -> Manifest:
     """It lists every device, packed here or not."""
     packed = with_devices(manifest, lambda it: replace(it, archive=files.get(archive_name(it))))
-    return replace(packed, files=tuple(files[name] for name in side_files.NAMES if name in files))
+    return replace(
+        packed, files=tuple(files[name] for name in (*side_files.NAMES, REFERENCE) if name in files)
+    )
 
 
 def _location_of(location: str, recorded: str | None, bundle: Bundle) -> str:

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from sharding.bundle.weights import planned_identities
 from sharding.config import load_config
 from sharding.errors import InputError
 from sharding.frontends import FrontEnd, choose_front_end, unused
@@ -32,6 +33,7 @@ def prepare(
         error.at = error.at or config.weights_at
         raise
     front_end = with_own_adapter(choose_front_end(config, theta, allow_code, use_cache))
+    config = replace(config, identities=planned_identities(front_end.theta, front_end.outline.side_files))
     outline = front_end.quantized(config.quantize)
     return Prepared(
         make_plan(config, replace(outline, notes=outline.notes + unused.warning(outline))), front_end

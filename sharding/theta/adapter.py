@@ -85,13 +85,13 @@ class Adapter:
         if not self._source.has(self._name):
             hint = "save it with PEFT's `save_pretrained(..., safe_serialization=True)`"
             raise InputError(f"the adapter {self.location} has no {self._name}", hint=hint)
-        ((self.file, storages),) = self._source.headers([self._name])
-        if not storages:
+        ((self.file, self.storages),) = self._source.headers([self._name])
+        if not self.storages:
             hint = "it was saved before its shards were gathered, as can happen under DeepSpeed or FSDP"
             raise InputError(f"the adapter {self.location} holds no tensors", hint=hint)
         self.modules: dict[tuple[str, int], Module] = {}
         self.saved: dict[str, list[Tensor]] = defaultdict(list)  # whole weights, by name
-        for storage in storages:
+        for storage in self.storages:
             self._file_away(Tensor.whole(storage))
 
     def _file_away(self, tensor: Tensor) -> None:
@@ -136,13 +136,18 @@ class Adapter:
         assert path
         return path
 
+    @property
+    def scaling_settings(self) -> list[object]:
+        """Those that change the result and do not show in the header."""
+        keys = ("lora_alpha", "alpha_pattern", "use_rslora", "trainable_token_indices")
+        return [self.settings.get(key) for key in keys]
+
     @cached_property
     def digest(self) -> str:
         """Of its tensors and of the settings that scale them. It downloads the adapter."""
         with self.fetch().open("rb") as file:
             digest = hashlib.file_digest(file, "sha256")
-        scaling = ("lora_alpha", "alpha_pattern", "use_rslora", "trainable_token_indices")
-        digest.update(repr([self.settings.get(key) for key in scaling]).encode())
+        digest.update(repr(self.scaling_settings).encode())
         return digest.hexdigest()
 
     def is_untrained(self) -> bool:

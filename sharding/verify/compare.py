@@ -1,49 +1,35 @@
-"""A bundle against the unsharded model, with one stage loaded at a time."""
+"""A bundle against the unsharded model or a record of it: a stage at a time, or over a launcher's hosts."""
 
-from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
-
-import numpy as np
 
 from sharding.bundle import Bundle
 from sharding.bundle.progress import observe
-from sharding.bundle.recorded import recorded_config
-from sharding.bundle.side_files import SideFiles
-from sharding.bundle.weights import fetch_for
-from sharding.errors import CheckError
-from sharding.frontends import front_end_named
+from sharding.bundle.reference import carried_reference, other_weights
+from sharding.bundle.weights import weights_identity
+from sharding.errors import CheckError, InputError, ShardcError
 from sharding.frontends.fit import open_weights
-from sharding.frontends.pretrained import transformers_reference
-from sharding.ir.batch import Choices
-from sharding.ir.functions import DRAFT
-from sharding.ir.paging import PoolSizes
-from sharding.runtime.device.assignment import bind_device, parse_device_map
+from sharding.runtime.device.assignment import DeviceMap, bind_device, parse_device_map
+from sharding.runtime.device.loaded import Values
 from sharding.runtime.device.threaded_stage import load_stage
-from sharding.runtime.engine.padded import chosen_on_host
-from sharding.runtime.inputs.forward import check_inputs
+from sharding.runtime.distributed.every_stage import ASKING, name_in_stage
+from sharding.runtime.distributed.world import current_world
+from sharding.runtime.hosting import Host, Setup, host_job
 from sharding.runtime.tensor_files import read_inputs
-from sharding.theta.deriving import with_expanded
-from sharding.theta.layout import Array
-from sharding.verify.graph_facts import exact_outputs, widest_window
-from sharding.verify.quantization_cost import Cost, decoder_cost, forward_cost
-from sharding.verify.recorded_calls import Trial
-from sharding.verify.references import (
-    Expected,
-    expected_of_decoder,
-    expected_of_draft,
-    expected_of_encoder,
-    first_taken,
-)
-from sharding.verify.trials import (
-    draft_trial,
-    forward_choices,
-    given_passages,
-    image_passage,
-    seeded_passages,
-)
+from sharding.theta import Theta
+from sharding.verify.expectation import Cost, Expectation
+from sharding.verify.recording import check_record_path, read_record, write_record
 
-TOLERANCES = {"float32": 1e-3, "float16": 2e-2, "bfloat16": 1e-1, "float8_e4m3fn": 0.25}
+MODELS = ("torch", "transformers")
+
+
+@dataclass(frozen=True)
+class Asked:
+    reference: str | None = None  # one of `MODELS`, or a file
+    inputs: Path | None = None
+    record: Path | None = None
+    allow_code: bool = False
 
 
 @dataclass(frozen=True)
@@ -58,11 +44,14 @@ class Check:
 
 @dataclass(frozen=True)
 class Verdict:
+    """It has no checks if the reference was only recorded."""
+
     reference: str
     tolerance: float
     diverged: int | None  # the first stage with an error past the tolerance
     checks: tuple[Check, ...]
     quantization: Cost | None = None
+    recorded: bool = False  # the reference's results came from a file
 
     def require(self) -> None:
         if failed := next((check for check in self.checks if not check.ok), None):
@@ -74,116 +63,149 @@ class Verdict:
             )
 
 
-def verify_bundle(
-    bundle: Bundle,
-    reference: str,
-    weights: str | None,
-    devices: Sequence[str],
-    allow_code: bool,
-    inputs: Path | None,
-    report: Callable[[str], None],
-    warn: Callable[[str], None],
-) -> Verdict:
-    manifest = bundle.manifest
-    device_map = parse_device_map(devices, manifest)
-    for device in manifest.devices:  # the reference is slow, so first whatever would stop the bundle
-        bind_device(manifest, device.id, device_map)
+def verify_bundle(setup: Setup, asked: Asked) -> Verdict | None:
+    """None in a launcher's followers."""
+    bundle, recorded = setup.bundle, _recorded_file(setup, asked)
+    if asked.record:
+        check_record_path(asked.record)
+    if current_world():
+        # A packed bundle runs on its own archives, whatever the reference is given.
+        own = replace(setup, bundle=replace(bundle, adapter=None), weights=None) if bundle.packed else setup
+        return host_job(replace(own, speculate="off"), lambda host: _over_hosts(host, setup, asked, recorded))
+    device_map = parse_device_map(setup.devices, bundle.manifest)
+    obstacle = _obstacle(bundle, device_map)  # the reference is slow, so first whatever would stop the bundle
+    if obstacle and (setup.devices or not asked.record):
+        raise obstacle
+    with setup.progress() as report:
+        theta = None if recorded and bundle.packed else _opened(setup, report)
+        expectation = _expectation(setup, asked, recorded, theta, report)
+        if obstacle:
+            setup.warn(f"the reference is recorded, but the bundle is not verified: {obstacle.message}")
+            return Verdict(expectation.reference, expectation.tolerance, None, (), expectation.cost)
+        theta = None if bundle.packed else theta
+        _note_other_weights(setup, expectation, theta)
+        results = _stage_by_stage(bundle, theta, device_map, expectation, report)
+        return _judged(bundle, expectation, results, bool(recorded))
+
+
+def _recorded_file(setup: Setup, asked: Asked) -> Callable[[], Path] | None:
+    """The one that is named, or else the bundle's own, unless an option calls for the model itself."""
+    bundle, name = setup.bundle, asked.reference
+    for_the_model: dict[str, object] = {"--inputs": asked.inputs, "--record": asked.record}
+    if bundle.packed:
+        for_the_model |= {"--weights": setup.weights, "--adapter": bundle.adapter}
+    given = [option for option, value in for_the_model.items() if value is not None]
+    if name is None or name in MODELS:
+        carried = carried_reference(bundle)
+        return (lambda: bundle.checked(carried)) if carried and not name and not given else None
+    if not Path(name).is_file():
+        hint = "`shardc verify DIR --record FILE` writes such a file"
+        raise InputError(f"--reference `{name}` is neither {' nor '.join(MODELS)} nor a file", hint=hint)
+    if given:
+        raise InputError(f"{given[0]} does not go with a recorded reference")
+    return lambda: Path(name)
+
+
+def _obstacle(bundle: Bundle, device_map: DeviceMap) -> ShardcError | None:
+    """Why this host cannot run the bundle. A fault of the bundle itself is raised."""
+    for device in bundle.manifest.devices:
+        try:
+            bind_device(bundle.manifest, device.id, device_map)
+        except ShardcError as error:
+            return error
         if bundle.packed:
             bundle.archive_of(device)
         bundle.checked(device.module)
-    given = read_inputs(inputs) if inputs else None
-    theta = open_weights(bundle, weights)
-    fetch_for(theta, manifest.devices)
-    report("running the unsharded model")
+    return None
+
+
+def _opened(setup: Setup, report: Callable[[str], None]) -> Theta:
+    theta = open_weights(setup.bundle, setup.weights)
     for message in theta.checkpoint.warnings:
-        warn(message)
-    observe(theta, (), report, warn)
-    kind, config = front_end_named(manifest.model.front_end), recorded_config(bundle)
-    front_end = kind(config, with_expanded(theta), allow_code)
-    unsharded = (
-        transformers_reference(front_end) if reference == "transformers" else front_end.own_reference()
+        setup.warn(message)
+    observe(theta, (), report, setup.warn)
+    return theta
+
+
+def _expectation(
+    setup: Setup,
+    asked: Asked,
+    recorded: Callable[[], Path] | None,
+    theta: Theta | None,
+    report: Callable[[str], None],
+) -> Expectation:
+    if recorded:
+        return read_record(recorded(), setup.bundle)
+    given = read_inputs(asked.inputs) if asked.inputs else None
+    theta = _opened(setup, report) if theta is None else theta
+    from sharding.verify.unsharded import run_unsharded  # it needs torch
+
+    expectation = run_unsharded(
+        setup.bundle, theta, asked.reference or MODELS[0], asked.allow_code, given, report
     )
-    if manifest.model.kind == "decoder":
-        window = widest_window(front_end.graph.program)
-        passages = seeded_passages(manifest, window) if given is None else given_passages(manifest, given)
-        if manifest.model.encoder and manifest.model.encoder.takes == "image":
-            passages.append(
-                image_passage(
-                    manifest, lambda it: expected_of_encoder(bundle, unsharded, it.inputs)["features"]
-                )
-            )
-        trials = [trial for passage in passages for trial in passage.trials]
-        expected = [it for passage in passages for it in expected_of_decoder(bundle, unsharded, passage)]
-        if DRAFT in manifest.model.functions:
-            trials.append(draft_trial(manifest))
-            expected.append(expected_of_draft(bundle, unsharded, trials[-1]))
-        pools = PoolSizes(*map(max, zip(*(passage.pools for passage in passages), strict=True)))
-    else:
-        groups = (
-            forward_choices(manifest)
-            if given is None
-            else [[Trial("forward", check_inputs(manifest, given))]]
-        )
-        taken = [first_taken(bundle, unsharded, choices) for choices in groups]
-        trials, expected, pools = [it for it, _ in taken], [it for _, it in taken], PoolSizes()
-    cost = None
-    if theta.quantized:
-        report("measuring what quantizing costs")
-        models = kind(config, theta, allow_code).own_reference(), front_end.own_reference()
-        if manifest.model.kind == "decoder":
-            cost = decoder_cost(bundle, models, passages, SideFiles(bundle, theta) if given is None else None)
-        else:
-            cost = forward_cost(bundle, models, trials, "random inputs" if given is None else "--inputs")
-    exact = exact_outputs(front_end.graph)
-    widths = {front_end.outline.sizes.get(name) for name in ("hidden", "vocab")}
-    tolerance = max(TOLERANCES[it] for it in (manifest.model.dtype, front_end.config.cache_dtype) if it)
-    handed: list[dict[str, Array]] = [{} for _ in trials]
-    checks = []
-    for index, stage in enumerate(manifest.stages):
+    if asked.record:
+        write_record(asked.record, setup.bundle, expectation)
+    return expectation
+
+
+def _note_other_weights(setup: Setup, expectation: Expectation, theta: Theta | None) -> None:
+    if note := other_weights(expectation.weights, weights_identity(setup.bundle, theta)):
+        setup.warn(note)
+
+
+def _stage_by_stage(
+    bundle: Bundle,
+    theta: Theta | None,
+    device_map: DeviceMap,
+    expectation: Expectation,
+    report: Callable[[str], None],
+) -> Iterator[Sequence[Values]]:
+    """Each stage's results for every call. Only one stage is loaded at a time."""
+    handed: Sequence[Values] = [{} for _ in expectation.calls]
+    for index in range(len(bundle.manifest.stages)):
         report(f"running stage {index}{' on its packed weights' if bundle.packed else ''}")
-        with load_stage(bundle, index, None if bundle.packed else theta, device_map, pools) as loaded:
+        with load_stage(bundle, index, theta, device_map, expectation.pools) as loaded:
             handed = [
                 loaded.call(it.function, {**it.inputs, **before})
-                for it, before in zip(trials, handed, strict=True)
+                for it, before in zip(expectation.calls, handed, strict=True)
             ]
+        yield handed
+
+
+def _over_hosts(host: Host, setup: Setup, asked: Asked, recorded: Callable[[], Path] | None) -> Verdict:
+    with setup.progress() as report:
+        expectation = _expectation(setup, asked, recorded, None, report)
+    _note_other_weights(setup, expectation, host.files.theta)
+    with host.launch(expectation.pools) as pipeline:
+        answers = [pipeline.submit(it.function, {**it.inputs, **ASKING}).result() for it in expectation.calls]
+
+    def of_stage(index: int, function: str, answer: Values) -> Values:
+        signature = host.manifest.stages[index].signature(function)
+        return (
+            {it.name: answer[name_in_stage(index, it.name)] for it in signature.results} if signature else {}
+        )
+
+    results = (
+        [
+            of_stage(index, call.function, answer)
+            for call, answer in zip(expectation.calls, answers, strict=True)
+        ]
+        for index in range(len(host.manifest.stages))
+    )
+    return _judged(setup.bundle, expectation, results, bool(recorded))
+
+
+def _judged(
+    bundle: Bundle, expectation: Expectation, results: Iterable[Sequence[Values]], recorded: bool
+) -> Verdict:
+    checks, tolerance = [], expectation.tolerance
+    for index, (stage, handed) in enumerate(zip(bundle.manifest.stages, results, strict=True)):
         errors: dict[tuple[str, str], float] = {}
-        for trial, got, wanted in zip(trials, handed, expected, strict=True):
-            for name, error in (
-                () if stage.signature(trial.function) is None else _errors(trial, got, wanted, widths, exact)
-            ):
-                errors[trial.function, name] = max(error, errors.get((trial.function, name), 0))
+        for call, got in zip(expectation.calls, handed, strict=True):
+            for name, error in call.errors(got) if stage.signature(call.function) else ():
+                errors[call.function, name] = max(error, errors.get((call.function, name), 0))
         checks += [
             Check(index, stage.layers, *what, error, error <= tolerance) for what, error in errors.items()
         ]
     diverged = next((check.stage for check in checks if not check.ok), None)
-    return Verdict(reference, tolerance, diverged, tuple(checks), cost)
-
-
-def _errors(
-    trial: Trial, got: Expected, wanted: Expected, widths: Collection[int | None], exact: Collection[str]
-) -> Iterator[tuple[str, float]]:
-    """One token's huge activations would hide every other's errors, so rows of `widths` count singly."""
-    for name in (name for name in got if name in wanted):
-        mine, theirs = got[name], wanted[name]
-        if trial.computed and name != "logits":
-            mine = mine.reshape(-1, *mine.shape[2:])
-        error = relative_error(mine, theirs, -1 if mine.ndim and mine.shape[-1] in widths else None)
-        yield name, max(error, float(name in exact and not np.array_equal(mine.ravel(), theirs.ravel())))
-    if trial.answered and "next_tokens" in got and np.isfinite(got["logits"].max(1)).all():
-        # Rounding may change which token is the likeliest, so the module's choice is held to its own logits.
-        own = chosen_on_host(list(got["logits"]), Choices.among(trial.inputs))
-        yield "next_tokens", float(not np.array_equal(got["next_tokens"], own.next_tokens))
-        yield "logprobs", float(np.nan_to_num(np.abs(got["logprobs"] - own.logprobs), nan=np.inf).max())
-
-
-def relative_error(got: Array, wanted: Array, axis: int | None) -> float:
-    """The largest difference, as a share of the largest wanted value along `axis`. Never NaN."""
-    if got.size != wanted.size or got.squeeze().shape != wanted.squeeze().shape:
-        return np.inf
-    got, wanted = got.astype(np.float64), wanted.astype(np.float64).reshape(got.shape)
-    finite = np.isfinite(wanted)
-    if not np.array_equal(got[~finite], wanted[~finite]) or not np.isfinite(got[finite]).all():
-        return np.inf
-    got, wanted = np.where(finite, got, 0), np.where(finite, wanted, 0)
-    largest = np.abs(wanted).max(axis, keepdims=True, initial=np.finfo(np.float32).tiny)
-    return float((np.abs(got - wanted) / largest).max(initial=0))
+    return Verdict(expectation.reference, tolerance, diverged, tuple(checks), expectation.cost, recorded)

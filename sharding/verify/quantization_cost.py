@@ -1,7 +1,7 @@
 """What `quantize` costs: the unsharded model on the quantized weights, against the same on the originals."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
@@ -10,6 +10,7 @@ from sharding.bundle.side_files import SideFiles
 from sharding.frontends.protocol import Reference
 from sharding.runtime.inputs.tokenizer import Tokenizer, has_tokenizer
 from sharding.theta.layout import Array, runs
+from sharding.verify.expectation import Cost
 from sharding.verify.recorded_calls import Passage, Trial
 from sharding.verify.references import first_taken, run_row
 from sharding.verify.trials import longest_row, vocabulary_of
@@ -37,26 +38,6 @@ def count_words(text):
 Dear Mr. Okafor, thank you for your letter of 3 March. We are sorry that the parcel arrived late, and we \
 have refunded the cost of delivery. Please let us know if there is anything else that we can do for you.
 """
-
-
-@dataclass(frozen=True)
-class Cost:
-    """A model without logits has only `error`."""
-
-    samples: str  # what it was measured on
-    tokens: int = 0
-    kl_divergence: float | None = None  # in nats, the mean over the tokens
-    top_token_agreement: float | None = None
-    error: float | None = None  # the root of the outputs' squared error, as a share of their own
-
-    def describe(self) -> str:
-        if self.kl_divergence is None:
-            return f"quantizing changes the outputs by {self.error:.1%} of their size, on {self.samples}"
-        return (
-            f"quantizing costs a KL divergence of {self.kl_divergence:.3g} from the original, with "
-            f"{self.top_token_agreement:.1%} top-token agreement, "
-            f"over {self.tokens:,} tokens of {self.samples}"
-        )
 
 
 def decoder_cost(

@@ -15,6 +15,7 @@ from sharding.verify.recorded_calls import Passage, Trial, record_calls
 
 LENGTH = PAGE_SIZE + 3
 DECODE_STEPS = 3
+PERIOD = 65_521  # a large input repeats after so many elements, so that a record of it is small
 _INTEGER_BITS = (63, 31, 15, 7, 3, 2)  # the sizes of integers to try, until a model takes them
 
 
@@ -35,7 +36,7 @@ def seeded_passages(manifest: Manifest, window: int) -> list[Passage]:
 def image_passage(manifest: Manifest, features_of: Callable[[EncoderInput], Array]) -> Passage:
     """One row, with an image after its first token."""
     random = np.random.default_rng(0)
-    features = features_of(source := random_input(manifest.model, 0, random))
+    features = features_of(source := _periodic_source(random_input(manifest.model, 0, random)))
     if (total := len(features) + 2 + DECODE_STEPS) > longest_row(manifest):
         hint = f"export with a `limits.context` of {total} or more"
         raise InputError(f"an image takes {len(features)} tokens, which leaves no room for a text", hint=hint)
@@ -82,7 +83,7 @@ def _passage(manifest: Manifest, tokens: Array, steps: int) -> Passage:
     if model.encoder and model.encoder.leaves_state:  # its text is the first row's
         source = text_input((tokens[0] % (model.encoder_inputs[0].below or 1)).tolist())
         if model.encoder.takes != "text":
-            source = random_input(model, total, np.random.default_rng(0))
+            source = _periodic_source(random_input(model, total, np.random.default_rng(0)))
     lengths = [total - steps, min(PAGE_SIZE - 1, total - steps)][:rows]
     return record_calls(manifest, tokens, lengths, steps, source)
 
@@ -116,7 +117,8 @@ def forward_choices(manifest: Manifest) -> Iterator[list[Trial]]:
     def trial(sizes: Mapping[str, int], bits: int, signed: bool = False) -> Trial:
         random = np.random.default_rng(0)
         return Trial(
-            "forward", {it.name: _random(it, sizes, bits, signed, random) for it in manifest.model.inputs}
+            "forward",
+            {it.name: _periodic(_random(it, sizes, bits, signed, random)) for it in manifest.model.inputs},
         )
 
     yield from ([trial(sizes, 0), trial(sizes, 1)] for sizes in (modest, least))
@@ -124,6 +126,16 @@ def forward_choices(manifest: Manifest) -> Iterator[list[Trial]]:
         yield [trial(modest, bits, signed) for bits in _INTEGER_BITS for signed in (True, False)] + [
             trial(modest, 1)
         ]
+
+
+def _periodic(array: Array) -> Array:
+    """Masks stay as they are, since each row's first position has to be kept."""
+    is_noise = array.dtype.kind not in "iub" and array.size > PERIOD
+    return np.resize(array.reshape(-1)[:PERIOD], array.shape) if is_noise else array
+
+
+def _periodic_source(source: EncoderInput) -> EncoderInput:
+    return EncoderInput({name: _periodic(it) for name, it in source.inputs.items()}, source.positions)
 
 
 def _is_free_integer(spec: InputSpec) -> bool:

@@ -120,12 +120,30 @@ def test_explain_suggests_the_nearest_key(model):
     assert "did you mean `model.norm.weight`" in result.stderr
 
 
-def test_the_lock_of_version_1_is_still_written_and_read(model):
+def test_a_lock_of_version_1_still_checks_what_it_did(model):
     shutil.copy(GOLDEN / "config-v1.yaml", "plan.yaml")
     assert (
         shardc("plan", "plan.yaml", "--check", GOLDEN / "config-v1.lock", "--lock", "new.lock").exit_code == 0
     )
-    assert Path("new.lock").read_text() == (GOLDEN / "config-v1.lock").read_text()
+    old, new = (json.loads(it.read_text()) for it in (GOLDEN / "config-v1.lock", Path("new.lock")))
+    assert list(new.pop("checkpoint")) == ["weights"]
+    assert new == old | {"shardc_lock": 2}
+    assert (
+        shardc("plan", "plan.yaml", "--check", GOLDEN / "config-v1.lock", "--set", "dtype=float16").exit_code
+        == 1
+    )
+
+
+def test_a_lock_shows_other_settings_of_the_checkpoint(model):
+    plan(model, "", "--lock", "plan.lock")
+    settings = json.loads((model / "config.json").read_text())
+    for change, status in (({"transformers_version": "9"}, 0), ({"rms_norm_eps": 0.5}, 1)):
+        (model / "config.json").write_text(json.dumps(settings | change))
+        result = plan(model, "", "--check", "plan.lock", "--json")
+        assert result.exit_code == status
+    assert [(it["section"], it["fact"]) for it in json.loads(result.stdout)["changes"]] == [
+        ("checkpoint", "weights")
+    ]
 
 
 def test_a_lock_outlives_a_move_a_checkout_with_crlf_and_reworded_rules(model):
@@ -157,7 +175,7 @@ def test_check_shows_what_moved(model):
         ("{\n<<<<<<< HEAD", "plan.lock:2"),
         ("[" * 100_000, "is not a lock of a plan"),
         ('{"shardc_lock": 1, "model": [1]}', "is not a lock of a plan"),
-        ('{"shardc_lock": 2}', "upgrade shardc"),
+        ('{"shardc_lock": 3}', "upgrade shardc"),
     ],
     ids=["absent", "empty", "conflict", "deep", "misshapen", "newer"],
 )

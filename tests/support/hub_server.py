@@ -1,5 +1,6 @@
 """A stand-in for the Hugging Face Hub on loopback, which serves folders and fails on request."""
 
+import base64
 import hashlib
 import json
 import re
@@ -14,6 +15,10 @@ from huggingface_hub import constants
 
 _INFO = re.compile(r"/api/models/(?P<repository>[^/]+/[^/]+)(/revision/(?P<revision>[^/]+))?")
 _FILE = re.compile(r"/(?P<repository>[^/]+/[^/]+)/resolve/(?P<revision>[^/]+)/(?P<name>.+)")
+_ACTION = re.compile(
+    r"/api/models/(?P<repository>[^/]+/[^/]+)/(?P<action>preupload|commit|branch)/(?P<revision>[^/]+)"
+)
+_LARGE = 1000  # bytes; such files go through Git LFS
 
 
 class Hub(ThreadingHTTPServer):
@@ -25,6 +30,9 @@ class Hub(ThreadingHTTPServer):
         self.patch = patch
         self.revisions = {}  # (repository, revision) -> commit, and its files' bytes by name
         self.gated = set()
+        self.private = set()
+        self.read_only = False
+        self.uploads = {}  # SHA-256 -> bytes
         self.faults = {}  # part of a path -> an HTTP status, "drop" (no answer) or "cut" (half an answer)
         self.faults_left = float("inf")
         self.honours_ranges = True
@@ -39,6 +47,9 @@ class Hub(ThreadingHTTPServer):
             for path in sorted(Path(folder).rglob("*"))
             if path.is_file()
         }
+        return self.commit(repository, revision, files)
+
+    def commit(self, repository, revision, files):
         commit = hashlib.sha1(b"".join(name.encode() + data for name, data in files.items())).hexdigest()
         self.revisions[repository, revision] = self.revisions[repository, commit] = commit, files
         return commit
@@ -67,6 +78,7 @@ def serve_hub(home):
             patch.setenv(name, value)
         patch.setenv("HF_HUB_OFFLINE", "0")
         patch.setenv("HF_HUB_DISABLE_IMPLICIT_TOKEN", "1")
+        patch.setenv("HF_HUB_DISABLE_XET", "1")
         patch.setenv("no_proxy", "127.0.0.1")
         # huggingface_hub has read its environment already.
         for name, value in {
@@ -75,6 +87,7 @@ def serve_hub(home):
             "HF_HOME": str(home),
             "HF_HUB_OFFLINE": False,
             "HF_HUB_DISABLE_IMPLICIT_TOKEN": True,
+            "HF_HUB_DISABLE_XET": True,
             **folders,
         }.items():
             patch.setattr(constants, name, value)
@@ -105,6 +118,7 @@ class _Handler(BaseHTTPRequestHandler):
         elif route.re is _INFO:
             siblings = [{"rfilename": name} for name in found[1]]
             info = {"id": route["repository"], "sha": found[0], "siblings": siblings}
+            info["private"] = route["repository"] in hub.private
             self._reply(200, {}, json.dumps(info).encode())
         elif route["repository"] in hub.gated:
             self._reply(401, {"X-Error-Code": "GatedRepo"})
@@ -112,6 +126,61 @@ class _Handler(BaseHTTPRequestHandler):
             self._file(unquote(route["name"]), *found)
 
     do_HEAD = do_GET
+
+    def do_PUT(self):
+        self.fault, data = None, self.rfile.read(int(self.headers["Content-Length"]))
+        self.server.uploads[hashlib.sha256(data).hexdigest()] = data
+        self._reply(200, {})
+
+    def do_POST(self):
+        hub, path, self.fault = self.server, urlsplit(self.path).path, None
+        lines = [json.loads(it) for it in self.rfile.read(int(self.headers["Content-Length"])).splitlines()]
+        hub.requests.append(path)
+        if hub.read_only:
+            status, answer = 403, {"error": "you may only read"}
+        elif path == "/api/repos/create":
+            status, answer = self._create(lines[0])
+        elif path.endswith("/info/lfs/objects/batch"):
+            upload = {"actions": {"upload": {"href": f"{hub.url}/upload"}}}
+            objects = [it | ({} if it["oid"] in hub.uploads else upload) for it in lines[0]["objects"]]
+            status, answer = 200, {"transfer": "basic", "objects": objects}
+        else:
+            route = _ACTION.fullmatch(path)
+            status, answer = self._act(
+                route["action"], route["repository"], unquote(route["revision"]), lines
+            )
+        self._reply(status, {}, json.dumps(answer).encode())
+
+    def _create(self, asked):
+        hub, repository = self.server, f"{asked['organization']}/{asked['name']}"
+        exists = (repository, "main") in hub.revisions
+        if not exists:
+            hub.commit(repository, "main", {".gitattributes": b""})
+            hub.private |= (
+                {repository} if asked.get("visibility") == "private" or asked.get("private") else set()
+            )
+        return 409 if exists else 200, {"url": f"{hub.url}/{repository}"}
+
+    def _act(self, action, repository, revision, lines):
+        hub, found = self.server, self.server.revisions.get((repository, revision))
+        if action == "branch":
+            hub.revisions.setdefault((repository, revision), hub.revisions[repository, "main"])
+            return 409 if found else 200, {}
+        if action == "preupload":
+            modes = [(it["path"], "lfs" if it["size"] > _LARGE else "regular") for it in lines[0]["files"]]
+            return 200, {
+                "files": [{"path": path, "uploadMode": it, "shouldIgnore": False} for path, it in modes]
+            }
+        files = dict(found[1])
+        for kind, value in ((it["key"], it["value"]) for it in lines[1:]):
+            if kind == "deletedFile":
+                del files[value["path"]]
+            else:
+                files[value["path"]] = (
+                    base64.b64decode(value["content"]) if kind == "file" else hub.uploads[value["oid"]]
+                )
+        commit = hub.commit(repository, revision, files)
+        return 200, {"commitUrl": f"{hub.url}/{repository}/commit/{commit}", "commitOid": commit}
 
     def _file(self, name, commit, files):
         hub, headers = self.server, {"X-Repo-Commit": commit}
@@ -137,7 +206,7 @@ class _Handler(BaseHTTPRequestHandler):
         for name, value in (headers | {"Content-Length": len(body)}).items():
             self.send_header(name, value)
         self.end_headers()
-        if self.command == "GET":
+        if self.command != "HEAD":
             self.wfile.write(body[: len(body) // 2] if self.fault == "cut" else body)
 
     def log_message(self, *_):

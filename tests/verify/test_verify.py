@@ -6,7 +6,7 @@ import pytest
 from safetensors.numpy import save_file
 
 from sharding.runtime.device.threaded_stage import LoadedStage
-from sharding.verify.compare import relative_error
+from sharding.verify.expectation import relative_error
 from tests.support.bundles import export, exported
 from tests.support.checkpoints import write_checkpoint
 from tests.support.cli import shardc

@@ -22,7 +22,8 @@ from sharding.plan.report.weight_groups import (
 from sharding.plan.types import PlacedWeight, Plan, Stage
 from sharding.theta.placement import Placement, Split
 
-VERSION = 1
+VERSION = 2
+_CHECKPOINT = "checkpoint"  # the section that version 1 lacks
 _MARK = "shardc_lock"
 _REWRITE = "write it again with `shardc plan CONFIG --lock FILE`"
 
@@ -43,6 +44,7 @@ class Change:
 def make_lock(plan: Plan) -> Lock:
     model: dict[str, Fact] = {"family": plan.outline.family, "layers": plan.outline.layers}
     lock: Lock = {"model": model | {"dtype": plan.config.dtype}, "limits": dict(sorted(plan.limits.items()))}
+    lock[_CHECKPOINT] = {**plan.config.identities}
     if plan.config.cache_dtype:
         lock["model"]["cache_dtype"] = plan.config.cache_dtype
     for stage in plan.stages:
@@ -108,14 +110,15 @@ def read_lock(path: Path) -> Lock:
         message = f"{path} is a lock of version {version}, and this shardc reads up to version {VERSION}"
         raise InputError(message, hint="upgrade shardc")
     with suppress(msgspec.ValidationError):
-        if version == VERSION:
-            return msgspec.convert(document, Lock)
+        if version in (1, VERSION):
+            lock = msgspec.convert(document, Lock)
+            return lock if version == 1 else {_CHECKPOINT: {}} | lock
     raise InputError(f"{path} is not a lock of a plan", hint=_REWRITE)
 
 
 def compare(locked: Lock, planned: Lock) -> list[Change]:
     changes = []
-    for section in planned | locked:
+    for section in (it for it in planned | locked if it != _CHECKPOINT or it in locked):
         old, new = locked.get(section, {}), planned.get(section, {})
         changes += [Change(section, fact, old.get(fact), new.get(fact)) for fact in new | old]
     return [change for change in changes if change.locked != change.planned]
