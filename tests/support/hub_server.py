@@ -47,9 +47,9 @@ class Hub(ThreadingHTTPServer):
             for path in sorted(Path(folder).rglob("*"))
             if path.is_file()
         }
-        return self.commit(repository, revision, files)
+        return self.store(repository, revision, files)
 
-    def commit(self, repository, revision, files):
+    def store(self, repository, revision, files):
         commit = hashlib.sha1(b"".join(name.encode() + data for name, data in files.items())).hexdigest()
         self.revisions[repository, revision] = self.revisions[repository, commit] = commit, files
         return commit
@@ -155,7 +155,7 @@ class _Handler(BaseHTTPRequestHandler):
         hub, repository = self.server, f"{asked['organization']}/{asked['name']}"
         exists = (repository, "main") in hub.revisions
         if not exists:
-            hub.commit(repository, "main", {".gitattributes": b""})
+            hub.store(repository, "main", {".gitattributes": b""})
             hub.private |= (
                 {repository} if asked.get("visibility") == "private" or asked.get("private") else set()
             )
@@ -179,7 +179,7 @@ class _Handler(BaseHTTPRequestHandler):
                 files[value["path"]] = (
                     base64.b64decode(value["content"]) if kind == "file" else hub.uploads[value["oid"]]
                 )
-        commit = hub.commit(repository, revision, files)
+        commit = hub.store(repository, revision, files)
         return 200, {"commitUrl": f"{hub.url}/{repository}/commit/{commit}", "commitOid": commit}
 
     def _file(self, name, commit, files):
