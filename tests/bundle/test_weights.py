@@ -79,7 +79,7 @@ def test_a_fine_tune_fits_in_any_arrangement_of_files_but_has_another_fingerprin
     [
         ({}, lambda t: t.pop(NORM), f"it has no tensor `{NORM}`"),
         ({}, lambda t: t.update({NORM: t[NORM][:9]}), f"`{NORM}` has shape [9], but had [72]"),
-        ({}, lambda t: t.update({NORM: t[NORM].astype("float16")}), f"`{NORM}` is float16, but was float32"),
+        ({}, lambda t: t.update({NORM: t[NORM].astype("int32")}), f"`{NORM}` is int32, but was float32"),
         (
             {},
             lambda t: t.update({"lm_head.weight": -t["model.embed_tokens.weight"]}),

@@ -31,7 +31,11 @@ def test_version_names_torch_and_iree():
 
 @pytest.mark.parametrize(
     ("line", "offered"),
-    [("shardc p", ["plan", "pack", "push"]), ("shardc export --no", ["--no-cache"]), ("shardc nonsense --x", [])],
+    [
+        ("shardc p", ["plan", "pack", "push"]),
+        ("shardc export --no", ["--no-cache"]),
+        ("shardc nonsense --x", []),
+    ],
 )
 def test_the_shell_completes_commands_and_options(line, offered):
     env = {"_SHARDC_COMPLETE": "bash_complete", "COMP_WORDS": line, "COMP_CWORD": str(line.count(" "))}
