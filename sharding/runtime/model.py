@@ -6,7 +6,7 @@ import warnings
 import weakref
 from collections.abc import Generator, Iterable, Mapping, Sequence
 from contextlib import ExitStack, closing
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self, TypedDict, Unpack
 
@@ -16,10 +16,11 @@ from numpy.typing import ArrayLike
 from sharding.bundle import open_bundle
 from sharding.errors import InputError, did_you_mean
 from sharding.ir.paging import PoolSizes
-from sharding.runtime.engine.generation import Generation, Options
+from sharding.runtime.engine.generation import Generation, Options, joined
 from sharding.runtime.engine.pipeline import Pipeline
 from sharding.runtime.engine.service import Service
 from sharding.runtime.hosting import Host, Setup
+from sharding.runtime.inputs.answers import tool_calls_in
 from sharding.runtime.inputs.chat import Message, chat_of
 from sharding.runtime.inputs.forward import check_inputs, checked_outputs
 from sharding.runtime.inputs.processor import InputProcessor, Prompt
@@ -46,6 +47,8 @@ class Answer:
     text: str | None  # None if the checkpoint has no tokenizer
     tokens: list[int]  # the new ones
     finish_reason: str  # "stop" or "length"
+    reasoning: str | None = None
+    tool_calls: list[dict[str, Any]] = field(default_factory=list)  # as a message has them
 
 
 def load(
@@ -95,17 +98,36 @@ class Model:
 
     def generate(self, prompts: str | Iterable[Given], **settings: Unpack[Settings]) -> list[Answer]:
         """An answer for each prompt, in order. There may be any number of them."""
+        return self._answers(
+            [_prompt(it) for it in ([prompts] if isinstance(prompts, str) else prompts)], settings
+        )
+
+    def chat(
+        self,
+        messages: Sequence[Message],
+        *,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        **settings: Unpack[Settings],
+    ) -> Answer:
+        """The assistant's next message. `tools` are as in OpenAI's API."""
+        return self._answers([chat_of(messages, tools)], settings)[0]
+
+    def _answers(self, given: Sequence[Prompt], settings: Settings) -> list[Answer]:
         processor, service = self._decoder()
-        given = [_prompt(it) for it in ([prompts] if isinstance(prompts, str) else prompts)]
         as_text = bool(settings.get("stop")) or has_tokenizer(processor.files)
         rows = processor.prepare_all(given, _options(processor, settings, as_text))
         with closing(service.pieces(rows, streams=False)) as pieces:
             list(pieces)
-        return [Answer(row.text if as_text else None, row.tokens, str(row.finish)) for row in rows]
-
-    def chat(self, messages: Sequence[Message], **settings: Unpack[Settings]) -> Answer:
-        """The assistant's next message."""
-        return self.generate([chat_of(messages).messages], **settings)[0]
+        return [
+            Answer(
+                row.text if as_text else None,
+                row.tokens,
+                str(row.finish),
+                joined(row.parts, "reasoning") or None,
+                tool_calls_in(row.parts),
+            )
+            for row in rows
+        ]
 
     def stream(self, prompt: Given, **settings: Unpack[Settings]) -> Generator[str, None, None]:
         """The text as it comes. Leaving the loop cancels the rest."""

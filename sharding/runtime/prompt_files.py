@@ -1,11 +1,15 @@
-"""The files that `run` takes its prompts from."""
+"""The files that `run` takes its prompts from, and `serve` a chat template."""
 
 import json
+import re
 import sys
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
+import jinja2
 import msgspec
+from jinja2.ext import loopcontrols
 
 from sharding.errors import InputError, Position
 from sharding.files import decode_text
@@ -13,7 +17,8 @@ from sharding.runtime.inputs.chat import Chat, chat_of
 from sharding.runtime.inputs.processor import Prompt
 
 STDIN = "-"
-MAX_IMAGE_BYTES = 2**28
+MAX_IMAGE_BYTES, MAX_TEMPLATE_BYTES = 2**28, 2**22
+_GENERATION = re.compile(r"(\{%[-+]?\s*(?:end)?)generation\b")
 _LINE_FORMS = 'a line is "text", {"prompt": "text"}, {"tokens": [1, 2]} or {"messages": [...]}'
 _CHAT_FORM = 'write [{"role": "user", "content": "Hello"}]'
 
@@ -27,6 +32,10 @@ class _Line(msgspec.Struct, forbid_unknown_fields=True):
 class _Conversation(msgspec.Struct, forbid_unknown_fields=True):
     messages: list[Any]
     tools: list[dict[str, Any]] | None = None
+
+
+class _Template(msgspec.Struct):
+    chat_template: str
 
 
 def read_prompts(name: str) -> list[Prompt]:
@@ -107,6 +116,28 @@ def read_messages(name: str) -> Chat:
         return chat_of(found) if isinstance(found, list) else chat_of(found.messages, found.tools)
     except (msgspec.DecodeError, RecursionError, InputError) as error:
         raise InputError(f"--messages {name} is not a conversation: {error}", hint=_CHAT_FORM) from None
+
+
+def read_template(path: Path) -> str:
+    """A chat template: Jinja, or a JSON file that has it as `chat_template`."""
+    with opened(path) as file:
+        data = file.read(MAX_TEMPLATE_BYTES + 1)
+    try:
+        text = decode_text(data).replace("\r\n", "\n")
+        with suppress(msgspec.DecodeError, RecursionError):
+            text = msgspec.json.decode(text, type=_Template).chat_template
+        if len(data) > MAX_TEMPLATE_BYTES or "messages" not in text:
+            hint = f"give a Jinja file of at most {MAX_TEMPLATE_BYTES:,} bytes that reads `messages`"
+            raise InputError(f"{path} is not a chat template", hint=hint)
+        # transformers' own tag is a block like any other.
+        jinja2.Environment(extensions=[loopcontrols]).parse(_GENERATION.sub(r"\1with", text))
+    except UnicodeDecodeError as error:
+        raise InputError(f"{path} is not text: {error.reason}", hint="save it as UTF-8") from None
+    except jinja2.TemplateSyntaxError as error:
+        line = text.split("\n")[error.lineno - 1]
+        at = Position(str(path), error.lineno, 1, len(line), line)
+        raise InputError(f"this is not valid Jinja: {error.message}", at=at) from None
+    return text
 
 
 def opened(path: Path) -> BinaryIO:

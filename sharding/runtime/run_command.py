@@ -1,12 +1,13 @@
 """What `shardc run` does: from a request in words and files to its results."""
 
+import json
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
 
 import numpy as np
 
@@ -14,9 +15,10 @@ from sharding.errors import InputError
 from sharding.ir.paging import PoolSizes
 from sharding.runtime.device.loaded import Values
 from sharding.runtime.engine.capacity import TooLong, check_decoder
-from sharding.runtime.engine.generation import Generation, Options
+from sharding.runtime.engine.generation import Generation, Options, Part, joined
 from sharding.runtime.engine.service import Service
 from sharding.runtime.hosting import Host, Setup, host_job
+from sharding.runtime.inputs.answers import tool_calls_in
 from sharding.runtime.inputs.chat import Chat, Message
 from sharding.runtime.inputs.forward import check_inputs, checked_outputs, takes_text
 from sharding.runtime.inputs.images import WithImages
@@ -45,6 +47,7 @@ class Asked:
     beams: int | None = None
     images: Sequence[Path] = ()
     prompt_name: str | None = None  # of a sentence-transformers folder
+    show_reasoning: Show = lambda text: None
 
     def options(self, processor: InputProcessor) -> Options:
         if self.max_new_tokens is not None and self.max_new_tokens < 1:
@@ -79,6 +82,8 @@ class Completion:
     decode_tokens_per_second: float  # from then on, over all rows
     drafted_tokens: int = 0
     accepted_tokens: int = 0
+    reasoning: list[str | None] | None = None  # these two only for conversations
+    tool_calls: list[list[dict[str, Any]]] | None = None
 
 
 def complete(
@@ -100,12 +105,16 @@ def complete(
         capacity = processor.capacity.just_for(lengths * options.beams)
         with host.service(capacity, prompts_first=True) as service:
             began = time.perf_counter()
-            _generate(service, rows, show if as_text else None)
+            _generate(service, rows, show if as_text else None, asked.show_reasoning)
         if outputs:
             write_outputs(outputs, _padded(rows))
         texts = [row.text for row in rows] if as_text else None
         speeds = _speeds([row.times for row in rows], began, capacity.batch, options)
-        return Completion([row.tokens for row in rows], texts, *speeds, *_drafts(service))
+        completion = Completion([row.tokens for row in rows], texts, *speeds, *_drafts(service))
+        if not any(isinstance(prompt, Chat) for prompt in prompts):
+            return completion
+        reasoning = [joined(row.parts, "reasoning") or None for row in rows]
+        return replace(completion, reasoning=reasoning, tool_calls=[tool_calls_in(it.parts) for it in rows])
 
     return host_job(setup, job)
 
@@ -156,20 +165,34 @@ def transcribe(
     return host_job(setup, job)
 
 
-def _generate(service: Service, rows: Sequence[Generation], show: Show | None) -> None:
-    unshown, finished, current = dict.fromkeys(rows, ""), set(), 0
+def _generate(service: Service, rows: Sequence[Generation], show: Show | None, show_reasoning: Show) -> None:
+    unshown: dict[Generation, list[Part]] = {row: [] for row in rows}
+    finished, current, last_kind = set(), 0, None
     with closing(service.pieces(rows, streams=show is not None)) as pieces:
         for piece in pieces:
-            unshown[piece.generation] += piece.text
+            unshown[piece.generation] += piece.parts
             if piece.finish:
                 finished.add(piece.generation)
             while show and current < len(rows):
                 row = rows[current]
-                show(unshown[row] + BETWEEN_TEXTS * (row in finished and row is not rows[-1]))
-                unshown[row] = ""
+                for part in unshown[row]:
+                    if last_kind == "reasoning" != part.kind:
+                        show_reasoning(BETWEEN_TEXTS)
+                    elif last_kind and "call" in (last_kind, part.kind):
+                        show("\n")
+                    (show_reasoning if part.kind == "reasoning" else show)(_written(part))
+                    last_kind = part.kind
+                unshown[row] = []
                 if row not in finished:
                     break
-                current += 1
+                show(BETWEEN_TEXTS if row is not rows[-1] else "")
+                current, last_kind = current + 1, None
+
+
+def _written(part: Part) -> str:
+    return (
+        f'{{"name": {json.dumps(part.function)}, "arguments": {part.text}}}' if part.function else part.text
+    )
 
 
 def _padded(rows: Sequence[Generation]) -> Values:
@@ -213,7 +236,7 @@ def converse(setup: Setup, lines: Iterable[str], asked: Asked, show: Show) -> No
                     turns[:] = before
                     host.warn(f"{error.message}; the line is left out")
                     continue
-                _generate(service, [row], show)
+                _generate(service, [row], show, asked.show_reasoning)
                 show("\n")
                 if is_chat:
                     turns += [{"role": "user", "content": line}, {"role": "assistant", "content": row.text}]

@@ -2,6 +2,7 @@
 
 import http.client
 import json
+import re
 import signal
 import socket
 import threading
@@ -17,7 +18,7 @@ from sharding.bundle import open_bundle
 from sharding.runtime.distributed.stopping import Stopping
 from sharding.runtime.hosting import Host, Setup
 from sharding.runtime.server import serving as server_module
-from sharding.runtime.server.app import Policy
+from sharding.runtime.server.app import Api, Policy
 from tests.support.cli import SHARDC
 from tests.support.processes import PATIENCE, started, url_of
 
@@ -38,17 +39,25 @@ def serving(bundle, *options):
         yield server, client
 
 
-def fetch(client, path, body=None, headers=None):
-    """The status and the text, for what the client would not send."""
+def complaints_of(server):
+    """The rest of its log, without the lines of an ordinary life."""
+    lines = server.stderr.read().splitlines()
+    return [line for line in lines if not re.match(r"\S+ (request|draining|stopped)\b", line)]
+
+
+def opened(client, path, body=None, headers=None, method=None):
+    """The response, of any status, to what the client would not send."""
     data = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()
     headers = {"Authorization": f"Bearer {KEY}"} if headers is None else headers
+    request = urllib.request.Request(str(client.base_url.join(path)), data, headers, method=method)
     try:
-        response = _DIRECT.open(
-            urllib.request.Request(str(client.base_url.join(path)), data, headers), timeout=PATIENCE
-        )
+        return _DIRECT.open(request, timeout=PATIENCE)
     except urllib.error.HTTPError as error:
-        response = error
-    with response:
+        return error
+
+
+def fetch(client, path, body=None, headers=None):
+    with opened(client, path, body, headers) as response:
         return response.status, response.read().decode()
 
 
@@ -88,7 +97,11 @@ def running(api):
 @contextmanager
 def serving_here(bundle):
     host = Host.here(Setup(open_bundle(bundle)))
-    with server_module._loaded(host, Policy("tiny", None, 2048, 0), None) as api, running(api) as client:
+    policy = Policy("tiny", None, 2048, 0)
+    with (
+        server_module._loaded(host, policy, None) as (model, context),
+        running(api := Api(model, policy, context)) as client,
+    ):
         yield api, client
 
 

@@ -183,3 +183,47 @@ _endings = ["; boundary=cut; charset=" + name for name in ("utf-8", "utf-16", "i
 form_types = one_of(*_endings, "", "; boundary=", "; boundary=" + "a" * 999, "; boundary*=\xff'").map(
     "multipart/form-data".__add__
 )
+
+_names = one_of("f", "g", "")
+_text_blocks = objects({"type": one_of("text", "input_text"), "text": texts})
+_items = st.one_of(
+    objects({"role": one_of("user", "assistant", "developer"), "content": texts | few(_text_blocks)}),
+    objects({"type": one_of("reasoning")}, content=few(_text_blocks), summary=few(_text_blocks)),
+    objects({"type": one_of("function_call"), "name": _names, "arguments": _arguments}, call_id=texts),
+    objects({"type": one_of("custom_tool_call"), "name": _names, "input": texts}, namespace=texts),
+    objects({"type": one_of("function_call_output"), "output": texts | few(_text_blocks)}, call_id=texts),
+)
+_responses = objects(
+    {"input": texts | few(_items), "max_output_tokens": _new_tokens},
+    instructions=texts,
+    stream=st.booleans(),
+    tools=few(
+        objects({"type": one_of("function", "custom"), "name": _names}, description=texts, format=anything)
+    ),
+    tool_choice=one_of("none", "auto")
+    | objects({"type": one_of("allowed_tools"), "mode": one_of("auto"), "tools": few(anything)}),
+    reasoning=objects({}, effort=one_of("none", "high")),
+)
+_blocks = st.one_of(
+    _text_blocks,
+    objects({"type": one_of("thinking"), "thinking": texts}),
+    objects({"type": one_of("tool_use"), "id": texts, "name": _names, "input": objects({}, a=anything)}),
+    objects({"type": one_of("tool_result"), "tool_use_id": texts}, content=texts | few(_text_blocks)),
+    objects({"type": one_of("image"), "source": objects({"type": one_of("base64"), "data": texts})}),
+)
+_anthropic = objects(
+    {
+        "messages": few(objects({"role": one_of("user", "assistant"), "content": texts | few(_blocks)})),
+        "max_tokens": _new_tokens,
+    },
+    system=texts | few(_text_blocks),
+    stream=st.booleans(),
+    tools=few(objects({"name": _names, "input_schema": objects({})})),
+    stop_sequences=few(texts),
+)
+agents = st.one_of(
+    st.tuples(one_of("responses"), _responses),
+    st.tuples(one_of("messages", "messages/count_tokens"), _anthropic),
+    st.tuples(one_of("/tokenize"), objects({}, prompt=texts, messages=few(_items), tools=few(anything))),
+    st.tuples(one_of("/detokenize"), objects({"tokens": few(numbers)})),
+)

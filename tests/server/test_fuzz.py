@@ -2,6 +2,7 @@
 
 import json
 import logging
+import re
 from contextlib import suppress
 from unittest.mock import AsyncMock, Mock
 
@@ -15,7 +16,7 @@ from sharding.runtime.server.app import Api, Policy
 from sharding.runtime.server.failures import json_response
 from sharding.runtime.server.transcriptions import Transcriptions
 from tests.server import strategies
-from tests.server.clients import connected, posted, running, serving_here
+from tests.server.clients import connected, fetch, posted, running, serving_here
 from tests.server.fuzzing import answer_to, fuzzed
 
 
@@ -47,6 +48,14 @@ def test_completions(client, body):
 @fuzzed(150, strategies.chats)
 def test_chats(client, body):
     answer_to(client, "chat/completions", body)
+
+
+@fuzzed(100, strategies.agents)
+def test_the_other_apis(client, request_):
+    status, text = fetch(client, *request_)
+    event(f"status {status}")
+    assert status == 200 or 400 <= status < 500, text
+    assert not re.search("server_error|api_error", text)
 
 
 @fuzzed(100, st.sampled_from(["completions", "chat/completions", "embeddings"]), strategies.damaged_bodies)

@@ -9,7 +9,7 @@ import openai
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from tests.server.clients import ENDLESS, client_of, eventually, metrics, serving
+from tests.server.clients import ENDLESS, client_of, complaints_of, eventually, fetch, metrics, serving
 from tests.support.bundles import exported
 from tests.support.cli import SHARDC, shardc
 from tests.support.processes import PATIENCE, free_port, started, torchrun, url_of
@@ -32,9 +32,10 @@ def test_a_full_server_refuses_and_clients_that_leave_make_room(bundle):
 
         stream = client.completions.create(**ENDLESS, n=128, stream=True)
         server.send_signal(signal.SIGTERM)
-        eventually(lambda: all(it.status != "LISTEN" for it in server.net_connections("inet")))
+        eventually(lambda: "draining" in fetch(client, "/health")[1])
+        assert [fetch(client, path)[0] for path in ("/health", "models", "/metrics")] == [503, 503, 200]
         server.send_signal(signal.SIGINT)
-        assert (server.wait(PATIENCE), server.stderr.read()) == (-signal.SIGINT, "")
+        assert (server.wait(PATIENCE), complaints_of(server)) == (-signal.SIGINT, [])
 
 
 def finishes_after_sigterm(client, process):
@@ -49,7 +50,7 @@ def finishes_after_sigterm(client, process):
 def test_sigterm_finishes_what_is_running(bundle):
     with serving(bundle) as (server, client):
         assert finishes_after_sigterm(client, server)
-        assert (server.wait(PATIENCE), server.stderr.read()) == (143, "")
+        assert (server.wait(PATIENCE), complaints_of(server)) == (143, [])
 
 
 def test_under_torchrun_rank_0_listens_and_sigterm_finishes_what_is_running():
@@ -74,7 +75,7 @@ def test_a_dead_rank_ends_the_server_with_status_3(is_busy):
         stream = client.completions.create(**ENDLESS, n=128 if is_busy else 1, stream=is_busy)
         follower.kill()
         assert leader.wait(PATIENCE) == 3
-        assert leader.stderr.read() == "error: torchrun's rank 1 (device 1) died\n"
+        assert complaints_of(leader) == ["error: torchrun's rank 1 (device 1) died"]
         if is_busy:
             with pytest.raises(openai.APIError) as caught:
                 list(stream)
@@ -86,7 +87,10 @@ def test_what_cannot_be_served_is_refused_before_loading(bundle):
         for arguments, words in [
             ([bundle, "--port", taken.getsockname()[1]], "Address already in use"),
             ([bundle, "--api-key", ""], "--api-key must be one word"),
-            ([exported("bert")], "neither generates text nor gives `embeddings`"),
+            ([bundle, "--cors", "example.com"], "is not an origin"),
+            ([bundle, "--chat-template", bundle / "none"], "cannot read"),
+            ([bundle, "--chat-template", bundle / "manifest.json"], "is not a chat template"),
+            ([exported("bert"), "--port", 0], "neither generates text nor gives `embeddings`"),
         ]:
             result = shardc("serve", *arguments)
             assert (result.exit_code, words in result.stderr, "loading" in result.stderr) == (2, True, False)

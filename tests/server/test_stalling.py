@@ -12,9 +12,10 @@ from unittest.mock import Mock
 import pytest
 
 from sharding.errors import ShardcError
-from sharding.runtime.server import admission, completions, connections, exchange, reply
+from sharding.runtime.server import admission, chats, completions, connections, exchange, reply
 from tests.server.clients import (
     client_of,
+    complaints_of,
     connected,
     events_of,
     eventually,
@@ -131,7 +132,7 @@ def test_heavy_preparation_is_limited_and_light_requests_pass_it(client, monkeyp
 def test_images_are_prepared_one_request_at_a_time(client, monkeypatch):
     threads = set()
     monkeypatch.setattr(
-        completions,
+        chats,
         "check_conversation",
         lambda *_: threads.add(threading.current_thread()) or time.sleep(0.1),
     )
@@ -190,4 +191,4 @@ def test_few_files_and_stalled_clients_stop_neither_health_nor_sigterm(bundle):
                 503,
                 True,
             )
-        assert (server.wait(connections.WRITE_SECONDS / 2), server.stderr.read()) == (143, "")
+        assert (server.wait(connections.WRITE_SECONDS / 2), complaints_of(server)) == (143, [])

@@ -22,6 +22,7 @@ from tests.support.sounds import RATE, as_file, recorded
 
 NAME = "openai/whisper-tiny"
 SHORT = "The weather is very good today, and we are going to the park."
+HINT = "the weather is bad and the weather is good and the weather is"
 LONG = (
     "The river ran past the old mill. Every morning, the children walked along the water to their school. "
     "In the winter it was very cold, and nobody wanted to leave the house. When spring came, the birds "
@@ -98,10 +99,15 @@ def test_the_server_transcribes(bundle):
         assert transcribed(file, response_format="srt", language="en").startswith(
             "1\n00:00:00,000 --> 00:00:0"
         )
+        before = transformers.WhisperProcessor.from_pretrained(NAME).get_prompt_ids(HINT, "pt")
+        prompted = transcribed(file, prompt=HINT).text
+        assert (
+            prompted == heard_by_transformers(samples, prompt_ids=before)[1].strip() != transcribed(file).text
+        )
         for given, settings, cause in (
             (b"text", {}, "cannot read the file"),
             (b"not even read", {"language": "eng"}, "no language `eng`"),
-            (file, {"prompt": "Hello"}, "prompt"),
+            (file, {"prompt": "<|en|>"}, "special token"),
         ):
             with pytest.raises(openai.BadRequestError, match=cause):
                 transcribed(given, **settings)

@@ -1,10 +1,10 @@
 """One request as its asker sees it: text, stop strings and log-probabilities over the engine's tokens."""
 
 import time
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 from sharding.runtime.engine.request import Event, Finish, Request
 from sharding.runtime.engine.sampling import Constraint, Rule, Sampling, Score
@@ -32,7 +32,7 @@ class Options:
     stop: Sequence[str] = ()
     ignore_eos: bool = False
     as_text: bool = True
-    shown: Collection[int] = ()  # the special tokens that stay in the text
+    keeps_special: bool = False  # special tokens stay in the text
     logprobs: int | None = None  # how many of the likeliest tokens to list beside each chosen one
     scores_prompt: bool = False
     keep_logits: bool = False
@@ -40,6 +40,10 @@ class Options:
     rule: Rule | None = None
     beams: int = 1
     prediction: Sequence[int] = ()
+    stop_token_ids: Collection[int] = ()
+    kept_tokens: int | None = None  # a longer prompt loses its beginning
+    fits_context: bool = False  # `max_new_tokens` shrinks to the room that is left
+    cache_salt: bytes = b""
 
 
 class Detokenizer(Protocol):
@@ -53,34 +57,67 @@ class Detokenizer(Protocol):
         """Without what is in it only for stop strings to match."""
 
 
+class Part(NamedTuple):
+    """A stretch of an answer's content or reasoning, or a whole call with its arguments as JSON."""
+
+    kind: Literal["content", "reasoning", "call"]
+    text: str
+    function: str = ""
+
+
+def joined(parts: Iterable[Part], kind: str) -> str:
+    return "".join(part.text for part in parts if part.kind == kind)
+
+
+class Reader(Protocol):
+    """Splits an answer into its parts."""
+
+    is_done: bool  # it takes no more
+
+    @property
+    def is_reasoning(self) -> bool: ...
+
+    def add(self, text: str, is_last: bool = False) -> list[Part]: ...
+
+
 class Delta(NamedTuple):
     """What a generation has gained since its last piece."""
 
     generation: "Generation"
-    text: str
+    parts: list[Part]
     scores: list[Score]
     finish: Finish | None
+
+    @property
+    def text(self) -> str:
+        return joined(self.parts, "content")
 
 
 class Generation:
     def __init__(
-        self, request: Request, options: Options, stream: Detokenizer | None, constraint: Guide | None
+        self,
+        request: Request,
+        options: Options,
+        stream: Detokenizer | None,
+        constraint: Guide | None,
+        reader: Reader | None = None,
     ) -> None:
         self.request = request
         self.tokens: list[int] = []  # the new ones
         self.times: list[float] = []  # at which each came
         self.logits: list[Array] = []
         self.finish: Finish | None = None
-        self.reused = self.drafted = self.accepted = 0
-        self._options, self._stream, self._constraint = options, stream, constraint
-        self._texts: list[str] = []  # the settled parts; none is empty
+        self.stop_string: str | None = None  # that ended it
+        self.parts: list[Part] = []  # the settled ones; none is empty
+        self.reused = self.drafted = self.accepted = self.reasoning_tokens = 0
+        self._options, self._stream, self._constraint, self._reader = options, stream, constraint, reader
         self._held, self._taken = "", 0
         self._scores: list[Score] = []
 
     @property
     def text(self) -> str:
-        """Without what may yet turn out to begin a stop string."""
-        return "".join(self._texts)
+        """Its content, without what may yet turn out to begin a stop string or a mark."""
+        return joined(self.parts, "content")
 
     def advance(self, event: Event) -> None:
         if event.error:
@@ -116,25 +153,36 @@ class Generation:
 
     @property
     def has_news(self) -> bool:
-        return bool(self.finish) or len(self._texts) > self._taken
+        return bool(self.finish) or len(self.parts) > self._taken
 
     def take(self) -> Delta:
-        piece = Delta(self, "".join(self._texts[self._taken :]), self._scores, self.finish)
-        self._taken, self._scores = len(self._texts), []
+        piece = Delta(self, self.parts[self._taken :], self._scores, self.finish)
+        self._taken, self._scores = len(self.parts), []
         return piece
 
     def _write(self, stream: Detokenizer, token: int) -> None:
-        stops, settled = self._options.stop, self._held + stream.add(token)
+        options, reader = self._options, self._reader
+        was_reasoning = bool(reader and reader.is_reasoning)
+        may_stop = not was_reasoning and len(self.tokens) > options.sampling.min_new_tokens
+        stops = options.stop if may_stop else ()
+        settled = self._held + ("" if token in options.stop_token_ids else stream.add(token))
         whole = settled + stream.rest() if stops or self.finish else settled
-        if found := [at for stop in stops if (at := whole.find(stop)) >= 0]:
-            new, self.finish = whole[: min(found)], "stop"
+        if found := [(at, stop) for stop in stops if (at := whole.find(stop)) >= 0]:
+            end, self.stop_string = min(found)
+            new, self.finish = whole[:end], "stop"
         elif self.finish:
             new = whole
         else:
             safe = before_any_start(settled, stops)
             new, self._held = settled[:safe], settled[safe:]
-        if visible := stream.visible(new):
-            self._texts.append(visible)
+        visible = stream.visible(new)
+        if reader:
+            self.parts += reader.add(visible, is_last=bool(self.finish))
+            self.reasoning_tokens += was_reasoning or reader.is_reasoning
+            if reader.is_done and not self.finish:
+                self.finish = "stop"
+        elif visible:
+            self.parts.append(Part("content", visible))
 
 
 def before_any_start(text: str, words: Collection[str]) -> int:

@@ -11,6 +11,7 @@ from sharding.errors import InputError
 Message = Mapping[str, Any]
 
 ROLES = ("system", "user", "assistant", "tool")
+_REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,11 @@ class Chat:
     tools: Sequence[Mapping[str, Any]] | None = None
     variables: Mapping[str, Any] = field(default_factory=dict)  # the template's own switches
     awaits_answer: bool = True
+    continues: bool = False  # the answer goes on from the end of the last message
+
+    @property
+    def involves_tools(self) -> bool:
+        return bool(self.tools) or any("tool_calls" in message for message in self.messages)
 
     @property
     def images(self) -> list[bytes]:
@@ -38,6 +44,12 @@ class Chat:
 def parts_of(message: Message) -> list[dict[str, Any]]:
     content = message["content"]
     return content if isinstance(content, list) else [{"type": "text", "text": content}]
+
+
+def functions_in(tools: Sequence[Any] | None) -> list[Mapping[str, Any]]:
+    """transformers also takes a function by itself for a tool."""
+    found = (tool.get("function", tool) for tool in tools or () if isinstance(tool, Mapping))
+    return [it for it in found if isinstance(it, Mapping) and isinstance(it.get("name"), str)]
 
 
 def chat_of(messages: Any, tools: Sequence[Mapping[str, Any]] | None = None) -> Chat:
@@ -58,12 +70,15 @@ def _checked(given: Any, name: str) -> Message:
             message = {"content": "", **message, "tool_calls": list(map(_with_parsed_arguments, calls))}
     except (TypeError, LookupError, ValueError, RecursionError):
         raise InputError(f"each tool call of {name} needs a `function` whose `arguments` are JSON") from None
-    content = message.get("content")
+    thoughts = [message.pop(key) for key in _REASONING_KEYS if isinstance(message.get(key), str)]
+    if any(thoughts):
+        message = {"content": "", **message, "reasoning_content": next(filter(None, thoughts))}
+    content = message.get("content", message.get("refusal", "" if role == "assistant" else None))
     if isinstance(content, list):
         return message | {"content": [_part(it, name) for it in content] or ""}
     if not isinstance(content, str):
         raise _wrong_content(name)
-    return message
+    return message | {"content": content}
 
 
 def _wrong_content(name: str) -> InputError:
@@ -72,7 +87,7 @@ def _wrong_content(name: str) -> InputError:
 
 def _part(given: Any, name: str) -> dict[str, Any]:
     match given:
-        case {"text": str(text)}:
+        case {"text": str(text)} | {"refusal": str(text)}:
             return {"type": "text", "text": text}
         case {"image": bytes(file)}:
             return {"type": "image", "image": file}
@@ -92,4 +107,4 @@ def _with_parsed_arguments(call: Any) -> Any:
     arguments = call["function"]["arguments"]
     if isinstance(arguments, str):
         arguments = json.loads(arguments or "{}")
-    return {**call, "function": {**call["function"], "arguments": arguments}}
+    return {"type": "function", **call, "function": {**call["function"], "arguments": arguments}}

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Collection, Sequence
 
+from sharding.runtime.inputs.marks import CONTROL, Marks, unmarked
 from sharding.runtime.inputs.tokenizer import REPLACEMENT, Tokenizer
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
@@ -56,6 +57,12 @@ class TextStream:
         """The text that is not settled yet."""
         return self._text[self._given :]
 
+    def restart(self) -> None:
+        """Forget the rest. The next token reads as within a text."""
+        self._window, self._byte_run = list(self._tokenizer.ordinary_start), 0
+        self._text = self._tokenizer.decode(self._window)
+        self._given = len(self._text)
+
     def visible(self, text: str) -> str:
         """Without the special tokens that were written out only for stop strings to match."""
         for word in self._only_for_stops:
@@ -65,9 +72,8 @@ class TextStream:
     def _add_byte(self, token: int) -> str:
         settled = ""
         if self._byte_run >= _LONGEST_BYTE_RUN and self._starts_character(token, self._window):
-            settled, self._byte_run = self.rest(), 0
-            self._window = list(self._tokenizer.ordinary_start)
-            self._given = len(self._tokenizer.decode(self._window))
+            settled = self.rest()
+            self.restart()
         self._byte_run += 1
         self._append(token)
         return settled
@@ -104,3 +110,31 @@ class TextStream:
 
     def _counts(self, token: int) -> bool:
         return token not in self._hidden and self._tokenizer.word(token) is not None
+
+
+class MarkedStream:
+    """A `TextStream` that also gives the marks."""
+
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        marks: Marks,
+        before: Sequence[int],
+        shown: Collection[int],
+        stops: Sequence[str],
+    ) -> None:
+        self._words = marks.words
+        self._stream = TextStream(tokenizer, before, {*shown, *marks.words}, stops)
+
+    def add(self, token: int) -> str:
+        if (word := self._words.get(token)) is None:
+            return unmarked(self._stream.add(token))
+        before = self.rest()
+        self._stream.restart()
+        return before + CONTROL + word
+
+    def rest(self) -> str:
+        return unmarked(self._stream.rest())
+
+    def visible(self, text: str) -> str:
+        return self._stream.visible(text)

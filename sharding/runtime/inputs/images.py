@@ -43,8 +43,9 @@ class ImageProcessor:
         model = files.bundle.manifest.model
         self._first_input, self._lock = model.encoder_inputs[0], threading.Lock()
         self._processor = load_processor(files.paths(), files.location, model.family)
-        self._processor.chat_template = self._processor.chat_template or tokenizer.loaded.chat_template
-        self._template = ChatTemplate(self._processor, files.location)
+        own = tokenizer.given_template or self._processor.chat_template
+        self._processor.chat_template = own or tokenizer.loaded.chat_template
+        self.template = ChatTemplate(self._processor, files.location)
 
     def read(self, prompt: WithImages | Chat, name: str) -> tuple[list[int], list[PromptImage]]:
         if isinstance(prompt, WithImages) and not self._has_marks(prompt.text):
@@ -114,8 +115,8 @@ class ImageProcessor:
             return self._processor(text=[text], images=[_decoded(images)], return_tensors="np")
 
     def _process_chat(self, chat: Chat, images: list[Any], name: str) -> Any:
-        messages = self._template.shaped(chat)
-        self._tokenizer.check(self._template.apply(chat, messages, tokenize=False), name, self._capacity)
+        messages = self.template.shaped(chat)
+        self._tokenizer.check(self.template.apply(chat, messages, tokenize=False), name, self._capacity)
         # Only one request at a time holds decoded images.
         with self._lock if images else nullcontext():
             pixels = iter(_decoded(images))
@@ -124,7 +125,7 @@ class ImageProcessor:
                     message["content"] = [
                         it | {"image": next(pixels)} if "image" in it else it for it in parts
                     ]
-            return self._template.apply(chat, messages, tokenize=True, return_dict=True, return_tensors="np")
+            return self.template.apply(chat, messages, tokenize=True, return_dict=True, return_tensors="np")
 
     def _tokens_of(self, source: EncoderInput, even_share: int) -> int:
         return (

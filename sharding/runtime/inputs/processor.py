@@ -1,7 +1,7 @@
 """From a prompt in words, messages or ids to a checked request."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from sharding.bundle.side_files import SideFiles
@@ -11,9 +11,11 @@ from sharding.runtime.engine.encoder_inputs import EncoderInput, PromptImage, te
 from sharding.runtime.engine.generation import Generation, Options
 from sharding.runtime.engine.request import Request, Search
 from sharding.runtime.engine.sampling import Sampler
+from sharding.runtime.inputs.answer_style import AnswerStyle
+from sharding.runtime.inputs.answers import Expected
 from sharding.runtime.inputs.chat import Chat
 from sharding.runtime.inputs.defaults import Defaults
-from sharding.runtime.inputs.detokenizer import TextStream
+from sharding.runtime.inputs.detokenizer import MarkedStream, TextStream
 from sharding.runtime.inputs.images import ImageProcessor, WithImages
 from sharding.runtime.inputs.tokenizer import Tokenizer
 
@@ -27,6 +29,7 @@ class Opening:
     tokens: Sequence[int]
     source: EncoderInput | None = None
     images: Sequence[PromptImage] = ()
+    expected: Expected | None = None  # of the answer to a conversation
 
 
 Prompt = str | Chat | Sequence[int] | WithImages | Opening
@@ -34,12 +37,17 @@ Prompt = str | Chat | Sequence[int] | WithImages | Opening
 
 class InputProcessor:
     def __init__(self, files: SideFiles, capacity: Capacity) -> None:
+        self.chat_template: str | None = None  # in place of the checkpoint's; set it before any use
         self.files, self.capacity, self.defaults = files, capacity, Defaults(files)
         self.takes = capacity.encoder.takes if capacity.encoder else None
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
-        return Tokenizer(self.files)
+        return Tokenizer(self.files, self.chat_template)
+
+    @cached_property
+    def style(self) -> AnswerStyle:
+        return AnswerStyle(self.tokenizer, self.defaults.ends, self.capacity.vocabulary)
 
     @cached_property
     def image_processor(self) -> ImageProcessor:
@@ -57,16 +65,20 @@ class InputProcessor:
     ) -> list[Generation]:
         """One generation for each stream of random numbers."""
         self._check(options)
-        opening = self._opening(prompt, name)
+        opening = self.opening(prompt, name, options.kept_tokens)
         tokens, usual = list(opening.tokens), options.usual_new_tokens
-        self.capacity.check(tokens, 1 if options.max_new_tokens is None else options.max_new_tokens, name)
+        least = 1 if options.max_new_tokens is None else options.max_new_tokens
+        self.capacity.check(tokens, min(least, 1) if options.fits_context else least, name)
         budget, room = options.max_new_tokens, self.capacity.longest - len(tokens)
         if budget is None:
             own = self.defaults.new_tokens(len(tokens)) if self.takes == "text" else None
             budget = min(room, own or usual or room)
-        is_chat = isinstance(prompt, Chat)
-        ends = self.defaults.ends.union(self.tokenizer.end_of_turn() if is_chat else ())
-        ends, sampling = frozenset() if options.ignore_eos else ends, options.sampling
+        elif options.fits_context:
+            budget = min(budget, room)
+        own_ends = self.style.ends if opening.expected else self.defaults.ends
+        ends = frozenset(options.stop_token_ids).union(() if options.ignore_eos else own_ends)
+        sampling = options.sampling
+        shown = self.tokenizer.special_ids - ends if options.keeps_special else frozenset()
 
         def generation(stream: int) -> Generation:
             constraint = options.constraint() if options.constraint else None
@@ -85,13 +97,18 @@ class InputProcessor:
                 logprobs=options.logprobs,
                 keeps_logits=options.keep_logits,
                 prediction=options.prediction,
+                cache_salt=options.cache_salt,
             )
+            if not options.as_text:
+                return Generation(request, options, None, constraint)
+            if (expected := opening.expected) is None:
+                text = TextStream(self.tokenizer, () if opening.source else tokens, shown, options.stop)
+                return Generation(request, options, text, constraint)
             # A message stands by itself, where a continuation may begin with a space.
-            before = () if is_chat or opening.source else tokens
-            text = (
-                TextStream(self.tokenizer, before, options.shown, options.stop) if options.as_text else None
-            )
-            return Generation(request, options, text, constraint)
+            before = tokens if expected.continues else ()
+            marked = MarkedStream(self.tokenizer, self.style.marks, before, shown, options.stop)
+            reader = self.style.reader(replace(expected, keeps_special=options.keeps_special), tokens)
+            return Generation(request, options, marked, constraint, reader)
 
         return list(map(generation, streams))
 
@@ -99,6 +116,7 @@ class InputProcessor:
         if "" in options.stop:
             raise InputError("a stop string cannot be empty")
         self.capacity.check_tokens(options.sampling.logit_bias, "`logit_bias`")
+        self.capacity.check_tokens(options.stop_token_ids, "`stop_token_ids`")
         if not 1 <= options.beams <= MAX_BEAMS:
             raise InputError(f"the beams must be from 1 to {MAX_BEAMS}, not {options.beams}")
         if options.beams > 1 and (options.sampling.temperature or options.stop):
@@ -106,24 +124,39 @@ class InputProcessor:
         if options.scores_prompt and self.takes == "text":
             raise InputError("an encoder's input has no log-probabilities", hint="leave `echo` out")
 
-    def _opening(self, prompt: Prompt, name: str) -> Opening:
+    def opening(self, prompt: Prompt, name: str, kept_tokens: int | None = None) -> Opening:
+        """With `kept_tokens`, a longer prompt loses its beginning."""
         if isinstance(prompt, Opening):
             return prompt
         if self.takes == "audio":
             hint = "use `run --audio FILE`, or /v1/audio/transcriptions"
             raise InputError("this model transcribes sound, and takes no prompt", hint=hint)
+        if not isinstance(prompt, Chat):
+            return self._started(*self._tokens(prompt, name, kept_tokens), name)
+        template = self.image_processor.template if self.takes == "image" else self.tokenizer.template
+        opening = self._started(*self._tokens(template.adapted(prompt), name, kept_tokens), name)
+        return replace(opening, expected=self.style.expected(prompt, opening.tokens))
+
+    def _started(self, tokens: list[int], images: Sequence[PromptImage], name: str) -> Opening:
+        if self.takes != "text":
+            return Opening(tokens, images=images)
+        self.capacity.check_source(tokens, name)
+        return Opening([self.defaults.decoder_start()], text_input(tokens))
+
+    def _tokens(
+        self, prompt: str | Chat | Sequence[int] | WithImages, name: str, kept: int | None
+    ) -> tuple[list[int], Sequence[PromptImage]]:
+        images: Sequence[PromptImage] = ()
         if isinstance(prompt, WithImages) or (
             isinstance(prompt, Chat) and (prompt.images or self.takes == "image")
         ):
             tokens, images = self.image_processor.read(prompt, name)
-            return Opening(tokens, images=images)
-        tokens = self._tokens(prompt, name)
-        if self.takes != "text":
-            return Opening(tokens)
-        self.capacity.check_source(tokens, name)
-        return Opening([self.defaults.decoder_start()], text_input(tokens))
-
-    def _tokens(self, prompt: str | Chat | Sequence[int], name: str) -> list[int]:
-        if not isinstance(prompt, str | Chat):
-            return list(prompt)
-        return self.tokenizer.encode(prompt, name, self.capacity)
+        elif isinstance(prompt, str | Chat):
+            tokens = self.tokenizer.encode(prompt, name, None if kept else self.capacity)
+        else:
+            tokens = list(prompt)
+        if kept and len(tokens) > kept:
+            if images:
+                raise InputError(f"{name} has images, so it cannot be cut", hint="leave out its oldest turns")
+            del tokens[:-kept]
+        return tokens, images

@@ -7,12 +7,15 @@ shape, most of them print nothing or a Python list. So a trial with a marker for
 import inspect
 import re
 from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
+from functools import cached_property
 from itertools import combinations
 from typing import Any
 
 from sharding.errors import InputError
 from sharding.frontends.tokenizing import template_variables
 from sharding.runtime.inputs.chat import ROLES, Chat, Message, parts_of
+from sharding.runtime.inputs.history import Habits
 
 _MARKER = "shardc{}marker"
 _MARKERS = re.compile(r"""(text['"]: ['"])?shardc(\d+)marker""", re.IGNORECASE)
@@ -25,20 +28,55 @@ class ChatTemplate:
         self._owner, self._location = owner, location
         self._parameters = inspect.signature(owner.apply_chat_template).parameters.keys() - {"documents"}
 
+    @property
+    def source(self) -> str:
+        """Of all its variants."""
+        found = self._owner.chat_template or ""
+        return "\n".join(found.values()) if isinstance(found, dict) else str(found)
+
+    @cached_property
+    def habits(self) -> Habits:
+        def render(chat: Chat) -> str | None:
+            with suppress(InputError):
+                roles, lost = self._best_shape(chat, chat.messages)
+                return (
+                    None if lost else str(self.apply(chat, _in_shape(chat.messages, roles), tokenize=False))
+                )
+            return None
+
+        return Habits(render, self.source)
+
+    def adapted(self, chat: Chat) -> Chat:
+        """With its tools, calls and reasoning in the form that the template takes."""
+        is_plain = not chat.involves_tools and all("reasoning_content" not in it for it in chat.messages)
+        return chat if is_plain else self.habits.adapted(chat)
+
     def shaped(self, chat: Chat) -> list[dict[str, Any]]:
         """The messages as the template reads them. A system message that it skips joins a neighbour."""
         if not self._owner.chat_template:
-            hint = "give a plain prompt, in the form that the model expects"
+            hint = "give a plain prompt, in the form that the model expects, or `serve --chat-template FILE`"
             raise InputError(f"{self._location} has no chat template", hint=hint)
-        messages = chat.messages
-        roles, lost = self._best_shape(chat, messages)
+        messages, roles, lost = self._accepted(chat)
+        roles_given = [message["role"] for message in messages]
         if lost and (joined := _with_system_joined(messages, lost)):
             roles, still_lost = self._best_shape(chat, joined)
             messages, lost = joined, lost if still_lost else []
         if lost:
-            name = f"messages[{lost[0]}], whose role is `{chat.messages[lost[0]]['role']}`"
+            name = f"messages[{lost[0]}], whose role is `{roles_given[lost[0]]}`"
             raise InputError(f"the chat template of {self._location} leaves out {name}", hint=_HINT)
         return _in_shape(messages, roles)
+
+    def _accepted(self, chat: Chat) -> tuple[Sequence[Message], Collection[str], list[int]]:
+        """Many templates fail unless the roles alternate after one system message, and some take none."""
+        try:
+            return chat.messages, *self._best_shape(chat, chat.messages)
+        except InputError:
+            tried = chat.messages
+            for keeps_system in (True, False):
+                if (messages := _alternating(chat.messages, keeps_system)) != tried:
+                    with suppress(InputError):
+                        return messages, *self._best_shape(chat, tried := messages)
+            raise
 
     def apply(self, chat: Chat, messages: Sequence[Message], **options: Any) -> Any:
         """`messages` stand in for the chat's own, and `options` are those of `apply_chat_template`."""
@@ -46,7 +84,8 @@ class ChatTemplate:
             return self._owner.apply_chat_template(
                 list(messages),
                 tools=chat.tools and list(chat.tools),
-                add_generation_prompt=chat.awaits_answer,
+                add_generation_prompt=chat.awaits_answer and not chat.continues,
+                continue_final_message=chat.continues,
                 **self._variables(chat),
                 **options,
             )
@@ -129,6 +168,20 @@ def _marked(messages: Sequence[Message]) -> tuple[list[Message], list[int]]:
                 parts.append({**part, "image": ""} if "image" in part else part)
         marked.append({**message, "content": parts})
     return marked, owners
+
+
+def _alternating(messages: Sequence[Message], keeps_system: bool) -> list[Message]:
+    """A later system message becomes the user's, and neighbours of one role become one message."""
+    kept: list[Message] = []
+    for message in messages:
+        if message["role"] == "system" and not (keeps_system and (not kept or kept[-1]["role"] == "system")):
+            message = {**message, "role": "user"}
+        is_plain = message["role"] != "tool" and "tool_calls" not in message
+        if is_plain and kept and kept[-1]["role"] == message["role"] and "tool_calls" not in kept[-1]:
+            kept[-1] = {**kept[-1], "content": [*parts_of(kept[-1]), *parts_of(message)]}
+        else:
+            kept.append(message)
+    return kept
 
 
 def _with_system_joined(messages: Sequence[Message], lost: Collection[int]) -> list[Message] | None:

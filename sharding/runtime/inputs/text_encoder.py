@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import takewhile
 
 import msgspec
@@ -26,30 +27,44 @@ class Row:
     tokens: Sequence[int]
     prompt_length: int = 0  # so many of them are the folder's prompt
     was_cut: bool = False
+    token_types: Sequence[int] = ()  # of a pair
 
 
 class TextEncoder:
     """Tokenizes and pads texts. Those for embeddings get the folder's prompt, and are cut to its length."""
 
     def __init__(self, files: SideFiles) -> None:
+        self._files = files
         self._manifest, self._settings = files.bundle.manifest, _settings_of(files)
         self._tokenizer = Tokenizer(files, **self._settings.tokenizer_options)
         self._lock = threading.Lock()  # truncation is a setting of the whole tokenizer
         if self._settings.lowers_case:
             self._lower_case()
-        self.max_length = self._max_length(files) if self._settings.truncates else None
+        self._own_length = self._max_length(files)
+        self.max_length = self._own_length if self._settings.truncates else None
+
+    @cached_property
+    def uncut_tokenizer(self) -> Tokenizer:
+        """For other threads, which must not see this one's truncation."""
+        return Tokenizer(self._files, **self._settings.tokenizer_options)
 
     def encode(
-        self, given: str | Chat | Sequence[int], name: str, prompt_name: str | None = None, cuts: bool = True
+        self,
+        given: str | Chat | Sequence[int],
+        name: str,
+        prompt_name: str | None = None,
+        cuts: bool = True,
+        kept: int | None = None,
     ) -> Row:
-        """Token ids and chats are taken as they are."""
+        """Token ids and chats are taken as they are, unless only so many tokens are to be `kept`."""
         if isinstance(given, str):
             with self._lock:
-                row = self._of_text(given, self._prompt(prompt_name), name)
+                row = self._of_text(given, self._prompt(prompt_name), name, self._longest(kept))
         elif prompt_name is not None:
             raise InputError(f"{name} is not a text, so no prompt can precede it")
         else:
             row = Row(self._tokenizer.encode(given, name) if isinstance(given, Chat) else given)
+            row = Row(row.tokens[: self._longest(kept)]) if kept else row
         if row.was_cut and not cuts:
             message = f"{name} is past the model's `max_seq_length` of {self.max_length} tokens"
             raise TooLong(message, hint="shorten it, or leave out `truncate`")
@@ -59,9 +74,33 @@ class TextEncoder:
             raise InputError(f"{name} has no tokens")
         return row
 
+    def encode_pair(self, query: str, text: str, name: str, kept: int | None, text_tokens: int | None) -> Row:
+        """For a cross-encoder. The longer of the two is cut until they fit, and `text` to `text_tokens`."""
+        longest = min(self._longest(kept or -1) or 0, self._own_length)
+        tokenizer, most = self._tokenizer.loaded, LONGEST_TOKEN * longest
+        query, text = query[:most], text[:most]
+        with self._lock:
+            if text_tokens and len(own := tokenizer(text, add_special_tokens=False).input_ids) > text_tokens:
+                text = tokenizer.decode(own[:text_tokens])
+            # In lists, since transformers takes an empty text by itself for none.
+            pair = tokenizer([query], [text], truncation="longest_first", max_length=longest)
+        if not 0 < len(tokens := pair.input_ids[0]) <= self._manifest.limits["context"]:
+            raise InputError(f"{name} and the query have {len(tokens)} tokens, which the model cannot take")
+        return Row(tokens, token_types=pair.get("token_type_ids", [()])[0])
+
+    def _longest(self, kept: int | None) -> int | None:
+        """-1 keeps as many as fit."""
+        if not kept:
+            return self.max_length
+        context = self._manifest.limits["context"]
+        return min(context if kept < 0 else kept, context, self.max_length or context)
+
     def inputs(self, rows: Sequence[Row], width: int) -> Values:
         prompts = np.array([np.arange(width) < row.prompt_length for row in rows], np.int32)
         padded = self._tokenizer.padded([row.tokens for row in rows], width)
+        if any(row.token_types for row in rows):
+            types = [[*row.token_types, *[0] * (width - len(row.tokens))] for row in rows]
+            padded["token_type_ids"] = np.array(types)
         return text_inputs(self._manifest, padded | {PROMPT_MASK: prompts})
 
     def _prompt(self, name: str | None) -> str:
@@ -71,17 +110,17 @@ class TextEncoder:
             raise InputError(f"this model has no prompt `{name[:100]}`", hint=hint)
         return "" if name is None else prompts[name]
 
-    def _of_text(self, text: str, prompt: str, name: str) -> Row:
+    def _of_text(self, text: str, prompt: str, name: str, longest: int | None) -> Row:
         """A text of any size costs no more than one that just fits."""
         context = self._manifest.limits["context"]
-        most = LONGEST_TOKEN * min(context, self.max_length or context)
+        most = LONGEST_TOKEN * min(context, longest or context)
         part = text[-most:] if self._tokenizer.loaded.truncation_side == "left" else text[:most]
         tokens = self._tokens(part, prompt, name)
-        was_cut = self.max_length is not None and len(tokens) > self.max_length
+        was_cut = longest is not None and len(tokens) > longest
         if len(text) > most and not was_cut:
             raise self._too_long(f"{name} has {len(text)} characters")
         if was_cut:
-            tokens = self._tokens(part, prompt, name, truncation=True, max_length=self.max_length)
+            tokens = self._tokens(part, prompt, name, truncation=True, max_length=longest)
             if ending := self._template_ending(prompt)[-len(tokens) :]:
                 tokens[-len(ending) :] = ending
         return Row(tokens, self._prompt_length(prompt), was_cut)

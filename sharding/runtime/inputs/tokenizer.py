@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import tokenizers
 
-from sharding.bundle.side_files import TOKENIZER_NAMES, VOCABULARIES, SideFiles
+from sharding.bundle.side_files import TOKENIZER_NAMES, TOOL_TEMPLATE, VOCABULARIES, SideFiles
 from sharding.errors import InputError
 from sharding.frontends.tokenizing import GIVE_IDS, load_tokenizer, tidies_text
 from sharding.runtime.engine.capacity import Capacity
@@ -28,8 +28,8 @@ def has_tokenizer(files: SideFiles) -> bool:
 class Tokenizer:
     """A checkpoint's tokenizer and chat template."""
 
-    def __init__(self, files: SideFiles, **options: Any) -> None:
-        """`options` override those of tokenizer_config.json."""
+    def __init__(self, files: SideFiles, chat_template: str | None = None, **options: Any) -> None:
+        """`chat_template` and `options` override the checkpoint's."""
         if not has_tokenizer(files):
             raise InputError(
                 f"{files.location} has no tokenizer.json or vocabulary, which text needs",
@@ -48,6 +48,13 @@ class Tokenizer:
                 found := files.json(name).get("chat_template"), str
             ):
                 self.loaded.chat_template = found
+        self.given_template = chat_template
+        if chat_template:
+            self.loaded.chat_template = chat_template
+        elif path := self._paths.get(TOOL_TEMPLATE):
+            found = self.loaded.chat_template or {}
+            others = found if isinstance(found, dict) else {"default": found}
+            self.loaded.chat_template = others | {"tool_use": path.read_text("utf-8", "replace")}
         self.template = ChatTemplate(self.loaded, files.location)
         self.tidies = tidies_text(self.loaded)
         self.backend: Any = getattr(self.loaded, "backend_tokenizer", None)  # a few are written in Python
@@ -73,6 +80,16 @@ class Tokenizer:
     @property
     def has_template(self) -> bool:
         return bool(self.loaded.chat_template)
+
+    @cached_property
+    def controls(self) -> dict[str, int]:
+        """The added tokens that a grammar does not take for text, by llguidance's rule."""
+        added = {token.content: id for id, token in self.loaded.added_tokens_decoder.items()}
+        return {
+            word: id
+            for word, id in added.items()
+            if word and (id in self.special_ids or (word.startswith("<") and word.endswith(">")))
+        }
 
     def end_of_turn(self) -> set[int]:
         """Some chat models name it only in their tokenizer's settings."""

@@ -71,6 +71,16 @@ class Transcriber:
         if language := language or self._processor.defaults.setting("language", str):
             self._language_token(language)
 
+    def context_of(self, prompt: str) -> list[int]:
+        """The tokens that give every window this text as what was said before. A long one keeps its end."""
+        tokenizer, most = self._processor.tokenizer, self._processor.capacity.longest // 2 - 1
+        if (mark := tokenizer.controls.get("<|startofprev|>")) is None:
+            raise InputError("this model's tokenizer has no <|startofprev|>", hint="leave `prompt` out")
+        tokens = tokenizer.encode(f" {prompt.strip()}", "`prompt`", add_special_tokens=False)
+        if special := [token for token in tokens if token >= self._end]:
+            raise InputError(f"`prompt` has the special token {tokenizer.word(special[0])}", hint="remove it")
+        return [mark, *tokens[-most:]]
+
     def text_of(self, tokens: Sequence[int]) -> str:
         return self._processor.tokenizer.decode([token for token in tokens if token < self._end])
 
@@ -82,6 +92,7 @@ class Transcriber:
         language: str | None,
         timed: bool = False,
         scored: bool = False,
+        context: Sequence[int] = (),
     ) -> Iterator[Window]:
         """A sound of over one window is always `timed`: the model's timestamps say where the next begins."""
         total, seek = sound.frames, 0
@@ -101,7 +112,7 @@ class Transcriber:
         )
         while seek < total:
             source = self._source(sound, seek)
-            generation, logprobs = self._generate(service, Opening(opening, source), options)
+            generation, logprobs = self._generate(service, Opening([*context, *opening], source), options)
             tokens = generation.tokens[: -1 if generation.finish == "stop" else None]
             segments, covered = self._segments(tokens, seek, min(self._frames, total - seek))
             segments = [replace(it, end=min(it.end, sound.seconds)) for it in segments]

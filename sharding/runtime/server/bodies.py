@@ -18,19 +18,36 @@ Share = Annotated[float, Meta(ge=0, le=1)]
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
 Likeliest = Annotated[int, Meta(ge=0, le=20)]
 Stop = Annotated[str, Meta(max_length=256)]
+Temperature = Annotated[float, Meta(ge=0, le=2)]
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+KeptTokens = Annotated[int, Meta(ge=-1)]  # -1 is as many as fit
 Prompts = str | list[Any]  # a text or token ids, or a list of either
 
 _HARMLESS = {
+    "cache_control",
+    "client_metadata",
+    "context_management",  # it lets a server shorten the history, which this one never does
+    "max_tool_calls",  # of tools that the server would run
     "metadata",
     "prompt_cache_key",
+    "prompt_cache_options",
     "prompt_cache_retention",
     "safety_identifier",
     "service_tier",
     "store",
     "user",
+    "verbosity",
 }
 # Not supported, but for this value.
-_NEUTRAL = {"best_of": 1, "suffix": "", "modalities": ["text"], "timestamp_granularities[]": "segment"}
+_NEUTRAL = {
+    "background": False,
+    "best_of": 1,
+    "modalities": ["text"],
+    "suffix": "",
+    "timestamp_granularities[]": "segment",
+    "top_logprobs": 0,
+    "truncation": "disabled",
+}
 
 
 class Body(Struct, kw_only=True):
@@ -72,7 +89,7 @@ class Generating(Body, kw_only=True):
     stop: Stop | Annotated[list[Stop], Meta(max_length=32)] = []
     ignore_eos: bool = False
     seed: int | None = None
-    temperature: Annotated[float, Meta(ge=0, le=2)] | None = None
+    temperature: Temperature | None = None
     top_p: Share | None = None
     top_k: Annotated[int, Meta(ge=-1)] | None = None
     min_p: Share | None = None
@@ -82,6 +99,11 @@ class Generating(Body, kw_only=True):
     logit_bias: dict[int, Annotated[float, Meta(ge=-100, le=100)]] | None = None
     response_format: ResponseFormat | None = None
     prediction: Prediction | None = None
+    stop_token_ids: Annotated[list[TokenId], Meta(max_length=256)] = []
+    min_tokens: Count | None = None
+    skip_special_tokens: bool = True
+    cache_salt: str | None = None
+    truncate_prompt_tokens: KeptTokens | None = None
 
 
 class TextBody(Generating, kw_only=True):
@@ -96,9 +118,17 @@ class Function(Struct):
     strict: bool | None = None
 
 
-class Tool(Struct):
-    type: Literal["function"]
+class Tool(Struct, tag="function"):
     function: Function
+
+
+class Allowed(Struct):
+    mode: Literal["auto", "required"]
+    tools: list[Tool]
+
+
+class AllowedTools(Struct, tag="allowed_tools"):
+    allowed_tools: Allowed
 
 
 class ChatBody(Generating, kw_only=True):
@@ -107,9 +137,12 @@ class ChatBody(Generating, kw_only=True):
     logprobs: bool = False
     top_logprobs: Likeliest = 0
     tools: Annotated[list[dict[str, Any]], Meta(max_length=128)] = []
-    tool_choice: Literal["none", "auto", "required"] | Tool = "auto"
+    tool_choice: Literal["none", "auto", "required"] | Tool | AllowedTools = "auto"
     parallel_tool_calls: bool = True
     chat_template_kwargs: dict[str, Any] = {}
+    reasoning_effort: Effort | None = None
+    continue_final_message: bool = False
+    add_generation_prompt: bool | None = None
 
 
 class EmbeddingBody(Body, kw_only=True):
@@ -118,10 +151,12 @@ class EmbeddingBody(Body, kw_only=True):
     dimensions: int | None = None
     prompt_name: str | None = None
     truncate: bool = True
+    truncate_prompt_tokens: KeptTokens | None = None
 
 
 class TranscriptionBody(Body, kw_only=True):
     language: str | None = None
+    prompt: str | None = None
     temperature: Annotated[float, Meta(ge=0, le=1)] = 0
     response_format: Literal["json", "text", "verbose_json", "srt", "vtt"] = "json"
 

@@ -6,12 +6,12 @@ from typing import Any
 
 import msgspec
 
-from sharding.runtime.engine.generation import Delta
+from sharding.runtime.engine.generation import Delta, joined
 from sharding.runtime.engine.sampling import Score
+from sharding.runtime.inputs.answers import tool_calls_in
 from sharding.runtime.inputs.detokenizer import TextStream
 from sharding.runtime.inputs.tokenizer import REPLACEMENT, Tokenizer
 from sharding.runtime.server.bodies import ChatBody, TextBody
-from sharding.runtime.server.tool_calls import CallFinder
 from sharding.runtime.server.vocabulary import Vocabulary
 
 
@@ -91,27 +91,26 @@ class TextChoice:
 
 
 class ChatChoice:
-    def __init__(self, body: ChatBody, finder: CallFinder | None, vocabulary: Vocabulary) -> None:
-        self._body, self._finder, self._vocabulary = body, finder, vocabulary
-        self._has_begun = False
+    carried_work = 0
 
-    @property
-    def carried_work(self) -> int:
-        return self._finder.held_characters if self._finder else 0
+    def __init__(self, body: ChatBody, vocabulary: Vocabulary) -> None:
+        self._body, self._vocabulary = body, vocabulary
+        self._has_begun, self._calls = False, 0
 
     def of(self, piece: Delta) -> dict[str, Any]:
         message: dict[str, Any] = {} if self._has_begun else {"role": "assistant"}
-        self._has_begun = True
-        text, finish = self._finder.add(piece.text) if self._finder else piece.text, piece.finish
-        rest, calls = self._finder.finish() if self._finder and finish else ("", [])
-        message["content"] = text + rest or (None if calls else "")
-        if calls := calls if self._body.parallel_tool_calls else calls[:1]:
-            numbered = [{"index": index, **call} for index, call in enumerate(calls)]
+        calls, reasoning, finish = tool_calls_in(piece.parts), joined(piece.parts, "reasoning"), piece.finish
+        message["content"] = piece.text or (None if calls or reasoning else "")
+        if reasoning:  # clients know it by one name or the other
+            message["reasoning_content"] = message["reasoning"] = reasoning
+        if calls:
+            numbered = [{"index": index, **call} for index, call in enumerate(calls, self._calls)]
             message["tool_calls"] = numbered if self._body.stream else calls
+        self._has_begun, self._calls = True, self._calls + len(calls)
         return {
             "delta" if self._body.stream else "message": message,
             "logprobs": {"content": list(map(self._entry, piece.scores))} if self._body.logprobs else None,
-            "finish_reason": "tool_calls" if calls and finish == "stop" else finish,
+            "finish_reason": "tool_calls" if self._calls and finish == "stop" else finish,
         }
 
     def _entry(self, score: Score) -> msgspec.Raw:

@@ -8,6 +8,7 @@ import msgspec
 
 from sharding.runtime.engine.generation import Options
 from sharding.runtime.engine.request import Request
+from sharding.runtime.inputs.chat import functions_in
 from sharding.runtime.server.admission import LOGPROB_BYTES, TOKEN_BYTES, Lease
 from sharding.runtime.server.bodies import ChatBody, Generating, TextBody, count_of
 from sharding.runtime.server.limits import (
@@ -29,7 +30,9 @@ def is_heavy(body: Generating) -> bool:
         return True
     if isinstance(body, TextBody):
         return count_of(body.prompt) * body.n > _LIGHT_CHOICES
-    return isinstance(body, ChatBody) and body.tool_choice not in ("auto", "none")
+    assert isinstance(body, ChatBody)
+    is_strict = any(function.get("strict") for function in functions_in(body.tools))
+    return is_strict or body.tool_choice not in ("auto", "none")
 
 
 def has_images(body: Generating) -> bool:
@@ -101,7 +104,9 @@ class Cost:
         """Without `max_tokens`, an answer ends where it would go past a limit."""
         kept_per_token = 0 if self._body.stream else self.logprobs_per_token
         most = (MAX_LOGPROBS // kept_per_token if kept_per_token else MAX_TOKENS) // self._choices
-        if (asked := options.max_new_tokens) is not None and asked <= self._context:
+        asked = options.max_new_tokens
+        if asked is not None and (asked <= self._context or options.fits_context):
+            asked = min(asked, self._context)
             total, way_out = self._choices * asked, "lower `max_tokens` or `n`"
             check_limit(total, MAX_TOKENS, f"{total:,} new tokens are", way_out, "max_tokens")
             self._add_logprobs(total * kept_per_token)

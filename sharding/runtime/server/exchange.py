@@ -8,12 +8,18 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
 
+from sharding.runtime.server.accounts import Account
 from sharding.runtime.server.admission import SMALL_BYTES, Lease
 from sharding.runtime.server.failures import Refusal
 
 BODY_SECONDS = 60
 _WRITTEN_BYTES = 2**16  # at a time
 _EVENT_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
+_DONE = b"data: [DONE]\n\n"
+
+
+def _error_and_done(refusal: Refusal) -> bytes:
+    return b"data: %b\n\n%b" % (msgspec.json.encode(refusal.document()), _DONE)
 
 
 class Exchange:
@@ -21,7 +27,9 @@ class Exchange:
 
     def __init__(self, scope: Scope, receive: Receive, send: Send, lease: Lease) -> None:
         self.request, self.lease = Request(scope, receive), lease
+        self.account: Account = scope.get("account") or Account("")
         self._send = send
+        self._last_events: Callable[[Refusal], bytes] = _error_and_done
         self._handling: asyncio.Future[None] | None = None  # while it can be interrupted
         self._watching: asyncio.Task[None] | None = None
         self._interruption: Exception | None = None
@@ -99,23 +107,30 @@ class Exchange:
         headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % sum(map(len, parts)))]
         await self._finish(200, headers, parts)
 
-    async def begin_events(self) -> None:
+    async def begin_events(self, last_events: Callable[[Refusal], bytes] | None = None) -> None:
+        """`last_events` end the stream after an error."""
+        self._last_events = last_events or self._last_events
         await self._send({"type": "http.response.start", "status": 200, "headers": _EVENT_HEADERS})
         self._is_streaming = True
 
     async def send_event(self, parts: Sequence[bytes]) -> None:
-        await self._write([b"data: ", *parts, b"\n\n"])
+        await self.send_events([b"data: ", *parts, b"\n\n"])
+
+    async def send_events(self, parts: Sequence[bytes]) -> None:
+        """These are framed already."""
+        await self._write(parts)
         if self._interruption:
             raise self._interruption
 
-    async def end_events(self) -> None:
-        await self._end([b"data: [DONE]\n\n"])
+    async def end_events(self, last: bytes = _DONE) -> None:
+        await self._end([last])
 
     async def refuse(self, refusal: Refusal) -> None:
+        self.account.status, self.account.error = refusal.status, refusal.code
         if self._is_streaming:  # the status has gone out
-            await self._end([b"data: %b\n\ndata: [DONE]\n\n" % msgspec.json.encode(refusal.document())])
+            await self._end([self._last_events(refusal)])
         else:
-            await self.respond(refusal.response())
+            await self.respond(refusal.response(self.request.scope["path"]))
 
     async def _finish(self, status: int, headers: list[tuple[bytes, bytes]], parts: Sequence[bytes]) -> None:
         await self._send({"type": "http.response.start", "status": status, "headers": headers})

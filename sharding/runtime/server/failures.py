@@ -1,6 +1,5 @@
-"""Failures in the shape of OpenAI's API."""
+"""Failures in the shape of OpenAI's API, or of Anthropic's."""
 
-import logging
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -10,9 +9,16 @@ from starlette.responses import Response
 
 from sharding.errors import InputError, ShardcError
 from sharding.runtime.engine.capacity import TooLong
+from sharding.runtime.server.logs import LOG
 
 _TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error", 503: "server_error"}
-_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
+_ANTHROPIC_TYPES = _TYPES | {
+    404: "not_found_error",
+    413: "request_too_large",
+    500: "api_error",
+    503: "overloaded_error",
+}
+_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "1"}}
 _LONGEST_MESSAGE = 2000  # it may quote the request
 
 
@@ -29,8 +35,15 @@ class Refusal(Exception):
         kind = _TYPES.get(self.status, "invalid_request_error")
         return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}
 
-    def response(self) -> Response:
-        return json_response(self.document(), self.status, _HEADERS.get(self.status))
+    def for_anthropic(self) -> dict[str, Any]:
+        # Its clients know a full context by these words.
+        words = "prompt is too long. " if self.code == "context_length_exceeded" else ""
+        kind = _ANTHROPIC_TYPES.get(self.status, "invalid_request_error")
+        return {"type": "error", "error": {"type": kind, "message": f"{words}{self}"}}
+
+    def response(self, path: str = "") -> Response:
+        document = self.for_anthropic() if path.startswith("/v1/messages") else self.document()
+        return json_response(document, self.status, _HEADERS.get(self.status))
 
 
 def refusal_of(error: Exception, context: int) -> Refusal:
@@ -44,7 +57,7 @@ def refusal_of(error: Exception, context: int) -> Refusal:
             return Refusal(message, code="context_length_exceeded")
         case ShardcError():
             return Refusal(_with_hint(error), status=400 if isinstance(error, InputError) else 500)
-    logging.getLogger(__name__).error("this is a bug in shardc; please report it", exc_info=error)
+    LOG.error("this is a bug in shardc; please report it", exc_info=error)
     return Refusal(f"unexpected {type(error).__name__}; the server's log has more", status=500)
 
 

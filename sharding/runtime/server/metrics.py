@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
+from prometheus_client import CollectorRegistry, Counter, Histogram, Info, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
@@ -13,12 +13,18 @@ _SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 150, 600)
 
 
 class Metrics:
-    def __init__(self, service: Service | None) -> None:
+    def __init__(self) -> None:
         self.registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)
-        if service:
-            registry.register(_EngineState(service))
-        self.responses = Counter("shardc_responses", "Responses under /v1.", ["status"], registry=registry)
+        self._model = Info("shardc_model", "The model's name, and its weights' identity.", registry=registry)
+        self._responses = Counter("shardc_responses", "Responses of the API.", ["status"], registry=registry)
+        self._seconds = Histogram(
+            "shardc_request_seconds",
+            "From a request to the end of its answer, if it has succeeded.",
+            ["route"],
+            buckets=_SECONDS,
+            registry=registry,
+        )
         self._ended = Counter("shardc_generations", "Generations that ended.", ["reason"], registry=registry)
         self._first, self._between = (
             Histogram(f"shardc_{name}_seconds", text, buckets=_SECONDS, registry=registry)
@@ -27,6 +33,17 @@ class Metrics:
                 ("next_token", "A generation's mean time from one token to the next."),
             )
         )
+
+    def watch(self, service: Service | None, name: str, weights: str | None) -> None:
+        """Once the model is loaded."""
+        self._model.info({"model": name, "weights": weights or "unknown"})
+        if service:
+            self.registry.register(_EngineState(service))
+
+    def count_response(self, route: str, status: int, seconds: float) -> None:
+        self._responses.labels(status).inc()
+        if status == 200:
+            self._seconds.labels(route).observe(seconds)
 
     def count_generations(self, generations: Sequence[Generation], began: float) -> None:
         for generation in generations:

@@ -1,10 +1,10 @@
-"""The response to a completion or a chat. It lasts as long as its generations, and they as long as it."""
+"""The response to a request for text. It lasts as long as its generations, and they as long as it."""
 
 import asyncio
 import secrets
 import time
-from collections import defaultdict
-from collections.abc import AsyncIterator
+from collections import defaultdict, deque
+from collections.abc import AsyncIterator, Iterable
 from contextlib import suppress
 
 import msgspec
@@ -16,6 +16,7 @@ from sharding.runtime.server.bodies import ChatBody
 from sharding.runtime.server.completions import Order
 from sharding.runtime.server.exchange import Exchange
 from sharding.runtime.server.failures import json_parts
+from sharding.runtime.server.writers import BlockWriter, Event
 
 MAX_BACKLOG = 1024  # pieces that the client has not taken; past them, its generations pause
 _INLINE_WORK = 256  # log-probabilities or characters; a thread renders more
@@ -112,10 +113,10 @@ class Reply:
 
         def render() -> bytes:
             scores = [score for piece in pieces for score in piece.scores]
-            joined = last._replace(text="".join(piece.text for piece in pieces), scores=scores)
+            joined = last._replace(parts=[part for piece in pieces for part in piece.parts], scores=scores)
             return msgspec.json.encode({"index": self._indices[last.generation], **choice.of(joined)})
 
-        work = len(last.text) + len(last.scores) * self._order.logprobs_per_token + choice.carried_work
+        work = _characters(last) + len(last.scores) * self._order.logprobs_per_token + choice.carried_work
         return render() if len(pieces) == 1 and work <= _INLINE_WORK else await self._rendering.run(render)
 
     def _usage(self) -> dict[str, object]:
@@ -129,8 +130,55 @@ class Reply:
             "total_tokens": prompt + new,
             "prompt_tokens_details": {"cached_tokens": sum(generation.reused for generation in firsts)},
             "completion_tokens_details": {
+                "reasoning_tokens": sum(it.reasoning_tokens for it in generations),
                 "accepted_prediction_tokens": sum(it.accepted for it in generations),
                 "rejected_prediction_tokens": sum(it.drafted - it.accepted for it in generations),
             },
         }
         return {"usage": usage}
+
+
+class BlockReply:
+    """That of an API with one answer, and named events."""
+
+    def __init__(self, order: Order, writer: BlockWriter, exchange: Exchange, rendering: Pool) -> None:
+        self._order, self._writer, self._exchange, self._rendering = order, writer, exchange, rendering
+
+    async def send(self, service: Service) -> None:
+        backlog = Backlog(service, self._order)
+        try:
+            await (self._stream if self._order.body.stream else self._whole)(backlog)
+        finally:
+            service.cancel(backlog.job)
+
+    async def _whole(self, backlog: Backlog) -> None:
+        piece = await backlog.take()
+
+        def render() -> bytes:
+            deque(self._writer.events(piece.parts, is_last=True), maxlen=0)
+            return msgspec.json.encode(self._writer.document())
+
+        await self._exchange.respond_with_json([await self._rendering.run(render)])
+
+    async def _stream(self, backlog: Backlog) -> None:
+        writer, exchange = self._writer, self._exchange
+        await exchange.begin_events(lambda refusal: _framed([writer.failure(refusal)]))
+        await exchange.send_events([await self._rendering.run(_framed, writer.begin())])
+        while not (piece := await backlog.take()).finish:
+            events, is_short = writer.events(piece.parts, is_last=False), _characters(piece) <= _INLINE_WORK
+            await exchange.send_events(
+                [_framed(events) if is_short else await self._rendering.run(_framed, events)]
+            )
+        await exchange.end_events(
+            await self._rendering.run(_framed, writer.events(piece.parts, is_last=True))
+        )
+
+
+def _framed(events: Iterable[Event]) -> bytes:
+    return b"".join(
+        b"event: %b\ndata: %b\n\n" % (it["type"].encode(), msgspec.json.encode(it)) for it in events
+    )
+
+
+def _characters(piece: Delta) -> int:
+    return sum(len(part.text) for part in piece.parts)

@@ -4,6 +4,7 @@ No measure of a schema's text predicts llguidance's cost: a few kilobytes can ta
 whole stack. So the server compiles only what this process has survived.
 """
 
+import re
 import resource
 import signal
 import sys
@@ -23,7 +24,8 @@ def compiled(tokenizer: LLTokenizer, grammar: str) -> tuple[LLMatcher, bytes]:
 
 
 def _resident_bytes_with(grammar: str) -> int:
-    _kept = compiled(LLTokenizer("byte"), grammar)
+    # This tokenizer lacks the model's control tokens, and an unknown one would end the trial early.
+    _kept = compiled(LLTokenizer("byte"), re.sub(r"(?m)^(token\d+): .*$", r"\1: <[0]>", grammar))
     with open("/proc/self/statm") as sizes:
         _, resident, shared, *_ = map(int, sizes.read().split())
     return (resident - shared) * resource.getpagesize()

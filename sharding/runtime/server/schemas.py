@@ -4,19 +4,17 @@ import json
 import math
 import subprocess
 import sys
-from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any, TypeGuard
 
 from llguidance import LLMatcher
 
 from sharding.runtime.server import schema_trial
-from sharding.runtime.server.bodies import Function
 from sharding.runtime.server.failures import Refusal
 from sharding.runtime.server.limits import MAX_PROPERTIES, check_limit
 
 # Where any amount of white space is allowed, a model may write nothing else.
-_STYLE: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+ANSWER_STYLE: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
 _MAPS_OF_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
 _LITERALS = ("const", "enum", "default", "examples")
@@ -29,20 +27,14 @@ _LARGEST_COUNT = 2**31 - 1
 
 def json_grammar(schema: dict[str, Any]) -> str:
     try:
-        return LLMatcher.grammar_from_json_schema(_text_of(schema, "response_format"), defaults=_STYLE)
+        return LLMatcher.grammar_from_json_schema(_text_of(schema, "response_format"), defaults=ANSWER_STYLE)
     except ValueError as error:
         raise Refusal(f"cannot enforce `response_format`: {error}", "response_format") from None
 
 
-def call_grammar(functions: Sequence[Function]) -> str:
-    """In llguidance's Lark: one call of one of these. Each schema is a root, so its references hold."""
-    lines = ["start: " + " | ".join(f"call{number}" for number in range(len(functions)))]
-    for number, function in enumerate(functions):
-        opening = json.dumps(f'{{"name": {json.dumps(function.name)}, "arguments": ')
-        schema = {"type": "object", **(function.parameters or {"additionalProperties": False})}
-        lines.append(f'call{number}: {opening} arguments{number} "}}"')
-        lines.append(f"arguments{number}: %json {_text_of(schema | {'x-guidance': _STYLE}, 'tools')}")
-    return "\n".join(lines)
+def inline_json(schema: dict[str, Any], param: str, style: dict[str, Any]) -> str:
+    """In llguidance's Lark. The schema is a root, so its references hold."""
+    return f"%json {_text_of(schema | {'x-guidance': style}, param)}"
 
 
 def measured_bytes(grammar: str, param: str) -> int:

@@ -1,4 +1,4 @@
-"""What `shardc serve` does: load the model, listen, and end in order."""
+"""What `shardc serve` does: listen, load the model, and end in order."""
 
 import asyncio
 import gc
@@ -8,24 +8,30 @@ import os
 import socket
 import sys
 import threading
+import time
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
+from importlib.metadata import version
 
 import uvicorn
 
+from sharding.bundle.weights import fingerprint
 from sharding.errors import InputError, ShardcError
 from sharding.ir.paging import PoolSizes
 from sharding.runtime.distributed.stopping import Stopping
+from sharding.runtime.distributed.world import LEADER, current_world
 from sharding.runtime.hosting import Host, Setup, host_job
 from sharding.runtime.inputs.text_encoder import TextEncoder
 from sharding.runtime.server import schema_trial
-from sharding.runtime.server.app import Api, Decoder, Policy
+from sharding.runtime.server.app import Api, Policy, shutting_down
 from sharding.runtime.server.completions import Completions
 from sharding.runtime.server.connections import ACCEPTED_AT_ONCE, Connection, set_options
-from sharding.runtime.server.embeddings import Embeddings, check_embeds
-from sharding.runtime.server.failures import Refusal
+from sharding.runtime.server.encoders import EMBEDDINGS, Encoder, served_output
+from sharding.runtime.server.handlers import Decoder, Model
+from sharding.runtime.server.logs import finish_log, log
+from sharding.runtime.server.rerank import Reranker
 from sharding.runtime.server.transcriptions import Transcriptions
 
 FAREWELL_SECONDS = 2  # for clients to take their last bytes
@@ -40,32 +46,68 @@ class Address:
     port: int
 
 
-def serve(
-    setup: Setup, address: Address, policy: Policy, cache_tokens: int | None, announce: Callable[[str], None]
-) -> int | None:
-    """Answer requests until a signal comes, and give its number. `announce` gets the URL once it listens."""
-    stopping = Stopping()
-    if setup.bundle.manifest.model.kind != "decoder":
-        check_embeds(setup.bundle.manifest)
+class Listening:
+    """A server on a thread of its own. It answers 503 until `serve` has loaded the model."""
 
-    def job(host: Host) -> None:
-        with _bound(address) as listener, _loaded(host, policy, cache_tokens) as api:
-            name, port = listener.getsockname()[:2]
-            if not policy.api_key and not ipaddress.ip_address(name).is_loopback:
-                host.warn(f"anyone who can reach {name} may use the model; --api-key restricts it")
+    def __init__(self, listener: socket.socket, policy: Policy, stopping: Stopping) -> None:
+        self._listener, self._stopping, self._began = listener, stopping, time.perf_counter()
+        self._api = Api(None, policy)
+        self._server = _Server(self._api, stopping)
+        self._thread = threading.Thread(target=self._server.run, args=[[listener]], name="http", daemon=True)
+        name, port = listener.getsockname()[:2]
+        self._url = f"http://{f'[{name}]' if ':' in name else name}:{port}/v1"
+        listener.listen(_BACKLOG)
+        self._thread.start()
+        log("listening", url=self._url, version=version("shardc"), pid=os.getpid())
+        if not policy.api_key and not ipaddress.ip_address(name).is_loopback:
+            warn(f"anyone who can reach {name} may use the model; --api-key restricts it")
+
+    def serve(self, host: Host, cache_tokens: int | None) -> None:
+        """Until a signal comes, or the model fails."""
+        api, stopping = self._api, self._stopping
+        with _loaded(host, api.policy, cache_tokens) as (model, context):
             _share_interpreter()
-            server = _Server(api, stopping)
-            stopping.has_work, stopping.on_failure = True, server.fail
-            listener.listen(_BACKLOG)
-            announce(f"http://{f'[{name}]' if ':' in name else name}:{port}/v1")
-            server.run([listener])
+            api.open(model, context, weights := _identity(host))
+            stopping.has_work, stopping.on_failure = True, self._server.fail
+            about = {"model": api.policy.name, "weights": weights, "context": context}
+            log("loaded", **about, seconds=round(time.perf_counter() - self._began, 1))
+            log("serving", f"serving `{api.policy.name}` at {self._url}", url=self._url)
+            self._thread.join()
+            log("stopped", signal=stopping.signal, failed=True if api.failure else None)
             if api.failure:
                 raise api.failure
             if stopping.signal:
                 _exit_after(UNLOAD_SECONDS, 128 + stopping.signal)
 
-    host_job(setup, job, stopping)
+    def close(self) -> None:
+        self._server.should_exit = True
+        self._thread.join(FAREWELL_SECONDS)
+
+
+def warn(message: str) -> None:
+    log("warning", message, logging.WARNING)
+
+
+def serve(
+    prepare: Callable[[], Setup], address: Address, policy: Policy, cache_tokens: int | None
+) -> int | None:
+    """Answer requests until a signal comes, and give its number. It listens before it calls `prepare`."""
+    stopping, world = Stopping(), current_world()
+    with ExitStack() as stack:
+        listening = None
+        if world is None or world.process == LEADER:
+            listener = stack.enter_context(_bound(address))
+            listening = stack.enter_context(closing(Listening(listener, policy, stopping)))
+        setup = prepare()
+        if setup.bundle.manifest.model.kind != "decoder":
+            served_output(setup.bundle.manifest)
+        host_job(setup, lambda host: listening.serve(host, cache_tokens) if listening else None, stopping)
     return stopping.signal
+
+
+def _identity(host: Host) -> str | None:
+    theta, weights = host.files.theta, host.manifest.weights
+    return weights.fingerprint if theta is None else fingerprint(theta, weights)
 
 
 def _share_interpreter() -> None:
@@ -106,23 +148,23 @@ def _bound(address: Address) -> Iterator[socket.socket]:
 
 
 @contextmanager
-def _loaded(host: Host, policy: Policy, cache_tokens: int | None) -> Iterator[Api]:
+def _loaded(host: Host, policy: Policy, cache_tokens: int | None) -> Iterator[tuple[Model, int]]:
+    """With its context."""
     if host.manifest.model.kind == "decoder":
         processor = host.processor(cache_tokens)
-        completions = None if processor.takes == "audio" else Completions(processor)
+        processor.chat_template = policy.chat_template
+        completions = None if processor.takes == "audio" else Completions(processor, policy.fits_max_tokens)
         if completions:
             completions.warm_up()
         with host.service(processor.capacity) as service:
             model = Decoder(completions, service) if completions else Transcriptions(processor, service)
-            yield Api(model, policy, processor.capacity.longest)
+            yield model, processor.capacity.longest
     else:
-        encoder = TextEncoder(host.files)
+        texts = TextEncoder(host.files)
         with host.launch(PoolSizes()) as pipeline:
-            yield Api(
-                Embeddings(host.manifest, encoder, pipeline, host.warn),
-                policy,
-                host.manifest.limits["context"],
-            )
+            encoder = Encoder(host.manifest, texts, pipeline, host.warn)
+            context = host.manifest.limits["context"]
+            yield encoder if encoder.output == EMBEDDINGS else Reranker(host.files, encoder), context
 
 
 class _Server(uvicorn.Server):
@@ -134,6 +176,7 @@ class _Server(uvicorn.Server):
             http=partial(Connection, api.max_connections, {}),  # type: ignore[arg-type]
             loop="asyncio",
             backlog=ACCEPTED_AT_ONCE,
+            log_config=None,
             log_level="error",  # its warnings are about clients, who could fill the log with them
             access_log=False,
             lifespan="off",
@@ -148,6 +191,7 @@ class _Server(uvicorn.Server):
         """From another thread, before the process exits. It waits until the clients are told."""
         self._failure = ShardcError(str(error))
         self._has_ended.wait(FAREWELL_SECONDS)
+        finish_log()
 
     def capture_signals(self) -> AbstractContextManager[None]:  # type: ignore[override]
         return nullcontext()
@@ -161,13 +205,15 @@ class _Server(uvicorn.Server):
         return await super().on_tick(counter) or bool(self._stopping.signal or self._cause())
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        clock = asyncio.get_running_loop().time
+        """It listens until the open requests have ended, so that a health check sees it drain."""
+        api, clock = self._api, asyncio.get_running_loop().time
+        api.is_draining, deadline = True, clock() + api.policy.shutdown_seconds
+        if self._stopping.signal:
+            log("draining", signal=self._stopping.signal)
+        while not (api.is_idle or self._cause() or clock() >= deadline):
+            await asyncio.sleep(0.05)
+        api.interrupt_all(self._cause() or shutting_down())
         draining = asyncio.create_task(super().shutdown(sockets))
-        deadline = clock() + self._api.policy.shutdown_seconds
-        while not (draining.done() or self._cause() or clock() >= deadline):
-            await asyncio.wait([draining], timeout=0.1)
-        stopped = Refusal("the server is shutting down; send the request again", status=503)
-        self._api.interrupt_all(self._cause() or stopped)
         await asyncio.wait([draining], timeout=FAREWELL_SECONDS)
         for connection in list(self.server_state.connections):
             connection.transport.abort()

@@ -1,5 +1,6 @@
 """The answer to a sound file, in the formats of OpenAI's API."""
 
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from datetime import datetime, timedelta
@@ -13,6 +14,7 @@ from sharding.runtime.engine.generation import Options
 from sharding.runtime.engine.service import Service
 from sharding.runtime.inputs.processor import InputProcessor
 from sharding.runtime.inputs.transcription import Segment, Transcriber, Window
+from sharding.runtime.server.accounts import Account
 from sharding.runtime.server.bodies import TranscriptionBody
 from sharding.runtime.server.failures import json_response
 
@@ -30,18 +32,24 @@ async def _while_connected(steps: Iterator[T], request: Request) -> list[T]:
 
 class Transcriptions:
     def __init__(self, processor: InputProcessor, service: Service) -> None:
-        self.service, self._transcriber = service, Transcriber(processor)
+        self.processor, self.service, self._transcriber = processor, service, Transcriber(processor)
         self._sampling = processor.defaults.greedy()
 
-    async def answer(self, body: TranscriptionBody, file: BinaryIO, request: Request) -> Response:
+    async def answer(
+        self, body: TranscriptionBody, file: BinaryIO, request: Request, account: Account
+    ) -> Response:
         transcriber, form = self._transcriber, body.response_format
         transcriber.check_language(body.language)
+        account.started, prompt = time.perf_counter(), (body.prompt or "").strip()
+        context = await run_in_threadpool(transcriber.context_of, prompt) if prompt else []
         sound = transcriber.listen(lambda: nullcontext(file), "the file")
         await _while_connected(sound.scan(), request)
         options = Options(self._sampling.but(temperature=body.temperature))
         timed, scored = form not in ("json", "text"), form == "verbose_json"
-        steps = transcriber.windows(self.service, sound, options, body.language, timed, scored)
+        steps = transcriber.windows(self.service, sound, options, body.language, timed, scored, context)
         windows = await _while_connected(steps, request)
+        account.new_tokens = sum(len(window.times) for window in windows)
+        account.first_token = next((moment for window in windows for moment in window.times), None)
         return await run_in_threadpool(self._response, body, windows, sound.seconds)
 
     def _response(self, body: TranscriptionBody, windows: Sequence[Window], seconds: float) -> Response:

@@ -35,7 +35,9 @@ class Vocabulary:
             return LLTokenizer(backend.to_str() if backend else "{}", self._size, self._ends or None)
         except ValueError:  # it reads only tokenizers that work on bytes, and have no more tokens than logits
             texts = [self._within_a_text(token) for token in range(self._size)]
-            words = _Words(texts, self._tokenizer.special_ids, self._ends)
+            words = _Words(
+                texts, self._tokenizer.special_ids.union(self._tokenizer.controls.values()), self._ends
+            )
             return LLTokenizer(TokenizerWrapper(words), eos_token=self._ends or None)
 
 
