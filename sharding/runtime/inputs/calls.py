@@ -11,9 +11,10 @@ from sharding.runtime.inputs.answer_formats import CallFormat, Notation
 from sharding.runtime.inputs.argument_types import Schema, alternatives, member_schemas, model_json, typed
 from sharding.runtime.inputs.marks import CONTROL, Marks, unmarked
 
+KEY = rf'[^<>"\n/{CONTROL}][^<>"\n{CONTROL}]{{0,200}}'
 _PLACEHOLDERS = {
     "NAME": rf'(?P<name>[^\s<>"\[\]{{}}{CONTROL}]{{1,200}})',
-    "KEY": rf'(?P<key>[^<>"\n/{CONTROL}][^<>"\n{CONTROL}]{{0,200}})',
+    "KEY": f"(?P<key>{KEY})",
     "TYPE": r"(?P<type>\w+)",
     "INDEX": r"\d+",
     "CALLID": r"\w+",

@@ -1,10 +1,12 @@
 """The grammar of a function's arguments, in a family's own notation."""
 
 import json
+import re
 from typing import Any
 
 from sharding.runtime.inputs.answer_formats import Notation
 from sharding.runtime.inputs.argument_types import Schema, alternatives, is_plain_text, literals
+from sharding.runtime.inputs.calls import KEY
 from sharding.runtime.server.failures import Refusal
 from sharding.runtime.server.lark import ANY_TEXT, SPACE, Lark, literal
 from sharding.runtime.server.schemas import inline_json
@@ -61,7 +63,7 @@ class ArgumentGrammar:
         keys = [key for key, own in properties.items() if own is not False]
         first = rest = ""  # the members from here on: with none before them, and with some
         for key in reversed(sorted(keys, key=str.lower) if notation.quote else keys):
-            member = self._member(notation, key, properties[key], depth)
+            member = self._member(notation, _written_key(key, notation), properties[key], depth)
             if key in required:
                 first, rest = f"{member} {rest}", lark.rule(f"{separator} {member} {rest}")
             else:
@@ -143,6 +145,16 @@ class ArgumentGrammar:
             return f"{item}{{{low},{high}}}"
         more = f'("," {item}){{{max(low - 1, 0)},{high and int(high) - 1}}}' if high != 1 else ""
         return f'"[" ({item} {more}){"" if low else "?"} "]"'
+
+
+def _written_key(key: str, notation: Notation) -> str:
+    """As the reader can tell it from the marks around it."""
+    if notation.quote:
+        return key if re.fullmatch(r"[\w.$@-]+", key) else json.dumps(key)
+    if not re.fullmatch(KEY, key):
+        message = f"cannot enforce `tools`: this model's format cannot write the name `{key[:100]}`; rename it"
+        raise Refusal(message, "tools")
+    return key
 
 
 def _bounds(schema: Schema, lower: str, upper: str) -> tuple[int, int | str]:
