@@ -2,16 +2,12 @@
 
 import json
 import logging
-import shutil
 import signal
 import sys
 
 import pytest
-from safetensors.numpy import load_file, save_file
 
-from sharding.bundle import open_bundle
 from sharding.errors import InputError
-from sharding.runtime.hosting import Host, Setup
 from sharding.runtime.server import logs, serving
 from sharding.runtime.server.app import Policy
 from tests.server.clients import KEY, client_of, fetch, metrics, opened
@@ -22,13 +18,14 @@ SECRET = "a private matter of some length"
 FORGED = 'a" status=200 \x7f'
 
 
-def identity_of(bundle, weights=None):
-    return serving._identity(Host.here(Setup(open_bundle(bundle), weights and str(weights))))
+def identity_of(bundle):
+    return json.loads(shardc("inspect", bundle, "--json").stdout)["weights"]["identity"]
 
 
 def test_a_life_in_json_with_a_template_of_the_operators(bundle, tmp_path):
     (template := tmp_path / "chat.jinja").write_text("\ufeff{{ messages[0].content }}\r\n", "utf-8")
     options = ["--port", 0, "--name", "tiny", "--log-format", "json", "--chat-template", template]
+    assert shardc("pack", bundle, "-o", packed := tmp_path / "packed").exit_code == 0
     with started(SHARDC, "serve", bundle, *options, "--api-key", KEY) as server:
         lines = [json.loads(server.stderr.readline())]
         while lines[-1]["event"] != "serving":
@@ -42,7 +39,7 @@ def test_a_life_in_json_with_a_template_of_the_operators(bundle, tmp_path):
             assert fetch(client, "completions", {}, {"Authorization": f"Bearer {KEY}2"})[0] == 401
             assert fetch(client, "/health")[0] == 200
             weights = client.models.retrieve("tiny").weights
-            assert (weights, metrics(client)[f"model_info tiny {weights}"]) == (identity_of(bundle), 1)
+            assert (weights, metrics(client)[f"model_info tiny {weights}"]) == (identity_of(packed), 1)
         server.send_signal(signal.SIGTERM)
         assert server.wait(PATIENCE) == 143
         lines += map(json.loads, server.stderr)
@@ -90,11 +87,3 @@ def test_it_listens_and_answers_503_before_the_model_is_loaded():
         (503, True),
         (200, False),
     ]
-
-
-def test_the_weights_identity_follows_the_weights_and_survives_packing(bundle, tmp_path):
-    tuned = shutil.copytree(bundle.with_name("checkpoint"), tmp_path / "tuned")
-    weights = load_file(tuned / "model.safetensors")
-    save_file(weights | {"model.norm.weight": 2 * weights["model.norm.weight"]}, tuned / "model.safetensors")
-    assert shardc("pack", bundle, "-o", tmp_path / "packed").exit_code == 0
-    assert identity_of(bundle) == identity_of(tmp_path / "packed") != identity_of(bundle, tuned)

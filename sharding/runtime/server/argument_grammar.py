@@ -152,7 +152,9 @@ def _written_key(key: str, notation: Notation) -> str:
     if notation.quote:
         return key if re.fullmatch(r"[\w.$@-]+", key) else json.dumps(key)
     if not re.fullmatch(KEY, key):
-        message = f"cannot enforce `tools`: this model's format cannot write the name `{key[:100]}`; rename it"
+        message = (
+            f"cannot enforce `tools`: this model's format cannot write the name `{key[:100]}`; rename it"
+        )
         raise Refusal(message, "tools")
     return key
 

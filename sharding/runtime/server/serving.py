@@ -17,7 +17,7 @@ from importlib.metadata import version
 
 import uvicorn
 
-from sharding.bundle.weights import fingerprint
+from sharding.bundle.weights import weights_identity
 from sharding.errors import InputError, ShardcError
 from sharding.ir.paging import PoolSizes
 from sharding.runtime.distributed.stopping import Stopping
@@ -67,7 +67,7 @@ class Listening:
         api, stopping = self._api, self._stopping
         with _loaded(host, api.policy, cache_tokens) as (model, context):
             _share_interpreter()
-            api.open(model, context, weights := _identity(host))
+            api.open(model, context, weights := weights_identity(host.files.bundle, host.files.theta))
             stopping.has_work, stopping.on_failure = True, self._server.fail
             about = {"model": api.policy.name, "weights": weights, "context": context}
             log("loaded", **about, seconds=round(time.perf_counter() - self._began, 1))
@@ -103,11 +103,6 @@ def serve(
             served_output(setup.bundle.manifest)
         host_job(setup, lambda host: listening.serve(host, cache_tokens) if listening else None, stopping)
     return stopping.signal
-
-
-def _identity(host: Host) -> str | None:
-    theta, weights = host.files.theta, host.manifest.weights
-    return weights.fingerprint if theta is None else fingerprint(theta, weights)
 
 
 def _share_interpreter() -> None:
