@@ -76,7 +76,7 @@ def export(
     for index, counts in enumerate(done.collectives):
         listed = ", ".join(f"{count} {name}" for name, count in counts.items())
         out.print(f"stage {index}: {f'{listed} per call' if counts else 'no collectives'}")
-    devices = sum(len(stage.devices) for stage in plan.stages)
+    devices = len(plan.devices)
     seconds = time.perf_counter() - began
     modules = f"{devices} module{'s' * (devices > 1)}"
     out.print(f"wrote {modules} to {output} in {seconds:.1f} s ({done.compiled} compiled)")

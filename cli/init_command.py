@@ -18,12 +18,20 @@ if TYPE_CHECKING:
     from sharding.config import Config
     from sharding.ir.outline import Outline
     from sharding.plan import Plan
-    from sharding.plan.choosing import Goal
+    from sharding.plan.ranking import Goal
     from sharding.targets import Target
     from sharding.theta import Theta
 
 LAYOUTS_SHOWN = 5
 _COUNT = click.IntRange(1, 2**31 - 1)
+
+
+def _rate(_context: click.Context, _: click.Parameter, text: str | None) -> float | None:
+    from sharding.config.scalars import parse_rate
+
+    if text is not None and not (text.strip()[-1:].isalpha() and parse_rate(text)):
+        raise click.BadParameter(f"`{text}` is not a rate such as 1Gb/s or 25GB/s")
+    return parse_rate(text) if text else None
 
 
 @click.command()
@@ -39,9 +47,22 @@ _COUNT = click.IntRange(1, 2**31 - 1)
     type=click.Choice(["float32", "bfloat16", "float16"], False),
     help="[default: bfloat16 where it is faster]",
 )
-@click.option("--batch", type=_COUNT, metavar="B", help="The most rows at a time.")
+@click.option(
+    "--batch",
+    type=_COUNT,
+    metavar="B",
+    help="The most rows at a time.  [default: 4, or chosen for throughput]",
+)
 @click.option("--context", type=_COUNT, metavar="C", help="The most tokens in a row.")
-@click.option("--per-host", type=_COUNT, metavar="N", help="Devices in a host.  [default: 8 cards]")
+@click.option("--cache-tokens", type=_COUNT, metavar="N", help="The cache, as one pool for all rows.")
+@click.option("--prompt-tokens", type=_COUNT, metavar="N", help="A usual prompt's length, for the estimates.")
+@click.option("--network", callback=_rate, metavar="RATE", help="Between hosts, such as 1Gb/s.")
+@click.option(
+    "--per-host",
+    type=_COUNT,
+    metavar="N",
+    help="Devices in a host.  [default: 8 cards; with --network, 1 CPU]",
+)
 @click.option("--goal", type=click.Choice(["latency", "throughput"], False), help="[default: latency]")
 @click.option("-o", "--output", type=FILE, metavar="FILE", help="Write the config here, not on stdout.")
 @no_garbage_collection()
@@ -54,6 +75,9 @@ def init(
     dtype: str | None,
     batch: int | None,
     context: int | None,
+    cache_tokens: int | None,
+    prompt_tokens: int | None,
+    network: float | None,
     per_host: int | None,
     goal: Goal | None,
     output: Path | None,
@@ -70,27 +94,30 @@ def init(
     """
     from sharding.config.memory import parse_budgets
     from sharding.frontends import choose_front_end
-    from sharding.hardware import Hardware
+    from sharding.hardware import Hardware, memory_of
     from sharding.plan.report.config_text import blank_config, draft_config, write_config
     from sharding.runtime.device.cores import own_topology
     from sharding.targets import parse_target
 
     budgets = [] if memory is None else parse_budgets(memory)
     targets = [parse_target(word) for word in (target or "cpu").split(",")]
-    theta = load_weights(weights)
+    theta, limits = load_weights(weights), {"batch": batch, "context": context, "tokens": cache_tokens}
+    if network and not per_host and not any(map(memory_of, targets)):
+        per_host = 1
     config = replace(
         blank_config(weights, output),
         target=targets[0],
         dtype=dtype or _fastest_dtype(theta, targets),
-        limits={name: limit for name, limit in (("batch", batch), ("context", context)) if limit},
-        hardware=Hardware(per_host=per_host),
+        limits={name: limit for name, limit in limits.items() if limit},
+        hardware=Hardware(network=network, per_host=per_host),
+        prompt_tokens=prompt_tokens,
     )
     outline = choose_front_end(config, theta).outline
-    if target and targets == [parse_target("cpu")] and not devices and not budgets:
+    if target and targets == [parse_target("cpu")] and not (devices or budgets or network):
         devices = len(own_topology().nodes)
         tensor = tensor or devices
         err.print(f"this machine has {devices} NUMA node{'s' * (devices > 1)}; each gets a rank")
-    if devices and not any((target, dtype, batch, context, per_host, goal)):
+    if devices and not any((target, dtype, *limits.values(), prompt_tokens, network, per_host, goal)):
         chosen, name, reason = _narrowest(config, outline, devices, tensor, budgets)
     else:
         chosen, name, reason = _for_goal(
@@ -141,8 +168,10 @@ def _for_goal(
 ) -> tuple[Plan, str, str]:
     from sharding.config.grammar import MAX_DEVICES
     from sharding.hardware import memory_of
-    from sharding.plan.choosing import Card, Chooser, ranked, reason_for
-    from sharding.plan.estimates import estimate_speed
+    from sharding.plan.candidates import Card
+    from sharding.plan.choosing import Chooser
+    from sharding.plan.ranking import ranked, reason_for
+    from sharding.plan.report.assumptions import assumptions
 
     from .speed_tables import ranking_table
 
@@ -160,8 +189,16 @@ def _for_goal(
     if not devices and count == 1 and not cards[0].memory:
         hint = "give --devices, or else --memory or a card as --target to find the fewest that fit"
         raise InputError("nothing says how many devices to take", hint=hint)
-    chooser = Chooser(config, outline, tensor)
-    layouts = ranked(chooser.layouts(cards) if devices or count > 1 else chooser.fewest(cards[0]), goal)
-    best = layouts[0]
-    err.print(ranking_table(layouts[:LAYOUTS_SHOWN], estimate_speed(best.plan) is not None))
+    chooser = Chooser(
+        config, outline, tensor, chooses_batch=goal == "throughput" and "batch" not in config.limits
+    )
+    more = "add devices or memory"
+    if devices and len(set(cards)) == 1:
+        more = "leave --devices out to find the fewest that fit"
+    found = chooser.layouts(cards) if devices or count > 1 else chooser.fewest(cards[0])
+    first, *others = layouts = ranked(found, goal, more)
+    best = chooser.with_modest_batch(first)
+    for assumed in assumptions(best):
+        err.print(f"assuming {assumed}")
+    err.print(ranking_table([best, *others][:LAYOUTS_SHOWN], any(memory_of(it.target) for it in cards)))
     return best.plan, best.name, reason_for(best, goal, len(layouts) == 1)

@@ -46,9 +46,10 @@ def plan_table(plan: Plan) -> RenderableType:
     if has_snapshots:
         figures.append("snapshots")
     table = plain_table(["stage", "layers", "target", "device", *figures], ["device", *figures])
-    for stage in plan.stages:
+    for stage in plan.groups:
         for device in stage.devices:
-            about = [str(stage.index), spell_range(stage.layers), str(stage.target)]
+            layers = "experts" if stage.holds_experts else spell_range(stage.layers)
+            about = [str(stage.index), layers, str(stage.target)]
             sizes = map(format_bytes, (device.weight_bytes, device.cache_bytes, device.total_bytes))
             cells = [*([""] * len(about) if device.rank else about), str(device.id), *sizes]
             beside = [device.activation_bytes, device.snapshot_bytes][: 1 + has_snapshots]
@@ -59,7 +60,9 @@ def plan_table(plan: Plan) -> RenderableType:
         f"{plan.outline.family}: {_count(plan.outline.layers, 'layer')} "
         f"{f'({parts}) ' if plan.outline.encoder else ''}"
         f"in {_count(len(plan.stages), 'stage')} "
-        f"on {_count(len(plan.devices), 'device')}; {plan.config.dtype}; {limits}"
+        f"on {_count(len(plan.devices), 'device')}"
+        f"{f', in {plan.config.replicas} replicas' if plan.config.replicas > 1 else ''}; "
+        f"{plan.config.dtype}; {limits}"
     )
     estimate = estimate_speed(plan)
     return Group(Text(title, "bold"), table, *([Text(), estimate_table(estimate)] if estimate else []))
@@ -85,7 +88,7 @@ def _weight_block(plan: Plan, stage: Stage, kind: WeightGroup) -> RenderableType
         )
     return Group(
         Text.assemble((name, "bold"), f": {weight_groups.spell_shape(placed.weight)}"),
-        Text(f"stage {stage.index}: {weight_groups.spell_placement(placed)}" + f" ({remark})" * bool(remark)),
+        Text(f"{stage.name}: {weight_groups.spell_placement(placed)}" + f" ({remark})" * bool(remark)),
         Text(f"rule: {weight_groups.spell_rule(placed)}" + f" ({origin})" * bool(origin)),
         table,
     )

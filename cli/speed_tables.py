@@ -14,7 +14,7 @@ from .terminal import plain_table
 
 if TYPE_CHECKING:
     from sharding.ir.estimate import Estimate
-    from sharding.plan.choosing import Layout
+    from sharding.plan.ranking import Layout
     from sharding.runtime.bench import Measured
 
 CEILINGS = "estimates are ceilings: they take the hardware at its full rate. `shardc bench` measures a bundle"
@@ -52,11 +52,14 @@ def bench_table(measured: Measured, estimate: Estimate | None) -> RenderableType
 
 
 def ranking_table(layouts: Sequence[Layout], has_figures: bool) -> RenderableType:
-    speeds = _names(layouts[0].estimate) if has_figures and layouts[0].estimate else []
+    speeds = (
+        [*_names(layouts[0].estimate)[:2], "decode, all rows", "rows"]
+        if has_figures and layouts[0].estimate
+        else []
+    )
     table = plain_table(["pipeline x tensor", "fullest device", *speeds], ["fullest device", *speeds])
     for layout in layouts:
-        fullest = format_bytes(max(device.peak_bytes for device in layout.plan.devices))
-        table.add_row(
-            layout.name, fullest, *(_figures(layout.estimate) if speeds and layout.estimate else [])
-        )
+        fullest, estimate = format_bytes(max(it.peak_bytes for it in layout.plan.devices)), layout.estimate
+        figures = [*_figures(estimate), str(estimate.batch_rows)] if speeds and estimate else []
+        table.add_row(layout.name, fullest, *figures)
     return Group(table, Text(CEILINGS, "dim")) if speeds else table

@@ -99,6 +99,15 @@ class Target:
 
 
 @dataclass(frozen=True)
+class Route:
+    """One use of routed experts. Its rows start with its number, and then the experts that a token chose."""
+
+    function: str  # of the expert devices
+    choices: int
+    edges: tuple[int, ...]  # each device has the experts from one of these up to the next
+
+
+@dataclass(frozen=True)
 class Stage:
     """A run of layers, and the devices that share it."""
 
@@ -110,10 +119,16 @@ class Stage:
     devices: tuple[Device, ...]  # by rank
     encode: Signature | None = None  # if it has a part in that; with no other, `results` is empty
     functions: dict[str, Signature] | None = None  # the others, by name; versions 1 and 2 have none
+    experts: "Stage | None" = None  # the devices that hold its routed experts
+    routes: tuple[Route, ...] = ()  # if these are such devices
+
+    @property
+    def groups(self) -> tuple["Stage", ...]:
+        return (self, self.experts) if self.experts else (self,)
 
     def signature(self, function: str) -> Signature | None:
         """None if its modules do not have the function."""
-        if function in (FORWARD, *PADDED):
+        if function in (FORWARD, *PADDED) and not self.routes:
             return Signature(self.arguments, self.results) if self.results or not self.encode else None
         return self.encode if function == ENCODE else (self.functions or {}).get(function)
 
@@ -207,10 +222,16 @@ class Manifest:
     files: tuple[File, ...] = ()  # after `pack`, the tokenizer and its kin
     config: dict[str, Any] | None = None  # the resolved config; version 1 lacks it, and reading fills it in
     estimate: Estimate | None = None
+    replicas: int = 1  # each copy's device ids go on after the highest of the one before
+
+    @property
+    def groups(self) -> tuple[Stage, ...]:
+        """The stages, each followed by its expert devices."""
+        return tuple(group for stage in self.stages for group in stage.groups)
 
     @property
     def devices(self) -> tuple[Device, ...]:
-        return tuple(device for stage in self.stages for device in stage.devices)
+        return tuple(device for group in self.groups for device in group.devices)
 
     @property
     def all_files(self) -> tuple[File, ...]:

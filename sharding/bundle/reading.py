@@ -16,6 +16,7 @@ import msgspec
 from sharding.bundle.manifest import MANIFEST, VERSION, Device, File, Manifest
 from sharding.bundle.migrations import migrate
 from sharding.bundle.repeats import MAX_UNFOLDED, unfold, unfold_experts, unfolded_count
+from sharding.config.grammar import MAX_DEVICES
 from sharding.errors import InputError
 from sharding.ir.paging import PAGES, POOLS, SLOTS
 from sharding.theta.checkpoint import open_source
@@ -152,11 +153,17 @@ def _faults(manifest: Manifest) -> Iterator[str]:
 
 def _layout_faults(manifest: Manifest) -> Iterator[str]:
     devices, model = manifest.devices, manifest.model
-    if not manifest.stages or not all(stage.devices for stage in manifest.stages):
+    if not manifest.stages or not all(stage.devices for stage in manifest.groups):
         yield "it needs at least one stage, and a device in each"
     for id, count in Counter(device.id for device in devices).items():
         if count > 1:
             yield f"device {id} is listed {count} times"
+    if not 1 <= manifest.replicas <= MAX_DEVICES:
+        yield f"`replicas` is not from 1 to {MAX_DEVICES}"
+    for experts in (stage.experts for stage in manifest.stages if stage.experts):
+        for route in experts.routes:
+            if len(route.edges) != len(experts.devices) + 1 or not experts.signature(route.function):
+                yield f"the route `{route.function}` does not fit its expert devices"
     for file in manifest.all_files:
         if file.name in ("", ".", "..") or any(character in file.name for character in "/\\\0"):
             yield f"the file `{file.name}` is outside the bundle's folder"

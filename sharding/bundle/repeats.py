@@ -12,6 +12,7 @@ from sharding.bundle.manifest import (
     Piece,
     RepeatedParameter,
     RepeatedTensor,
+    Stage,
     Stored,
 )
 
@@ -123,8 +124,11 @@ def unfold(manifest: Manifest) -> Manifest:
 
 
 def with_devices(manifest: Manifest, change: Callable[[Device], Device]) -> Manifest:
-    stages = (replace(stage, devices=tuple(map(change, stage.devices))) for stage in manifest.stages)
-    return replace(manifest, stages=tuple(stages))
+    def changed(stage: Stage) -> Stage:
+        experts = stage.experts and changed(stage.experts)
+        return replace(stage, devices=tuple(map(change, stage.devices)), experts=experts)
+
+    return replace(manifest, stages=tuple(map(changed, manifest.stages)))
 
 
 def _fold_device(device: Device) -> Device:

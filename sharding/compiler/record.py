@@ -5,7 +5,7 @@ from typing import Self
 
 import msgspec
 
-from sharding.bundle.manifest import InputSpec, Signature, TensorSpec
+from sharding.bundle.manifest import InputSpec, Route, Signature, TensorSpec
 
 
 @dataclass(frozen=True)
@@ -31,6 +31,7 @@ class StageRecord:
     collectives: dict[str, int]  # how often one call of each of its programs runs each
     gathers: tuple[tuple[str, str], ...]  # the weight whose split had to be undone, and the function that did
     ranks: tuple[RankRecord, ...]
+    routes: tuple[Route, ...] = ()  # of expert devices
 
     def encode(self) -> bytes:
         return msgspec.json.encode(self)

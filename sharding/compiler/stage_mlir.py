@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 
 import torch
 
-from sharding.bundle.manifest import InputSpec, Signature
+from sharding.bundle.manifest import InputSpec, Route, Signature
 from sharding.compiler.iree.flags import Machine
 from sharding.compiler.kernels.cpu.launches import CpuKernels
 from sharding.compiler.kernels.cpu.vectors import VectorUnit
@@ -28,11 +28,13 @@ from sharding.ir.functions import DRAFT, ENCODE, PADDED, STEP
 from sharding.ir.graph import ALL_GATHER, CHOOSE_TOKENS, Collective, Graph, LayerCall, ModelGraph, Value
 from sharding.ir.outline import Outline
 from sharding.ir.programs import programs
+from sharding.partition.expert_calls import ExpertCall, ExpertCalls, one_call
 from sharding.partition.partitioner import Partitioned, partition
 from sharding.partition.stages import StageGraph, cut
 from sharding.partition.step_parts import split_head
 from sharding.plan.types import Plan, Stage
 from sharding.theta import Lazy
+from sharding.theta.placement import Split
 from sharding.trace.ops import look_up
 
 aten = torch.ops.aten
@@ -67,8 +69,16 @@ class StageMlir:
             self._inputs[name] += tuple(InputSpec(**vars(spec)) for spec in CHOICES)
         if STEP in traces:
             self._inputs |= dict.fromkeys(PADDED, padded_inputs(self._inputs[STEP]))
+        self._expert_calls: dict[int, ExpertCalls] = {}
+        for stage in plan.stages:
+            if stage.expert_devices:
+                calls = self._expert_calls[stage.index] = ExpertCalls(stage.expert_devices.weights)
+                for each in self._graphs.values():
+                    each[stage.index] = (graph := each[stage.index]) and calls.take_from(graph)
 
     def of(self, stage: Stage, machine: Machine) -> tuple[StageRecord, list[ModuleText]]:
+        if stage.holds_experts:
+            return _of_expert_devices(stage, self._expert_calls[stage.index], machine)
         graphs = {name: graph for name, each in self._graphs.items() if (graph := each[stage.index])}
         signatures = {name: _signature(name, graph, stage) for name, graph in graphs.items()}
         if STEP in graphs:
@@ -109,6 +119,35 @@ class StageMlir:
         return record, sources
 
 
+def _of_expert_devices(
+    group: Stage, calls: ExpertCalls, machine: Machine
+) -> tuple[StageRecord, list[ModuleText]]:
+    """Their modules have a function for each call, and no state."""
+    whole, width = calls.graph(), len(group.devices)
+    placements = {name: it.sharded.placement for name, it in group.weights.items()}
+    routes = tuple(_route(group, number, call) for number, call in enumerate(calls.calls))
+    sources = []
+    for rank in range(width):
+        own = partition(whole, placements, rank, width)
+        weights = _local_weights(group, whole, own)
+        written = [
+            Program(it.function, one_call(own.program, at), weights, ()) for at, it in enumerate(routes)
+        ]
+        sources.append(write_module(written, (), _kernels_for(machine)))
+    signatures = {
+        route.function: Signature(specs_of({"rows": call.rows}), specs_of({"rows": call.node.results[0]}))
+        for route, call in zip(routes, calls.calls, strict=True)
+    }
+    ranks = tuple(RankRecord(source.digest, source.parameters, ()) for source in sources)
+    return StageRecord({}, signatures, {}, (), ranks, routes), sources
+
+
+def _route(group: Stage, number: int, call: ExpertCall) -> Route:
+    sharded = group.weights[call.matrices].sharded
+    starts = [own[0][0] for own in sharded.placement.ranges] if isinstance(sharded.placement, Split) else [0]
+    return Route(f"experts_{number}", call.choices, (*starts, sharded.shape[0]))
+
+
 def _inputs(trace: ModelGraph, outline: Outline) -> tuple[InputSpec, ...]:
     states, bounds = {state.name for state in outline.states}, _row_counts(trace.program)
     if outline.encoder and outline.encoder.takes == "image" and "tokens" in trace.inputs:
@@ -133,14 +172,20 @@ def _signature(name: str, graph: StageGraph, stage: Stage) -> Signature:
     return with_choosing(signature) if _logits(name, graph) else signature
 
 
+def _local_weights(stage: Stage, whole: StageGraph, own: Partitioned) -> dict[Value, tuple[str, Lazy]]:
+    """A tied weight has several names and one value; the partitioner goes by the first."""
+    local = dict(zip(whole.program.inputs, own.program.inputs, strict=True))
+    weights: dict[Value, tuple[str, Lazy]] = {}
+    for weight, value in whole.weights.items():
+        weights.setdefault(local[value], (weight, stage.weights[weight].sharded.shards[own.index]))
+    return weights
+
+
 def _program(
     stage: Stage, name: str, whole: StageGraph, own: Partitioned, signatures: Mapping[str, Signature]
 ) -> Program:
     local = dict(zip(whole.program.inputs, own.program.inputs, strict=True))
-    # A tied weight has several names and one value; the partitioner goes by the first.
-    weights: dict[Value, tuple[str, Lazy]] = {}
-    for weight, value in whole.weights.items():
-        weights.setdefault(local[value], (weight, stage.weights[weight].sharded.shards[own.index]))
+    weights = _local_weights(stage, whole, own)
     states = [local[whole.arguments[it]] if it in whole.arguments else None for it in stage.states]
     if name not in _CHOOSING:
         return Program(name, own.program, weights, states)

@@ -1,7 +1,7 @@
 """Every key of a config. The reader and the JSON Schema are both made from these definitions."""
 
 from sharding.config import scalars
-from sharding.config.fields import Key, ListOf, MapOf, Record, Schema, Word
+from sharding.config.fields import Either, Key, ListOf, MapOf, Record, Schema, Word
 from sharding.config.quantize import QUANTIZE
 from sharding.config.rules import RULES
 from sharding.config.types import DEFAULT_LIMITS, DTYPE_BYTES
@@ -9,6 +9,7 @@ from sharding.targets import known_targets, parse_target
 
 VERSION = 1
 MAX_DEVICES = 4096
+MAX_SHARE = 10_000
 MAX_LIMIT = 2**31 - 1  # positions are 32-bit integers
 FILL = "fill"
 MAX_STARS = 4  # in a pattern under `rename`
@@ -28,26 +29,60 @@ _FLAGS = ListOf(
     may_be_empty=True,
 )
 _EXPERTS = Key(scalars.SWITCH, "Give each rank whole experts, in place of a slice of every expert.", False)
+_CONTEXT = Key(scalars.SWITCH, "Split the cache by tokens wherever ranks would hold the same heads.", False)
+_DEVICES = ListOf(scalars.integer(0, MAX_DEVICES - 1), "[0, 1]")
+_BUDGETS: Either[object] = Either(scalars.MEMORY, ListOf(scalars.MEMORY, "[24GiB, 8GiB]"))
+_SHARES = Key(ListOf(scalars.integer(1, MAX_SHARE), "[3, 1]"), "How much of the work each device gets.", ())
+
+_BYTE_RATE = scalars.rate("450GB/s or 10Gb/s")
+_FIGURES = {
+    "bandwidth": Key(_BYTE_RATE, "How fast a device reads its memory."),
+    "compute": Key(
+        scalars.rate("989TFLOP/s", "(?:FLOP|[fF]lop)(?:/s|[sS])?"), "How fast it multiplies, in `dtype`."
+    ),
+    "link": Key(_BYTE_RATE, "How fast it sends to the other devices of its host."),
+    "network": Key(_BYTE_RATE, "How fast it sends to other hosts."),
+    "latency": Key(
+        scalars.DURATION, "What the smallest exchange takes: between hosts, if there are several."
+    ),
+}
+_FIGURES_EXAMPLE = "hardware: {bandwidth: 3350GB/s, compute: 989TFLOP/s, link: 450GB/s}"
+_HARDWARE = Record({**_FIGURES, "per_host": Key(_COUNT, "How many devices a host has.")}, _FIGURES_EXAMPLE)
+_OWN_HARDWARE = Key(Record(_FIGURES, _FIGURES_EXAMPLE), "These devices' figures, over the top level's.")
+_EXPERT_DEVICES = Record(
+    {
+        "devices": Key(_DEVICES, "The devices that hold the routed experts.", required=True),
+        "target": Key(_TARGET, "In place of the stage's target."),
+        "memory": Key(_BUDGETS, "Their budget, or each one's."),
+        "shares": _SHARES,
+        "hardware": _OWN_HARDWARE,
+    },
+    "experts: {devices: [1], target: cpu, memory: 256GiB}",
+)
 
 _PARALLEL = Record(
     {
         "pipeline": Key(_COUNT, "How many stages the layers are cut into.", 1),
         "tensor": Key(_COUNT, "How many devices share each stage's weights.", 1),
         "experts": _EXPERTS,
+        "context": _CONTEXT,
     },
     "parallel: {pipeline: 2, tensor: 2}",
 )
 _STAGE = Record(
     {
         "layers": Key(scalars.LAYERS, "The first and last layer, such as 0-11, or one layer.", required=True),
-        "devices": Key(
-            ListOf(scalars.integer(0, MAX_DEVICES - 1), "[0, 1]"),
-            "The stage's devices, by rank.",
-            required=True,
-        ),
+        "devices": Key(_DEVICES, "The stage's devices, by rank.", required=True),
+        "shares": _SHARES,
         "target": Key(_TARGET, "In place of the top level's target."),
-        "memory": Key(scalars.MEMORY, "In place of the top level's budget."),
-        "experts": _EXPERTS,
+        "memory": Key(_BUDGETS, "In place of the top level's budget: one for all, or one for each device."),
+        "experts": Key(
+            Either[object](scalars.SWITCH, _EXPERT_DEVICES),
+            "With true, each rank holds whole experts. Or devices of their own for the routed experts.",
+            False,
+        ),
+        "context": _CONTEXT,
+        "hardware": _OWN_HARDWARE,
         "compiler_flags": Key(_FLAGS, "Added after the top level's flags.", ()),
     },
     "{layers: 0-11, devices: [0, 1]}",
@@ -93,19 +128,6 @@ _MODEL = Record(
     },
     "model: {factory: net.py:build, layers: blocks, inputs: {x: {shape: [batch, 32]}}}",
 )
-_BYTE_RATE = scalars.rate("B/s|Bps", "450GB/s")
-_HARDWARE = Record(
-    {
-        "bandwidth": Key(_BYTE_RATE, "How fast a device reads its memory."),
-        "compute": Key(
-            scalars.rate("(?:FLOP|[fF]lop)(?:/s|[sS])?", "989TFLOP/s"), "How fast it multiplies, in `dtype`."
-        ),
-        "link": Key(_BYTE_RATE, "How fast it sends to the other devices of its host."),
-        "network": Key(_BYTE_RATE, "How fast it sends to other hosts."),
-        "per_host": Key(_COUNT, "How many devices a host has."),
-    },
-    "hardware: {bandwidth: 3350GB/s, compute: 989TFLOP/s, link: 450GB/s}",
-)
 _LIMITS = MapOf(
     scalars.or_word(scalars.integer(1, MAX_LIMIT), FILL),
     "{batch: 4, context: 2048}",
@@ -138,6 +160,7 @@ CONFIG = Record(
         "stages": Key(
             ListOf(_STAGE, f"[{_STAGE.example}]"), "The stages spelled out, in place of `parallel`.", ()
         ),
+        "replicas": Key(_COUNT, "How many copies of the whole layout share the requests.", 1),
         "target": Key(_TARGET, "What the modules are compiled for; cpu by default.", parse_target("cpu")),
         "dtype": Key(
             scalars.choice(list(DTYPE_BYTES)),
@@ -148,6 +171,9 @@ CONFIG = Record(
             scalars.choice(["float8", *DTYPE_BYTES]), "Of keys and values; by default `dtype`."
         ),
         "hardware": Key(_HARDWARE, "A device's figures for the estimates, over those of the target."),
+        "prompt_tokens": Key(
+            scalars.integer(1, MAX_LIMIT), "The length of the prompts that the estimates and `bench` take."
+        ),
         "memory": Key(scalars.MEMORY, "Each device's budget for weights and cache, such as 24GiB."),
         "limits": Key(_LIMITS, "The bounds of dynamic sizes, and the size of the cache.", ()),
         "rules": Key(RULES, "Globs over checkpoint keys, laid over the family's. The last match wins.", ()),

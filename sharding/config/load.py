@@ -12,6 +12,7 @@ from sharding.config.quantize import build_quantize
 from sharding.config.rules import build_rules
 from sharding.config.scalars import parse_integer
 from sharding.config.stage_checks import check_stages
+from sharding.config.stages import build_stage, hardware_in
 from sharding.config.text import Text
 from sharding.config.types import (
     DEFAULT_LIMITS,
@@ -25,7 +26,6 @@ from sharding.config.types import (
 )
 from sharding.config.yaml_tree import Entries, Items, Node, Scalar, parse_tree
 from sharding.errors import InputError, Position, did_you_mean
-from sharding.hardware import Hardware
 
 
 def load_config(path: str | Path, settings: Iterable[str] = ()) -> Config:
@@ -50,8 +50,10 @@ def _config(root: Node, path: Path) -> Config:
     if "model" in top and top["implementation"] != "auto":
         message = f"`model` and `implementation: {top['implementation']}` name two different models"
         raise InputError(message, at=top.at("implementation"), hint="remove one of them")
-    stages = tuple(_stage(stage, top) for stage in top["stages"])
+    stages = tuple(build_stage(stage, top) for stage in top["stages"])
     check_stages(stages)
+    parallel = _parallel(top["parallel"]) if "parallel" in top else Parallel()
+    _check_replicas(top, stages, parallel)
     model = _factory(top["model"], path.parent) if "model" in top else None
     _check_limits(top)
     takes_images = "image" in (top["inputs"] or ())
@@ -76,14 +78,16 @@ def _config(root: Node, path: Path) -> Config:
         adapter_at=top.at("adapter"),
         takes_images=takes_images,
         inputs_at=top.at("inputs") if takes_images else None,
-        hardware=Hardware(**top["hardware"].by_key) if "hardware" in top else Hardware(),
+        hardware=hardware_in(top),
         flags_at=dict(_flags_at([top, *top["stages"]])),
         rules=build_rules(top["rules"]),
         model=model,
         implementation=top["implementation"],
         target=top["target"],
         compiler_flags=top["compiler_flags"],
-        parallel=_parallel(top["parallel"]) if "parallel" in top else Parallel(),
+        parallel=parallel,
+        replicas=top["replicas"],
+        prompt_tokens=top["prompt_tokens"],
         stages=stages,
         memory=top["memory"],
         weights_at=top.at("weights"),
@@ -120,25 +124,22 @@ def _parallel(given: Values) -> Parallel:
         pipeline=given["pipeline"],
         tensor=given["tensor"],
         experts=given["experts"],
+        context=given["context"],
         pipeline_at=given.at("pipeline"),
         tensor_at=given.at("tensor"),
         experts_at=given.at("experts"),
     )
 
 
-def _stage(given: Values, top: Values) -> StageSpec:
-    return StageSpec(
-        layers=given["layers"],
-        devices=given["devices"],
-        target=given["target"] or top["target"],
-        memory=given["memory"] or top["memory"],
-        experts=given["experts"],
-        compiler_flags=top["compiler_flags"] + given["compiler_flags"],
-        layers_at=given.at("layers"),
-        devices_at=given.at("devices"),
-        experts_at=given.at("experts"),
-        memory_at=given.at("memory") or top.at("memory"),
-    )
+def _check_replicas(top: Values, stages: Iterable[StageSpec], parallel: Parallel) -> None:
+    ids = (id for stage in stages for group in stage.groups for id in group.devices)
+    each = max(ids, default=parallel.pipeline * parallel.tensor - 1) + 1
+    if (devices := each * top["replicas"]) > MAX_DEVICES:
+        raise InputError(
+            f"{top['replicas']} replicas take {devices:,} devices, and the limit is {MAX_DEVICES:,}",
+            at=top.at("replicas"),
+            hint=f"each takes {each}",
+        )
 
 
 def _factory(given: Values, folder: Path) -> Factory:

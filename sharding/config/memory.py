@@ -42,6 +42,12 @@ def spell_memory(nbytes: int) -> str:
     return min([*exact, f"{nbytes}B"], key=len)
 
 
+def spell_rate(rate: float, unit: str) -> str:
+    """As a config takes it."""
+    power = next((it for it in range(5, 0, -1) if rate >= 1000**it), 0)
+    return f"{rate / 1000**power:.6g}{' kMGTP'[power].strip()}{unit}"
+
+
 def format_bytes(nbytes: int) -> str:
     """A rounded amount, for reading."""
     for name, unit in _BINARY_UNITS:

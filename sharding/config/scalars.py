@@ -104,22 +104,39 @@ EXTENT = Word(
 )
 
 
-def rate(unit: str, example: str) -> Word[float]:
-    """So many bytes or operations a second."""
+_AMOUNT = r"([0-9]{1,18}(?:\.[0-9]{1,9})?(?:[eE]\+?[0-9]{1,2})?)\s*"
+_BYTES_OR_BITS = "B/s|Bps|(b/s|bps|bit/s)"
+_SECONDS = {"s": 1, "ms": 1e-3, "us": 1e-6, "\u00b5s": 1e-6, "\u03bcs": 1e-6, "ns": 1e-9}
+_DURATION = rf"{_AMOUNT}({'|'.join(_SECONDS)})"
 
-    def parse(node: Scalar) -> float | None:
-        found = re.fullmatch(pattern, node.text)
-        return (
-            (float(found[1]) * 1000 ** (" kmgtp".index(found[2].lower() or " ")) or None) if found else None
-        )
 
-    pattern = rf"([0-9]{{1,18}}(?:\.[0-9]{{1,9}})?(?:[eE]\+?[0-9]{{1,2}})?)\s*([kKmMgGtTpP]?)(?:{unit})?"
+def _rate_pattern(unit: str) -> str:
+    return rf"{_AMOUNT}([kKmMgGtTpP]?)(?:{unit})?"
+
+
+def parse_rate(text: str, unit: str = _BYTES_OR_BITS) -> float | None:
+    """So many bytes or operations a second. A group within `unit` matches bits."""
+    if not (found := re.fullmatch(_rate_pattern(unit), text.strip())):
+        return None
+    number, prefix, *bits = found.groups()
+    return float(number) * 1000.0 ** " kmgtp".index(prefix.lower() or " ") / (8 if any(bits) else 1) or None
+
+
+def rate(example: str, unit: str = _BYTES_OR_BITS) -> Word[float]:
     return Word(
         f"a rate such as {example}",
-        parse,
-        {**_string(pattern), "type": ["number", "string"]},
+        lambda node: parse_rate(node.text, unit),
+        {**_string(_rate_pattern(unit)), "type": ["number", "string"]},
         f"for example `{example}`",
     )
+
+
+def _parse_duration(node: Scalar) -> float | None:
+    found = re.fullmatch(_DURATION, node.text)
+    return (float(found[1]) * _SECONDS[found[2]] or None) if found else None
+
+
+DURATION = Word("a time such as 50us", _parse_duration, _string(_DURATION), "the units are s, ms, us and ns")
 
 
 def or_word(field: Word[int], word: str) -> Word[int | str]:

@@ -39,12 +39,12 @@ def check_stages(stages: Sequence[StageSpec]) -> None:
 def _check_devices(stages: Sequence[StageSpec]) -> None:
     stage_of: dict[int, int] = {}
     for index, stage in enumerate(stages):
-        for device in stage.devices:
+        for group, device in ((it, device) for it in stage.groups for device in it.devices):
             if device in stage_of:
                 first = stage_of[device]
                 fault = f"twice in stage {index}" if first == index else f"in two stages, {first} and {index}"
                 hint = "each device runs one module, so give this one another number"
-                raise InputError(f"device {device} is {fault}", at=stage.devices_at, hint=hint)
+                raise InputError(f"device {device} is {fault}", at=group.devices_at, hint=hint)
             stage_of[device] = index
 
 

@@ -78,6 +78,7 @@ class Parallel:
     pipeline: int = 1
     tensor: int = 1
     experts: bool = False
+    context: bool = False
     pipeline_at: Position | None = field(default=None, compare=False)
     tensor_at: Position | None = field(default=None, compare=False)
     experts_at: Position | None = field(default=None, compare=False)
@@ -90,13 +91,27 @@ class StageSpec:
     layers: range
     devices: tuple[int, ...]
     target: Target
-    memory: int | None = None
-    experts: bool = False
+    memory: int | tuple[int, ...] | None = None  # of every rank, or of each
+    experts: bool = False  # each rank holds whole experts
     compiler_flags: tuple[str, ...] = ()  # the top level's, then its own
+    context: bool = False  # its cache is split by tokens wherever ranks would hold the same heads
+    shares: tuple[int, ...] = ()  # of each rank, unless they are equal
+    hardware: Hardware = field(default_factory=Hardware)  # only its own figures
+    expert_devices: "StageSpec | None" = None  # they hold the routed experts of the same layers
     layers_at: Position | None = field(default=None, compare=False)
     devices_at: Position | None = field(default=None, compare=False)
     experts_at: Position | None = field(default=None, compare=False)
     memory_at: Position | None = field(default=None, compare=False)
+
+    @property
+    def budgets(self) -> tuple[int | None, ...]:
+        """By rank."""
+        return self.memory if isinstance(self.memory, tuple) else (self.memory,) * len(self.devices)
+
+    @property
+    def groups(self) -> tuple["StageSpec", ...]:
+        """Its own devices, and those of its experts."""
+        return (self, self.expert_devices) if self.expert_devices else (self,)
 
 
 @dataclass(frozen=True)
@@ -112,6 +127,8 @@ class Config:
     compiler_flags: tuple[str, ...] = ()
     parallel: Parallel = Parallel()  # applies when `stages` is empty
     stages: tuple[StageSpec, ...] = ()
+    replicas: int = 1  # copies of the whole layout
+    prompt_tokens: int | None = None  # of the prompts that the estimates take
     memory: int | None = None
     fills_memory: bool = False  # `limits.tokens` is `fill`
     drafts: bool = False  # with the checkpoint's multi-token prediction layer

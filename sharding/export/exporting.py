@@ -80,21 +80,26 @@ def code_files(config: Config) -> list[Path]:
 
 def build(prepared: Prepared, options: Options, report: Callable[[str], None]) -> Built:
     plan, files = prepared.plan, dict[str, bytes]()
-    machines = [_machine(plan.config, stage) for stage in plan.stages]
+    machines = [_machine(plan.config, stage) for stage in plan.groups]
     built, compiled = build_stages(prepared, machines, options, report)
+    records = [it.record for it, group in zip(built, plan.groups, strict=True) if not group.holds_experts]
+    stages: list[manifest.Stage] = []
+    for group in map(partial(_stage, files), plan.groups, machines, built):
+        stages.append(replace(stages.pop(), experts=group) if group.routes else group)
     described = manifest.Manifest(
         version=manifest.VERSION,
         shardc=metadata.version("shardc"),
         iree=metadata.version("iree-base-compiler"),
-        model=_model(prepared, built[-1].record),
+        model=_model(prepared, records[-1]),
         limits=plan.all_limits,
         weights=with_held(describe_weights(prepared.theta, plan.outline, None), prepared.front_end.held()),
-        stages=tuple(map(partial(_stage, files), plan.stages, machines, built)),
+        stages=tuple(stages),
         config=resolved_config(plan.config, plan.config_limits, (it.spec for it in plan.stages)),
         estimate=estimate_speed(plan),
+        replicas=plan.config.replicas,
     )
-    collectives = tuple(stage.record.collectives for stage in built)
-    warnings = tuple(dict.fromkeys(_gather_warnings(plan.stages, built)))
+    collectives = tuple(record.collectives for record in records)
+    warnings = tuple(dict.fromkeys(_gather_warnings(plan.groups, built)))
     return Built(
         described, files, Exported(compiled, collectives, warnings, any(it.from_host for it in machines))
     )
@@ -138,6 +143,7 @@ def _stage(files: dict[str, bytes], stage: Stage, machine: Machine, built: Built
         tuple(devices),
         signatures.get(ENCODE),
         _further(signatures),
+        routes=record.routes,
     )
 
 

@@ -49,8 +49,8 @@ class Options:
 def build_stages(
     prepared: Prepared, machines: Sequence[Machine], options: Options, report: Callable[[str], None]
 ) -> tuple[list[BuiltStage], int]:
-    """Every stage with its modules finished, and how many of those had to be compiled."""
-    stages, store = prepared.plan.stages, CompileCache(options.use_cache)
+    """Each of the plan's `groups` with its modules finished, and how many of those had to be compiled."""
+    stages, store = prepared.plan.groups, CompileCache(options.use_cache)
     for stage, machine in zip(stages, machines, strict=True):
         _check_sizes(stage, machine.record.driver)
 
@@ -135,7 +135,7 @@ def _stage_key(prepared: Prepared, stage: Stage, machine: Machine) -> str:
         code_digest("torch"),
         prepared.plan.outline.identity,
         prepared.plan.config.dtype,
-        (stage.layers.start, stage.layers.stop, len(stage.devices)),
+        (stage.layers.start, stage.layers.stop, len(stage.devices), stage.holds_experts),
         weights,
         repr(stage.states),
         (machine.flags, machine.lanes, machine.registers),

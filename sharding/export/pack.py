@@ -17,6 +17,7 @@ from sharding.bundle.progress import observe
 from sharding.bundle.reading import Bundle
 from sharding.bundle.reference import REFERENCE, carried_reference, other_weights, read_heading
 from sharding.bundle.repeats import with_devices
+from sharding.bundle.replicas import groups_by_device
 from sharding.bundle.weights import fetch_for, fingerprint, local_files, tensor_of
 from sharding.errors import InputError, ShardcError
 from sharding.frontends.fit import weights_unless_packed
@@ -83,15 +84,17 @@ def pack(
 
 
 def _chosen(bundle: Bundle, ids: Collection[int] | None) -> list[Device]:
-    known = [device.id for device in bundle.manifest.devices]
+    """A replica's device stands for the one that it is a copy of."""
+    originals = [device.id for device in bundle.manifest.devices] * bundle.manifest.replicas
+    known = dict(zip(groups_by_device(bundle.manifest), originals, strict=True))
     if ids is None:
-        ids = [device.id for device in bundle.manifest.devices if device.archive] or known
+        ids = [device.id for device in bundle.manifest.devices if device.archive] or originals
     if unknown := sorted(set(ids).difference(known)):
         raise InputError(
             f"the bundle {bundle.folder} has no device {unknown[0]}",
             hint=f"its devices are {', '.join(map(str, sorted(known)))}",
         )
-    return [device for device in bundle.manifest.devices if device.id in ids]
+    return [device for device in bundle.manifest.devices if device.id in map(known.get, ids)]
 
 
 def archive_name(device: Device) -> str:

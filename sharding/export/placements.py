@@ -7,6 +7,7 @@ from sharding.bundle.manifest import Parameter, Piece, Stage
 from sharding.errors import InputError
 from sharding.export.parameters import as_parameter
 from sharding.ir.outline import Outline, Weight
+from sharding.plan.layout import routed_experts
 from sharding.theta import Quantized
 from sharding.theta.placement import Placement, Range, Replicated, Split
 
@@ -23,7 +24,9 @@ def recorded_placements(stage: Stage, outline: Outline) -> dict[str, Placement]:
             if number.isdecimal():
                 named[base].append(parameter)
     placements, turns = {}, Counter[Parameter]()
-    for weight in (it for it in outline.weights if any(first <= layer <= last for layer in it.needed_at)):
+    elsewhere = routed_experts(outline) if stage.experts else set()
+    held = (it for it in outline.weights if any(first <= layer <= last for layer in it.needed_at))
+    for weight in (it for it in held if it.name not in elsewhere):
         whole = as_parameter(weight, "values", weight.tensor.parts()["values"])
         found = [[boxes for it in named[whole.name] if (boxes := _boxes(it, whole))] for named in by_name]
         if not all(found):

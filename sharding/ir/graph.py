@@ -49,7 +49,9 @@ class Collective:
 
 ALL_REDUCE = Collective("all_reduce")
 ALL_GATHER = Collective("all_gather")  # the result has a new leading dimension, over the ranks
-
+# The host sends rows to a stage's expert devices, and later gives each rank a part of their results' sum.
+TO_EXPERTS, FROM_EXPERTS = Collective("to_experts"), Collective("from_experts")
+OWN_PART = "own_part"  # what one expert device adds to that sum
 
 CHOOSE_TOKENS = "choose_tokens"  # from the ranks' shares of the logits, with two exchanges among them
 

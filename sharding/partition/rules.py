@@ -6,10 +6,13 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from sharding.ir.graph import Node, Op, Value, leaves
+from sharding.ir.graph import FROM_EXPERTS, OWN_PART, Collective, Node, Op, Value, leaves
+from sharding.ir.paging import HEADS_DIM
+from sharding.ir.source_location import refusal
 from sharding.partition.indices import held_by_rank, is_disjoint, reshaped, split_of
 from sharding.partition.pending_sums import keep_pending, whole_experts
-from sharding.partition.rank_graph import Partial, RankGraph
+from sharding.partition.rank_graph import Partial, Pending, RankGraph, Shard
+from sharding.partition.split_cache import over_split_cache
 from sharding.theta.placement import Placement, Replicated, Split
 from sharding.trace.ops import (
     indexed_attention,
@@ -24,10 +27,10 @@ from sharding.trace.sharding_rules import SUMMED, sharding_rule
 
 aten = torch.ops.aten
 
-HEADS = 2  # the dimension, in queries, keys, values and caches alike
-
 
 def place(node: Node, rank: RankGraph) -> None:
+    if over_split_cache(node, rank):
+        return
     special = _SPECIAL.get(node.op)
     if not (keep_pending(node, rank) or (special and special(node, rank)) or _follow_a_split(node, rank)):
         rank.emit(node, rank.take_all(node, {}), Replicated(), None)
@@ -168,24 +171,43 @@ def _attention(node: Node, rank: RankGraph) -> bool:
     kv_head_of = rank.constants[table].data.numpy()
     cached, placement = rank.placement(cache), rank.placement(queries)
     kv_heads = (
-        held_by_rank(cached) if isinstance(cached, Split) else [np.arange(cache.shape[HEADS])] * rank.width
+        held_by_rank(cached)
+        if isinstance(cached, Split)
+        else [np.arange(cache.shape[HEADS_DIM])] * rank.width
     )
     heads = [np.flatnonzero(np.isin(kv_head_of, held)) for held in kv_heads]
     leader = cache
-    if isinstance(placement, Split) and placement.dim == HEADS:
+    if isinstance(placement, Split) and placement.dim == HEADS_DIM:
         own = held_by_rank(placement)
         if all(np.isin(mine, possible).all() for mine, possible in zip(own, heads, strict=True)):
             heads, leader = own, queries
-    placement = split_of(HEADS, heads, len(kv_head_of))
+    placement = split_of(HEADS_DIM, heads, len(kv_head_of))
     by_head = replace(placement, dim=0) if isinstance(placement, Split) else placement
     biases = dict.fromkeys(["sinks", "key_bias", "distance_bias"], by_head)
     chosen = node.arguments.get("chosen")
-    by_kv_head = {"chosen": cached} if chosen and chosen.shape[HEADS] > 1 else {}
+    by_kv_head = {"chosen": cached} if chosen and chosen.shape[HEADS_DIM] > 1 else {}
     arguments = rank.take_all(node, {"queries": placement, "cache": cached, **biases, **by_kv_head})
     if rank.width > 1:
         local = np.searchsorted(kv_heads[rank.index], kv_head_of[heads[rank.index]])
         arguments["kv_head_of"] = rank.table(local.tolist())
     rank.emit(node, arguments, placement, leader)
+    return True
+
+
+def _from_experts(node: Node, rank: RankGraph) -> bool:
+    """Each rank hears from some of the expert devices."""
+    rank.emit(node, rank.take_all(node, {}), Partial() if rank.width > 1 else Replicated(), None)
+    return True
+
+
+def _own_part(node: Node, rank: RankGraph) -> bool:
+    """Expert devices exchange nothing among themselves."""
+    (value,) = node.operands
+    is_pending = isinstance(rank.shards[value].placement, Pending)
+    if any(isinstance(it.op, Collective) for it in rank.nodes) or (rank.width > 1 and not is_pending):
+        cause = "its experts need one another's results, so they cannot lie on several expert devices"
+        raise refusal(cause, node.location, "give `experts` one device")
+    rank.shards[node.results[0]] = Shard(rank.part_of_sum(value), Replicated())
     return True
 
 
@@ -195,6 +217,8 @@ _SPECIAL: dict[Op, Callable[[Node, RankGraph], bool]] = {
     look_up: _look_up_by_row,
     linear_by_expert: whole_experts,
     aten.cat.default: _join_splits,
+    FROM_EXPERTS: _from_experts,
+    OWN_PART: _own_part,
     aten.mean.dim: _mean_of_split,
     **dict.fromkeys([write_cache, read_slots, write_slots], _at_the_state),
     **dict.fromkeys([paged_attention, indexed_attention], _attention),

@@ -10,6 +10,7 @@ from sharding.theta.placement import Split
 
 _FLOAT_BYTES = 4
 _HIDDEN_STATES = 8  # at once: a layer's argument, its norm, its result, and the copies between calls
+_EXCHANGED_HEADS = 4
 _ROOM = 1.125  # a module's pool keeps an eighth to spare
 
 
@@ -19,7 +20,11 @@ def local_shape(placed: PlacedWeight, rank: int) -> tuple[int, ...]:
 
 
 def activation_bytes(
-    outline: Outline, weights: Iterable[PlacedWeight], rank: int, limits: Mapping[str, int]
+    outline: Outline,
+    weights: Iterable[PlacedWeight],
+    rank: int,
+    limits: Mapping[str, int],
+    splits_tokens: bool,
 ) -> int:
     """The peak of the engine's largest call. `weights` are one of each kind on the stage."""
     if outline.largest_values:
@@ -42,6 +47,9 @@ def activation_bytes(
             # Gate and up run at once, and each has its sums so far beside its result.
             widest = max(widest, 4 * max(shape[-2:]) * (outline.chosen_experts if weight.stacked else 1))
     widest = max(widest, int(context * max((it.index_scores for it in outline.states), default=0)))
+    if splits_tokens:  # a rank then has the queries and results of all heads, and their exchanged copies
+        width = max(it.shape[-1] for it in outline.states if it.kind == "paged")
+        widest = max(widest, _EXCHANGED_HEADS * outline.sizes.get("heads", 1) * width)
     return int(
         max(encoding, scored, tokens * (widest + _HIDDEN_STATES * hidden) + logits) * _FLOAT_BYTES * _ROOM
     )

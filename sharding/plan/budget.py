@@ -1,8 +1,14 @@
 """A plan's bytes against its devices' memory."""
 
+from collections.abc import Sequence
+from dataclasses import replace
+
 from sharding.config.memory import format_bytes
 from sharding.errors import CheckError
-from sharding.plan.types import Device, Plan
+from sharding.ir.outline import Outline
+from sharding.plan.layout import Ranks, by_tokens
+from sharding.plan.planner import Planner
+from sharding.plan.types import Device, Plan, Stage
 
 
 def excess(device: Device) -> int:
@@ -23,14 +29,23 @@ def check_budget(plan: Plan) -> None:
     )
     if len(over) > 1:
         message += f" ({len(over)} of {len(plan.devices)} devices are over)"
-    if all(device.weight_bytes < (device.memory or 0) for device in over):
-        hint = "the weights alone fit: lower `limits` to shrink the cache, or use more devices"
-    else:
-        hint = "use more devices or more memory; `shardc init` finds the layouts that fit"
-    config = plan.config
-    raise CheckError(
-        message, at=config.stages[worst.stage].memory_at if config.stages else config.memory_at, hint=hint
-    )
+    at = plan.group_of(worst).spec.memory_at if plan.config.stages else plan.config.memory_at
+    raise CheckError(message, at=at, hint=_way_out(plan, over))
+
+
+def _way_out(plan: Plan, over: Sequence[Device]) -> str:
+    if any(device.weight_bytes >= (device.memory or 0) for device in over):
+        return "use more devices or more memory; `shardc init` finds the layouts that fit"
+    specs = [replace(it.spec, context=it.spec.context or repeats_cache(plan.outline, it)) for it in plan.stages]
+    splitting = ", split it with `context: true`" * fits(Planner(plan.config, plan.outline).plan(specs))
+    return f"the weights alone fit: lower `limits` to shrink the cache{splitting}, or use more devices"
+
+
+def repeats_cache(outline: Outline, stage: Stage) -> bool:
+    """Whether `context: true` would shrink its cache."""
+    shares = Ranks.of(stage.spec).shares
+    own = (it for it in outline.states if it.name in stage.states)
+    return not stage.spec.context and any(by_tokens(it, stage.states[it.name], shares) for it in own)
 
 
 def fits(plan: Plan) -> bool:

@@ -1,105 +1,63 @@
-"""Searches layouts for the quickest answer, or for the most tokens a second."""
+"""Plans and estimates the layouts of some devices."""
 
+import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
-from itertools import groupby
-from typing import Literal
+from dataclasses import replace
+from operator import add
 
 from sharding.config.grammar import MAX_DEVICES
-from sharding.config.memory import format_bytes
 from sharding.config.types import Config, StageSpec
-from sharding.errors import CheckError, InputError
-from sharding.hardware import Hardware, hardware_of
-from sharding.ir.estimate import Estimate
+from sharding.errors import InputError
+from sharding.hardware import Hardware
 from sharding.ir.outline import Outline
-from sharding.plan.cuts import cut_layers
+from sharding.plan.budget import repeats_cache
+from sharding.plan.candidates import WIDEST_WITHOUT_HEADS, Arrangements, Card
+from sharding.plan.cuts import add_square, cut_for_speed, cut_layers
 from sharding.plan.estimates import estimate_speed
+from sharding.plan.layout import Ranks
+from sharding.plan.links import figures_of
 from sharding.plan.planner import Planner
+from sharding.plan.ranking import CLOSE, Layout
 from sharding.plan.types import Plan
-from sharding.plan.warnings import UNEVEN, imbalance
-from sharding.targets import Target
 
-Goal = Literal["latency", "throughput"]
-
-ANSWER_TOKENS = 128  # latency is the time of an answer of so many
-_WIDEST_WITHOUT_HEADS = 64
-_CLOSE = 1.05  # estimates within this are no reason to prefer a layout
-# They only put the layouts of unknown devices in order.
-_STAND_IN = Hardware(bandwidth=20e9, compute=200e9)
-
-
-@dataclass(frozen=True)
-class Card:
-    target: Target
-    memory: int | None
-
-
-@dataclass(frozen=True)
-class Layout:
-    plan: Plan
-    estimate: Estimate | None
-
-    @property
-    def excess(self) -> int:
-        return max(max(0, it.peak_bytes - it.memory) if it.memory else 0 for it in self.plan.devices)
-
-    @property
-    def answer_seconds(self) -> float:
-        estimate = self.estimate
-        return (
-            estimate.first_token_seconds + ANSWER_TOKENS / estimate.decode_tokens_per_second
-            if estimate
-            else 0
-        )
-
-    @property
-    def name(self) -> str:
-        """Pipeline x tensor, for each run of equal stages."""
-        stages = self.plan.stages
-        cards = [it.target.product or str(it.target) for it in stages]
-        runs = groupby(
-            (len(it.devices), card * (len(set(cards)) > 1)) for it, card in zip(stages, cards, strict=True)
-        )
-        spelled = " + ".join(f"{len(list(run))} x {width} {card}".strip() for (width, card), run in runs)
-        return spelled + ", whole experts" * any(stage.experts for stage in stages)
-
-    def cost(self, goal: Goal) -> float:
-        """Without an estimate, the narrowest is best."""
-        if self.estimate is None:
-            return 1 / len(self.plan.stages)
-        return self.answer_seconds if goal == "latency" else 1 / self.estimate.batch_tokens_per_second
+# For devices whose figures nobody has given: a desktop's CPU, and a middling card.
+ASSUMED_CPU, ASSUMED_CARD = Hardware(bandwidth=60e9, compute=600e9), Hardware(bandwidth=500e9, compute=50e12)
+_BATCHES = sorted({size << shift for size in (1, 3) for shift in range(11)})
+_MOST_ROWS_ON_A_CARD, _MOST_ROWS_ON_A_CPU = 256, 64  # of a step; more would only make each row slower
 
 
 class Chooser:
-    def __init__(self, config: Config, outline: Outline, tensor: int | None = None) -> None:
-        self._config, self._outline, self._tensor = config, outline, tensor
-        self._planner = Planner(config, outline)
-        self._experts = min((it.tensor.shape[0] for it in outline.weights if it.stacked), default=0)
+    def __init__(
+        self, config: Config, outline: Outline, tensor: int | None = None, *, chooses_batch: bool = False
+    ) -> None:
+        """If it `chooses_batch`, each layout gets the largest that fits."""
+        self._chooses_batch = chooses_batch and outline.kind == "decoder"
+        self._config = _with_batch(config, 1) if self._chooses_batch else config
+        self._outline, self._tensor = outline, tensor
+        self._planner, self._arrangements = (
+            Planner(self._config, outline),
+            Arrangements(config, outline, tensor),
+        )
+        self._by_batch: dict[int, Planner] = {}
+        self._work = _bytes_read(outline)
+        self._least_bytes = self._planner.footprint(Ranks((1,))).loads[0][-1]
 
     def layouts(self, cards: Sequence[Card]) -> list[Layout]:
-        """Devices keep their order. A stage has one kind of card, and stays on one host if it can."""
-        heads = self._outline.sizes.get("heads", _WIDEST_WITHOUT_HEADS)
-        widths = [it for it in range(1, min(len(cards), heads) + 1) if not (heads % it and len(cards) % it)]
-        groupings = dict.fromkeys(
-            tuple(self._grouped(cards, it)) for it in ([self._tensor] if self._tensor else widths)
-        )
-        return [
-            self._layout(specs)
-            for groups in groupings
-            if len(groups) <= self._outline.layers
-            for experts in (False, True)[: 1 + (1 < max(map(len, groups)) <= self._experts)]
-            for specs in self._cuts(cards, groups, experts)
-        ]
+        found = []
+        for replicas in self._arrangements.replica_counts(cards):
+            own = [self._with_figures(it) for it in cards[: len(cards) // replicas]]
+            if replicas > 1 and sum(it.memory or math.inf for it in own) < self._least_bytes:
+                continue
+            for plan in (it for stages in self._arrangements.of(own) for it in self._plans(stages)):
+                plan = self._with_largest_batch(plan) if self._chooses_batch else plan
+                found.append(_estimated(replace(plan, config=replace(plan.config, replicas=replicas))))
+        return found
 
     def fewest(self, card: Card) -> list[Layout]:
         """The layouts of the fewest such cards on which one fits."""
         assert card.memory
-        step = self._tensor or 1
-        needed = self._planner.loads(1, False)[0][-1]
-        least, heads = (
-            -(-needed // (card.memory * step)) * step,
-            self._outline.sizes.get("heads", _WIDEST_WITHOUT_HEADS),
-        )
+        step, heads = self._tensor or 1, self._outline.sizes.get("heads", WIDEST_WITHOUT_HEADS)
+        least = -(-self._least_bytes // (card.memory * step)) * step
         most = min(MAX_DEVICES, self._outline.layers * (self._tensor or heads), 4 * least + 8)
         layouts: list[Layout] = []
         for count in range(min(least, most), most + 1, step):
@@ -108,76 +66,104 @@ class Chooser:
                 break
         return layouts
 
-    def _grouped(self, cards: Sequence[Card], width: int) -> Iterator[range]:
-        def place(id: int) -> object:
-            per_host = hardware_of(cards[id].target, self._config.dtype, self._config.hardware).per_host
-            return (
-                cards[id].target,
-                cards[id].target.product,
-                id // per_host if per_host and width <= per_host else 0,
+    def with_modest_batch(self, best: Layout) -> Layout:
+        """The smallest batch that gives about as many tokens, since each row then gets them sooner."""
+        if not self._chooses_batch or best.estimate is None:
+            return best
+        enough = best.estimate.batch_tokens_per_second / CLOSE
+        for batch in (it for it in reversed(_BATCHES) if it < best.plan.limits["batch"]):
+            smaller = _estimated(self._again(best.plan, batch))
+            if not smaller.estimate or smaller.estimate.batch_tokens_per_second < enough:
+                break
+            best = smaller
+        return best
+
+    def _with_figures(self, card: Card) -> Card:
+        known = figures_of(self._config, StageSpec(range(0), (0,), card.target, hardware=card.hardware))
+        if known.bandwidth and known.compute:
+            return card
+        return replace(
+            card, hardware=card.hardware.over(ASSUMED_CPU if card.target.kind == "cpu" else ASSUMED_CARD)
+        )
+
+    def _plans(self, stages: Sequence[StageSpec]) -> Iterator[Plan]:
+        """With the cache by heads, and by tokens too where that makes it smaller."""
+        plans = list(self._cuts(stages))
+        yield from plans
+        repeats = [repeats_cache(self._outline, it) for it in plans[0].stages] if plans else []
+        if any(repeats):
+            yield from self._cuts([replace(it, context=own) for it, own in zip(stages, repeats, strict=True)])
+
+    def _cuts(self, stages: Sequence[StageSpec]) -> Iterator[Plan]:
+        """Cut to fill the devices evenly; to keep the stages equally busy; and to fill the fastest first."""
+        loads = [self._planner.footprint(Ranks.of(it)).loads for it in stages if stages[1:]]
+        by_memory = [range(self._outline.layers)]
+        if stages[1:]:
+            widest = max(range(len(stages)), key=lambda at: len(stages[at].devices))
+            by_memory = cut_layers(loads[widest], [sum(it or 1 for it in own.budgets) for own in stages])
+        if (even := self._planned(stages, by_memory)) is None:
+            return
+        yield even
+        speeds = [(figures_of(self._config, it).bandwidth or 1) * len(it.devices) for it in stages]
+        fullest = [max(it.devices, key=lambda device: device.total_bytes) for it in even.stages]
+        rooms = [(it.memory or math.inf) - (it.peak_bytes - it.total_bytes) for it in fullest]
+        seen = [by_memory, []]
+        for combine in (add_square, add)[: (len(stages) > 1) + (len(set(speeds)) > 1)]:
+            if (cut := cut_for_speed(self._work, speeds, loads, rooms, combine)) not in seen:
+                seen.append(cut)
+                yield from filter(None, [self._planned(stages, cut)])
+
+    def _planned(self, stages: Sequence[StageSpec], cut: Sequence[range]) -> Plan | None:
+        """None if a stage with expert devices would get no layer that has experts."""
+        specs = [
+            replace(
+                it,
+                layers=layers,
+                expert_devices=it.expert_devices and replace(it.expert_devices, layers=layers),
             )
+            for it, layers in zip(stages, cut, strict=True)
+        ]
+        try:
+            return self._planner.plan(specs)
+        except InputError:
+            if not specs[0].expert_devices:
+                raise
+            return None
 
-        for _, run in groupby(range(len(cards)), place):
-            first, *_ = ids = list(run)
-            yield from (range(at, min(at + width, ids[-1] + 1)) for at in range(first, ids[-1] + 1, width))
+    def _with_largest_batch(self, plan: Plan) -> Plan:
+        """`plan` has one row."""
+        most: float = _MOST_ROWS_ON_A_CARD
+        if any(group.target.kind == "cpu" for group in plan.groups):
+            most = _MOST_ROWS_ON_A_CPU
+        most *= len(plan.stages)
+        for device in (
+            it for it in plan.devices if it.memory and it.cache_bytes and "tokens" not in plan.limits
+        ):
+            most = min(most, ((device.memory or 0) - device.weight_bytes) / device.cache_bytes)
+        larger = (self._again(plan, it) for it in reversed(_BATCHES) if 1 < it <= most)
+        if Layout(plan, None).excess:
+            return plan
+        return next((it for it in larger if not Layout(it, None).excess), plan)
 
-    def _cuts(
-        self, cards: Sequence[Card], groups: Sequence[range], experts: bool
-    ) -> Iterator[list[StageSpec]]:
-        """By each stage's memory, and by its speed. Where the stages are alike, those are one."""
-        budgets = [min(cards[id].memory or 0 for id in group) for group in groups]
-        speeds = [int(self._figures(cards[it[0]].target).bandwidth or 1) for it in groups]
-        widest = max(map(len, groups))
-        loads, seen = self._planner.loads(widest, experts), []
-        for each in (budgets, speeds):
-            shares = [max(1, own) * len(group) for own, group in zip(each, groups, strict=True)]
-            if (form := [share / shares[0] for share in shares]) in seen:
-                continue
-            seen.append(form)
-            cut = cut_layers(loads, shares) if groups[1:] else [range(self._outline.layers)]
-            yield [
-                StageSpec(
-                    layers, tuple(group), cards[group[0]].target, budget or None, experts and len(group) > 1
-                )
-                for layers, group, budget in zip(cut, groups, budgets, strict=True)
-            ]
-
-    def _figures(self, target: Target) -> Hardware:
-        return hardware_of(target, self._config.dtype, self._config.hardware)
-
-    def _layout(self, specs: Sequence[StageSpec]) -> Layout:
-        plan = self._planner.plan(specs)
-        guessed = replace(plan, config=replace(plan.config, hardware=plan.config.hardware.over(_STAND_IN)))
-        return Layout(plan, estimate_speed(plan) or estimate_speed(guessed))
+    def _again(self, plan: Plan, batch: int) -> Plan:
+        if batch not in self._by_batch:
+            self._by_batch[batch] = self._planner.with_config(_with_batch(self._config, batch))
+        again = self._by_batch[batch].plan([stage.spec for stage in plan.stages])
+        return replace(again, config=_with_batch(plan.config, batch))
 
 
-def ranked(layouts: Sequence[Layout], goal: Goal) -> list[Layout]:
-    """Those that fit, the best first. Of those that are about as good as it, one with even ranks leads."""
-    if not layouts:
-        raise InputError("this model has too few layers and heads for so many devices", hint="give fewer")
-    fitting = sorted((it for it in layouts if not it.excess), key=lambda it: it.cost(goal))
-    if not fitting:
-        nearest = min(layouts, key=lambda it: it.excess)
-        over = format_bytes(nearest.excess)
-        raise CheckError(
-            f"no layout fits: in the nearest, {nearest.name}, a device is {over} over its budget",
-            hint="leave --devices out to find the fewest that fit, or lower --batch or --context",
-        )
-    close = [it for it in fitting if it.cost(goal) <= _CLOSE * fitting[0].cost(goal)]
-    best = next(
-        (it for it in close if imbalance([own.total_bytes for own in it.plan.devices]) <= UNEVEN), close[0]
-    )
-    return [best, *(it for it in fitting if it is not best)]
+def _with_batch(config: Config, batch: int) -> Config:
+    return replace(config, limits=config.limits | {"batch": batch})
 
 
-def reason_for(best: Layout, goal: Goal, is_only: bool) -> str:
-    if is_only:
-        return "it is the only layout that fits"
-    if best.estimate is None:
-        return "of the layouts that fit, its stages are the narrowest, so it moves least"
-    if goal == "latency":
-        return (
-            f"of the layouts that fit, it answers soonest; {best.estimate.decode_bound} bounds its decoding"
-        )
-    bound = best.estimate.batch_bound
-    return f"of the layouts that fit, it gives a full batch the most tokens; {bound} bounds that"
+def _estimated(plan: Plan) -> Layout:
+    return Layout(plan, estimate_speed(plan))
+
+
+def _bytes_read(outline: Outline) -> list[float]:
+    """For one token, by layer. The last has the head."""
+    work = [0.0] * outline.layers
+    for weight in (it for it in outline.weights if it.layer is not None or it.name == outline.head):
+        share = outline.chosen_experts / weight.tensor.shape[0] if weight.stacked else 1
+        work[weight.needed_at[-1]] += weight.tensor.nbytes * share
+    return work

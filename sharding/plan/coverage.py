@@ -21,7 +21,8 @@ def check_coverage(plan: Plan) -> None:
     stage_of = {layer: stage for stage in plan.stages for layer in stage.layers}
     for weight in plan.outline.weights:
         for layer in weight.needed_at:
-            placed = stage_of[layer].weights.get(weight.name) if layer in stage_of else None
+            groups = stage_of[layer].groups if layer in stage_of else ()
+            placed = next((it.weights[weight.name] for it in groups if weight.name in it.weights), None)
             if placed is None or not covers(placed.sharded.placement, tuple(weight.tensor.shape)):
                 raise ShardcError(
                     f"the plan's shards do not cover `{weight.name}`, which layer {layer} needs",

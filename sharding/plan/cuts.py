@@ -1,10 +1,17 @@
 """Where to cut the layers into stages."""
 
 import bisect
-from collections.abc import Callable, Sequence
-from itertools import pairwise
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import accumulate, pairwise
 
 Loads = Sequence[Sequence[int]]  # `[first][count - 1]`: the fullest device's bytes with these layers
+Combine = Callable[[float, float], float]  # adds a stage's score to those before it
+
+
+def add_square(total: float, score: float) -> float:
+    """It is least where the scores are even."""
+    return total + score * score
 
 
 def cut_layers(loads: Loads, budgets: Sequence[int]) -> list[range]:
@@ -12,12 +19,31 @@ def cut_layers(loads: Loads, budgets: Sequence[int]) -> list[range]:
 
     Among the cuts that reach this, the most even one is taken.
     """
+
+    def shares(stage: int, start: int) -> Iterator[float]:
+        return (load / budgets[stage] for load in loads[start])
+
     edges = [len(loads) * stage // len(budgets) for stage in range(len(budgets) + 1)]
     runs = zip(pairwise(edges), budgets, strict=True)
     by_count = max(loads[start][stop - start - 1] / budget for (start, stop), budget in runs)
-    worst, _ = _search(loads, budgets, max, by_count)  # no cut that is worse than that need be tried
-    _, cut = _search(loads, budgets, lambda total, share: total + share * share, worst)
-    return cut
+    worst, _ = _search(len(loads), len(budgets), shares, max, by_count)  # no worse cut need be tried
+    return _search(len(loads), len(budgets), shares, add_square, worst)[1]
+
+
+def cut_for_speed(
+    work: Sequence[float],
+    speeds: Sequence[float],
+    loads: Sequence[Loads],
+    rooms: Sequence[float],
+    combine: Combine,
+) -> list[range]:
+    """The cut with the least combined times, of those that fit each stage's room. Empty if none does."""
+
+    def times(stage: int, start: int) -> Iterator[float]:
+        fitting = bisect.bisect_right(loads[stage][start], rooms[stage])
+        return (total / speeds[stage] for total in accumulate(work[start : start + fitting]))
+
+    return _search(len(work), len(speeds), times, combine, math.inf)[1]
 
 
 def fewest_stages(loads: Loads, budget: int) -> int | None:
@@ -32,23 +58,25 @@ def fewest_stages(loads: Loads, budget: int) -> int | None:
 
 
 def _search(
-    loads: Loads, budgets: Sequence[int], combine: Callable[[float, float], float], ceiling: float
+    layers: int, stages: int, scores: Callable[[int, int], Iterable[float]], combine: Combine, ceiling: float
 ) -> tuple[float, list[range]]:
-    """The cut with the least combined shares, none of which is above `ceiling`."""
-    layers = len(loads)
+    """The cut with the least combined scores, none of which is above `ceiling`.
+
+    `scores` takes a stage and its first layer, and gives rising scores for one layer, two, and so on.
+    """
     best: dict[int, tuple[float, list[range]]] = {0: (0.0, [])}  # by how many layers are placed
-    for stage, budget in enumerate(budgets):
-        last_stop = layers - (len(budgets) - stage - 1)
+    for stage in range(stages):
+        last_stop = layers - (stages - stage - 1)
         reached: dict[int, tuple[float, int]] = {}
         for start, (before, _) in reversed(best.items()):
-            for stop, load in enumerate(loads[start][: last_stop - start], start + 1):
-                if (share := load / budget) > ceiling:
+            for stop, own in zip(range(start + 1, last_stop + 1), scores(stage, start), strict=False):
+                if own > ceiling:
                     break
-                score = combine(before, share)
+                score = combine(before, own)
                 if stop not in reached or score < reached[stop][0]:
                     reached[stop] = score, start
         best = {
             stop: (score, [*best[start][1], range(start, stop)])
             for stop, (score, start) in sorted(reached.items())
         }
-    return best[layers]
+    return best.get(layers, (math.inf, []))

@@ -2,26 +2,23 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 
 from sharding.config.types import STATE_BYTES
-from sharding.hardware import Hardware, hardware_of
+from sharding.hardware import Hardware
 from sharding.ir.estimate import Estimate
-from sharding.ir.paging import PAGE_SIZE, chunk_tokens, estimated_load
+from sharding.ir.paging import PAGE_SIZE, chunk_tokens, estimated_load, is_by_tokens
 from sharding.plan.activations import local_shape
+from sharding.plan.links import Links, group_figures
 from sharding.plan.traffic import Traffic, estimate_traffic
 from sharding.plan.types import Plan, Stage
 from sharding.theta.layout import Array
 from sharding.theta.placement import Split
 
-# What a collective or a hand-over costs however small it is, within a host and between hosts.
-_LINK_SECONDS, _NETWORK_SECONDS = 5e-6, 30e-6
-_CPU_EFFICIENCY = (
-    0.8  # of BLAS's rate: the kernels also unpack the weights, and norms and activations take time
-)
+# Of BLAS's rate: the kernels also unpack the weights, and norms and activations take time.
+_CPU_EFFICIENCY = 0.8
 
 _BOUNDS = ("bandwidth", "compute", "link")  # a time is an array with the seconds that each of these bounds
 
@@ -34,6 +31,7 @@ class _Work:
     head_bytes: int
     expert_bytes: int
     experts: int  # of a layer, over all ranks
+    expert_flops: float  # for a token
     flops_per_token: float
     flops_per_row: float  # the head sees only each row's last token
     caches: Counter[int]  # the bytes of a token, by the most tokens that their layers read
@@ -54,9 +52,10 @@ def _work(plan: Plan, stage: Stage, rank: int) -> _Work:
         size = weight.tensor.nbytes * flops // (2 * math.prod(weight.tensor.shape) or 1)
         experts = weight.tensor.shape[0] if weight.stacked else experts
         totals["experts" if weight.stacked else "head" if name == outline.head else "dense"] += size
-        totals["row" if name == outline.head else "token"] += (
-            flops * outline.chosen_experts // experts if weight.stacked else flops
-        )
+        if weight.stacked:
+            totals["routed"] += flops * outline.chosen_experts // experts
+        else:
+            totals["row" if name == outline.head else "token"] += flops
     caches, attention, (*_, decoder) = Counter[int](), Counter[int](), outline.parts.values()
     for state in (it for it in outline.states if it.name in stage.states and it.layers[-1] in decoder):
         elements, placement = math.prod(state.shape), stage.states[state.name]
@@ -70,15 +69,19 @@ def _work(plan: Plan, stage: Stage, rank: int) -> _Work:
             totals["slots"] += elements * size
             totals["token"] += 4 * elements
         else:
-            seen, heads = state.window or state.budget, outline.sizes.get("heads", 1) / len(stage.devices)
+            shares = stage.spec.shares or (1,) * len(stage.devices)
+            seen, share = state.window or state.budget, shares[rank] / sum(shares)
+            heads = outline.sizes.get("heads", 1) * share  # or all heads, for that share of the keys
             caches[seen] += uses * elements * size // PAGE_SIZE
-            each = state.index_flops or 4 * heads * state.shape[-1] * state.shape[-2] / PAGE_SIZE
+            indexing = state.index_flops * (share if is_by_tokens(placement) else 1)
+            each = indexing or 4 * heads * state.shape[-1] * state.shape[-2] / PAGE_SIZE
             attention[seen] += int(uses * each)
     return _Work(
         totals["dense"],
         totals["head"],
         totals["experts"],
         experts,
+        totals["routed"],
         totals["token"],
         totals["row"],
         caches,
@@ -88,67 +91,67 @@ def _work(plan: Plan, stage: Stage, rank: int) -> _Work:
     )
 
 
-class _StageClock:
-    def __init__(self, plan: Plan, stage: Stage, traffic: Traffic, hardware: Hardware) -> None:
+class _Rank:
+    """The fullest of a group's devices, which the others wait for."""
+
+    def __init__(self, plan: Plan, group: Stage, hardware: Hardware) -> None:
         assert hardware.bandwidth
         assert hardware.compute
-        is_cpu = stage.target.kind == "cpu"
-        self._bandwidth, self._compute = (
-            hardware.bandwidth,
-            hardware.compute * (_CPU_EFFICIENCY if is_cpu else 1),
-        )
+        self._is_cpu, self._chosen = group.target.kind == "cpu", plan.outline.chosen_experts
+        self._bandwidth = hardware.bandwidth
+        self.compute = hardware.compute * (_CPU_EFFICIENCY if self._is_cpu else 1)
+        self.work = _work(plan, group, max(group.devices, key=lambda device: device.total_bytes).rank)
+
+    def _seconds(self, nbytes: float, flops: float) -> Array:
+        times, seconds = [nbytes / self._bandwidth, flops / self.compute], np.zeros(len(_BOUNDS))
         # A core hides only a part of its reading behind its arithmetic.
-        self._both: Callable[[float, float], float] = math.hypot if is_cpu else max
-        self._chosen, self._traffic, self._width = plan.outline.chosen_experts, traffic, len(stage.devices)
-        slowest = max(stage.devices, key=lambda device: device.total_bytes)
-        self._work = _work(plan, stage, slowest.rank)
-
-        def between(*stages: Stage) -> tuple[float, float]:
-            hosts = (
-                {it.id // hardware.per_host for own in stages for it in own.devices}
-                if hardware.per_host
-                else ()
-            )
-            if len(hosts) > 1 and hardware.network:
-                return _NETWORK_SECONDS, hardware.network
-            return _LINK_SECONDS, hardware.link or self._bandwidth
-
-        self._inner, self._onward = between(stage), between(*plan.stages[stage.index :][:2])
-
-    def encode(self, positions: int) -> Array:
-        return np.array([0, positions * self._work.flops_per_source / self._compute, 0])
+        seconds[times.index(max(times))] = math.hypot(*times) if self._is_cpu else max(times)
+        return seconds
 
     def call(self, rows: int, length: int, start: int) -> Array:
-        work, tokens, seconds = self._work, rows * length, np.zeros(len(_BOUNDS))
-
-        def add(nbytes: float, flops: float) -> None:
-            times = [nbytes / self._bandwidth, flops / self._compute]
-            seconds[times.index(max(times))] += self._both(*times)
-
+        work, tokens = self.work, rows * length
         touched = 1 - (1 - self._chosen / work.experts) ** tokens if work.expert_bytes else 0
-        add(work.dense_bytes + work.expert_bytes * touched, work.flops_per_token * tokens)
-        add(work.head_bytes, work.flops_per_row * rows)
+        flops = (work.flops_per_token + work.expert_flops) * tokens
+        seconds = self._seconds(work.dense_bytes + work.expert_bytes * touched, flops)
+        seconds += self._seconds(work.head_bytes, work.flops_per_row * rows)
         for window, size in work.caches.items():
             keys = min(start + (length + 1) / 2, window or math.inf)
-            add(rows * keys * size, tokens * keys * work.attention_flops[window])
-        add(2 * rows * work.row_bytes, 0)
-        traffic, (latency, rate) = self._traffic, self._inner
+            seconds += self._seconds(rows * keys * size, tokens * keys * work.attention_flops[window])
+        return seconds + self._seconds(2 * rows * work.row_bytes, 0)
+
+
+class _StageClock:
+    """It takes a stage and its expert devices to work in turn, since only shared experts overlap."""
+
+    def __init__(self, plan: Plan, stage: Stage, traffic: Traffic, links: Links) -> None:
+        self._ranks = [_Rank(plan, group, group_figures(plan, group)) for group in stage.groups]
+        self._traffic, self._width = traffic, len(stage.devices)
+        self._inner, self._onward = links.among([stage]), links.among(plan.stages[stage.index :][:2])
+        self._to_experts = links.among(stage.groups)
+
+    def encode(self, positions: int) -> Array:
+        return np.array([0, positions * self._ranks[0].work.flops_per_source / self._ranks[0].compute, 0])
+
+    def call(self, rows: int, length: int, start: int) -> Array:
+        traffic, tokens = self._traffic, rows * length
+        seconds: Array = np.sum([rank.call(rows, length, start) for rank in self._ranks], 0)
         sent = traffic.collective_bytes * tokens * 2 * (self._width - 1) / self._width**2  # as in a ring
-        seconds[-1] += traffic.collectives * latency + sent / rate
+        seconds[-1] += self._inner.seconds(traffic.collectives, sent)
+        seconds[-1] += self._to_experts.seconds(2 * traffic.expert_trips, traffic.expert_bytes * tokens)
         if traffic.onward_bytes:
-            seconds[-1] += self._onward[0] + traffic.onward_bytes * tokens / self._onward[1]
+            seconds[-1] += self._onward.seconds(1, traffic.onward_bytes * tokens)
         return seconds
 
 
 def estimate_speed(plan: Plan) -> Estimate | None:
-    """None unless it is a decoder, and every stage's bandwidth and compute are known."""
+    """None unless it is a decoder, and every device's bandwidth and compute are known."""
     config, limits = plan.config, plan.limits
-    figures = [hardware_of(stage.target, config.dtype, config.hardware) for stage in plan.stages]
+    figures = [group_figures(plan, group) for group in plan.groups]
     if plan.outline.kind != "decoder" or not all(it.bandwidth and it.compute for it in figures):
         return None
-    traffic = estimate_traffic(plan) or [Traffic(0, 0, 0)] * len(figures)
-    clocks = [_StageClock(plan, *own) for own in zip(plan.stages, traffic, figures, strict=True)]
-    prompt, rows = estimated_load(limits["context"], limits["batch"], plan.cache_tokens)
+    traffic, links = estimate_traffic(plan) or [Traffic(0, 0, 0)] * len(plan.stages), Links(plan)
+    clocks = [_StageClock(plan, *own, links) for own in zip(plan.stages, traffic, strict=True)]
+    prompt, rows = estimated_load(limits["context"], limits["batch"], plan.cache_tokens, config.prompt_tokens)
 
     def through(*call: int) -> tuple[Array, Array]:
         """Of all stages, and of the slowest."""
@@ -167,5 +170,5 @@ def estimate_speed(plan: Plan) -> Estimate | None:
     all_stages, slowest = through(group, 1, prompt)
     turn = max(all_stages.sum(), slowest.sum() * math.ceil(rows / group))
     first_bound, one_bound, batch_bound = (_BOUNDS[it.argmax()] for it in (first, one, slowest))
-    speeds = float(first.sum()), float(1 / one.sum()), float(rows / turn)
-    return Estimate(*speeds, first_bound, one_bound, batch_bound, prompt, rows)
+    speeds = float(first.sum()), float(1 / one.sum()), float(config.replicas * rows / turn)
+    return Estimate(*speeds, first_bound, one_bound, batch_bound, prompt, config.replicas * rows)

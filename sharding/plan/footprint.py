@@ -42,7 +42,7 @@ def pool_sizes(outline: Outline, limits: Mapping[str, int], snapshots: int = 0) 
     )
 
 
-class _Tally:
+class Tally:
     """Each rank's bytes by layer. What several layers need counts once on a device that has any of them."""
 
     def __init__(self, layers: int, width: int) -> None:
@@ -71,29 +71,33 @@ class _Tally:
         return [sum(column) for column in zip(*self.added(layers), strict=True)]
 
 
+def weight_tally(outline: Outline, layout: Layout) -> Tally:
+    tally, aliases = Tally(outline.layers, layout.width), defaultdict[Hashable, list[Weight]](list)
+    for weight in (it for it in outline.weights if it.name in layout.weights):
+        view = replace(cast(Any, weight.tensor), name="")  # two sections of one stored tensor differ
+        aliases[view, layout.weights[weight.name]].append(weight)
+    for weights in aliases.values():
+        name, tensor = weights[0].name, weights[0].tensor
+        held = [tensor.nbytes] * layout.width
+        if isinstance(placement := layout.weights[name], Split):
+            held = [tensor.cut_nbytes(placement.dim, ranges) for ranges in placement.ranges]
+        tally.add(name, {layer for weight in weights for layer in weight.needed_at}, held)
+    return tally
+
+
 class Footprint:
-    """Each rank's bytes of weights and state, by layer, in a stage of some width."""
+    """Each rank's bytes of weights and state, by layer, under some limits."""
 
-    def __init__(self, outline: Outline, layout: Layout, limits: Mapping[str, int], dtype: str) -> None:
-        self._depth, ranks = outline.layers, range(layout.width)
-        self.weights = _Tally(outline.layers, layout.width)
-        aliases: dict[Hashable, list[Weight]] = defaultdict(list)
-        for weight in outline.weights:
-            view = replace(cast(Any, weight.tensor), name="")  # two sections of one stored tensor differ
-            aliases[view, layout.weights[weight.name]].append(weight)
-        for weights in aliases.values():
-            name, tensor = weights[0].name, weights[0].tensor
-            held = [tensor.nbytes for _ in ranks]
-            if isinstance(placement := layout.weights[name], Split):
-                held = [tensor.cut_nbytes(placement.dim, ranges) for ranges in placement.ranges]
-            self.weights.add(name, {layer for weight in weights for layer in weight.needed_at}, held)
-        self._outline, self._layout, self._dtype = outline, layout, dtype
-        self.states = self.states_under(limits)
+    def __init__(
+        self, outline: Outline, layout: Layout, weights: Tally, limits: Mapping[str, int], dtype: str
+    ) -> None:
+        self._outline, self._layout, self._dtype, self._depth = outline, layout, dtype, outline.layers
+        self.weights, self.states = weights, self.states_under(limits)
 
-    def states_under(self, limits: Mapping[str, int], snapshots: int = 0) -> _Tally:
+    def states_under(self, limits: Mapping[str, int], snapshots: int = 0) -> Tally:
         outline, layout = self._outline, self._layout
-        states, pools = _Tally(outline.layers, layout.width), pool_sizes(outline, limits, snapshots)
-        for state in outline.states:
+        states, pools = Tally(outline.layers, layout.width), pool_sizes(outline, limits, snapshots)
+        for state in (it for it in outline.states if it.name in layout.states):
             held = [state_bytes(state, pools, self._dtype)] * layout.width
             if isinstance(placement := layout.states[state.name], Split):
                 held = [

@@ -1,53 +1,110 @@
-"""How every weight and state would lie on a stage of a given width."""
+"""How every weight and state would lie on a stage of given ranks."""
 
 import math
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from itertools import accumulate, chain
+from typing import Literal
 
+from sharding.config.types import StageSpec
 from sharding.ir.outline import Outline, State, StateSplit
+from sharding.ir.paging import PAGE_SIZE, SOURCE_PAGES, TOKENS_DIM
 from sharding.plan.splits import Request, Splits
 from sharding.theta.placement import Placement, Range, Replicated, Split
-from sharding.theta.ranges import count_units, cut_alike, cut_evenly
+from sharding.theta.ranges import count_units, cut_alike, cut_by_shares
 
 Sections = tuple[tuple[Range, ...], ...]  # for each section, each rank's range within it
 
 
 @dataclass(frozen=True)
+class Ranks:
+    """All that decides how a group of devices holds a model, whichever layers it gets."""
+
+    shares: tuple[int, ...]
+    experts: bool = False  # each holds whole experts
+    context: bool = False
+    holds: Literal["all", "routed experts", "the rest"] = "all"
+
+    @classmethod
+    def of(cls, spec: StageSpec) -> "Ranks":
+        shares = spec.shares or (1,) * len(spec.devices)
+        return cls(shares, spec.experts, spec.context, "the rest" if spec.expert_devices else "all")
+
+    @classmethod
+    def of_experts(cls, spec: StageSpec) -> "Ranks":
+        return replace(cls.of(spec), holds="routed experts")
+
+
+@dataclass(frozen=True)
 class Layout:
+    """It names only the weights and states that the ranks hold."""
+
     width: int
     weights: Mapping[str, Placement]
     states: Mapping[str, Placement]
     obstacles: Mapping[str, str]  # why a weight is replicated although its rule splits it
 
 
-def lay_out(outline: Outline, splits: Splits, width: int, pinned: Mapping[str, Placement]) -> Layout:
+def lay_out(outline: Outline, splits: Splits, ranks: Ranks, pinned: Mapping[str, Placement]) -> Layout:
     """`pinned` weights lie as it says, whatever the rules."""
-    weights = {weight.name: weight for weight in outline.weights}
+    width, weights = len(ranks.shares), {weight.name: weight for weight in outline.weights}
+    own_states = () if ranks.holds == "routed experts" else outline.states
+    if ranks.holds != "all":
+        routed = routed_experts(outline)
+        weights = {
+            name: it for name, it in weights.items() if (name in routed) != (ranks.holds == "the rest")
+        }
     requests = {name: request for name, weight in weights.items() if (request := splits.request(weight))}
     placements: dict[str, Placement] = dict.fromkeys(weights, Replicated())
-    states: dict[str, Placement] = {state.name: Replicated() for state in outline.states}
+    states: dict[str, Placement] = {state.name: Replicated() for state in own_states}
     obstacles = {}
     if width > 1:
-        cutter = _Cutter(requests, width, pinned)
+        cutter = _Cutter(requests, ranks.shares, pinned)
         for name, request in requests.items():
             if obstacle := cutter.obstacle(request):
                 obstacles[name] = obstacle
             else:
                 placements[name] = _placement(request.dim, request.sections, cutter.cut(request))
-        for state in outline.states:
+        for state in own_states:
             if state.split:
                 states[state.name] = cutter.place_state(
                     state, state.split, splits.lead(weights[state.split.follow])
                 )
+            if ranks.context:
+                states[state.name] = by_tokens(state, states[state.name], ranks.shares) or states[state.name]
     return Layout(width, {**placements, **pinned}, states, obstacles)
 
 
+def routed_experts(outline: Outline) -> set[str]:
+    """The names of their matrices, and of the biases that are cut with those."""
+    splits = Splits(outline, {}, experts=False)
+    requests = ((weight, splits.request(weight)) for weight in outline.weights)
+    return {it.name for it, request in requests if it.stacked or (request and request.root.weight.stacked)}
+
+
+def by_tokens(state: State, by_heads: Placement, shares: tuple[int, ...]) -> Split | None:
+    """Each rank keeps all heads of some of every page's tokens, if the ranks then hold less in all."""
+    width = len(shares)
+    if state.kind != "paged" or state.pool == SOURCE_PAGES or state.shape[TOKENS_DIM - 1] != PAGE_SIZE:
+        return None
+    copies: float = width
+    if isinstance(by_heads, Split):
+        copies = sum(map(by_heads.size, range(width))) / state.shape[by_heads.dim - 1]
+    if copies <= max(1, width / PAGE_SIZE):
+        return None
+    if width <= PAGE_SIZE:
+        return Split(TOKENS_DIM, tuple((slots,) for slots in cut_by_shares(PAGE_SIZE, 1, shares)))
+    slots = (rank * PAGE_SIZE // width for rank in range(width))
+    return Split(TOKENS_DIM, tuple(((slot, slot + 1),) for slot in slots))
+
+
 class _Cutter:
-    def __init__(self, requests: Mapping[str, Request], width: int, pinned: Mapping[str, Placement]) -> None:
-        self._width = width
+    def __init__(
+        self, requests: Mapping[str, Request], shares: tuple[int, ...], pinned: Mapping[str, Placement]
+    ) -> None:
+        self._width, self._cut = len(shares), cache(partial(cut_by_shares, shares=shares))
         self._pinned = pinned
         # Among a leader and its followers, sections of one size are the same features: a weight's rows,
         # its bias, the next weight's columns. They are cut alike, so each honours the others' groups.
@@ -77,7 +134,7 @@ class _Cutter:
 
     def cut(self, request: Request) -> Sections:
         if request.leader is None:
-            return tuple(cut_evenly(size, step, self._width) for size, step in self._steps(request))
+            return tuple(self._cut(size, step) for size, step in self._steps(request))
         leader = self.cut(request.leader)[0]
         return tuple(cut_alike(leader, size, step) for size, step in self._steps(request))
 

@@ -2,6 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Mapping, Sequence
+from copy import copy
 from dataclasses import dataclass, replace
 
 from sharding.config.grammar import MAX_LIMIT
@@ -13,14 +14,14 @@ from sharding.ir.paging import PAGE_SIZE, pool_pages
 from sharding.plan import warnings
 from sharding.plan.activations import activation_bytes
 from sharding.plan.coverage import check_coverage
-from sharding.plan.cuts import Loads, cut_layers
-from sharding.plan.footprint import Footprint
-from sharding.plan.layout import Layout, lay_out
+from sharding.plan.cuts import cut_layers
+from sharding.plan.footprint import Footprint, Tally, weight_tally
+from sharding.plan.layout import Layout, Ranks, lay_out
 from sharding.plan.matching import match_overrides
 from sharding.plan.splits import Splits
 from sharding.plan.step_limits import step_limit_choices
 from sharding.plan.types import Device, PlacedWeight, Plan, Stage
-from sharding.plan.widths import check_width
+from sharding.plan.widths import check_stage, check_width
 from sharding.theta.placement import Placement
 
 _WIDTHS_TRIED = 9
@@ -33,9 +34,9 @@ def make_plan(config: Config, outline: Outline) -> Plan:
     specs = config.stages or planner.parallel_stages()
     if config.fills_memory:
         limits = config.limits | {"tokens": planner.tokens_that_fit(specs)}
-        planner = Planner(replace(config, limits=limits), outline)
+        planner = planner.with_config(replace(config, limits=limits))
     plan = planner.plan(specs)
-    uneven = next(filter(warnings.is_uneven, plan.stages), None)
+    uneven = next(filter(warnings.is_uneven, plan.groups), None)
     return (
         replace(plan, warnings=(*plan.warnings, warnings.unevenness(uneven, planner.cure(uneven))))
         if uneven
@@ -45,23 +46,32 @@ def make_plan(config: Config, outline: Outline) -> Plan:
 
 @dataclass(frozen=True)
 class _Shape:
-    """What all stages of one width have in common."""
+    """What all stages of the same `Ranks` have in common, under any limits."""
 
     splits: Splits
     layout: Layout
-    footprint: Footprint
+    weights: Tally
 
 
 class Planner:
-    """Plans any stages under a config's rules and limits, working out each width once."""
+    """Plans any stages under a config's rules and limits, working out each kind of stage once."""
 
     def __init__(self, config: Config, outline: Outline) -> None:
         self._config = config
         self._outline = outline
         self._limits = _limits(config, outline)
         self._overrides = match_overrides(outline, config.rules)
-        self._splits: dict[bool, Splits] = {}
-        self._shapes: dict[tuple[int, bool], _Shape] = {}
+        self._splits: dict[tuple[bool, bool], Splits] = {}
+        self._shapes: dict[Ranks, _Shape] = {}
+        self._placed: dict[object, dict[str, PlacedWeight]] = {}
+        self._footprints: dict[Ranks, Footprint] = {}
+
+    def with_config(self, config: Config) -> "Planner":
+        """For a config with the same rules. What does not depend on the limits is not worked out again."""
+        other = copy(self)
+        other._config, other._limits = config, _limits(config, self._outline)
+        other._footprints = self._footprints if other._limits == self._limits else {}
+        return other
 
     def parallel_stages(self) -> list[StageSpec]:
         """The stages that the config's `parallel` stands for."""
@@ -73,27 +83,31 @@ class Planner:
                 hint=f"the most that works is `pipeline: {layers}`",
             )
         check_width(self._outline, parallel.tensor, parallel.experts, parallel.tensor_at, parallel.experts_at)
-        return self.balanced_stages(parallel.tensor, [config.memory] * parallel.pipeline, parallel.experts)
+        ranks = Ranks((1,) * parallel.tensor, parallel.experts, parallel.context)
+        return self.balanced_stages(ranks, [config.memory] * parallel.pipeline)
 
-    def balanced_stages(self, width: int, budgets: Sequence[int | None], experts: bool) -> list[StageSpec]:
-        """A stage of `width` devices for each budget, cut so that the fullest device is least full."""
-        cut = [range(self._outline.layers)]
+    def balanced_stages(self, ranks: Ranks, budgets: Sequence[int | None]) -> list[StageSpec]:
+        """A stage of such ranks for each budget, cut so that the fullest device is least full."""
+        cut, width = [range(self._outline.layers)], len(ranks.shares)
         if len(budgets) > 1:
-            cut = cut_layers(self.loads(width, experts), [budget or 1 for budget in budgets])
+            cut = cut_layers(self.footprint(ranks).loads, [budget or 1 for budget in budgets])
         return [
             StageSpec(
                 layers=layers,
                 devices=tuple(range(index * width, (index + 1) * width)),
                 target=self._config.target,
                 memory=budget,
-                experts=experts,
+                experts=ranks.experts,
+                context=ranks.context,
                 compiler_flags=self._config.compiler_flags,
             )
             for index, (layers, budget) in enumerate(zip(cut, budgets, strict=True))
         ]
 
-    def loads(self, width: int, experts: bool) -> Loads:
-        return self._shape(width, experts).footprint.loads
+    def footprint(self, ranks: Ranks) -> Footprint:
+        if ranks not in self._footprints:
+            self._footprints[ranks] = self._footprint_of(self._shape(ranks))
+        return self._footprints[ranks]
 
     def plan(
         self,
@@ -107,13 +121,17 @@ class Planner:
         With `least`, the step and the snapshots take as little memory as the config allows.
         """
         for spec in specs:
-            check_width(self._outline, len(spec.devices), spec.experts, spec.devices_at, spec.experts_at)
-        bare = [self._stage(index, spec, pinned[index] if pinned else {}) for index, spec in enumerate(specs)]
+            check_stage(self._outline, spec)
+        bare = [
+            self._groups(index, spec, pinned[index] if pinned else {}) for index, spec in enumerate(specs)
+        ]
         choices = list(step_limit_choices(self._outline, self._limits, (spec.target for spec in specs)))
         for step_limits in choices[-1:] if least else choices:
-            stages = tuple(self._with_step(*it, step_limits) for it in bare)
-            if all(it.peak_bytes <= (it.memory or it.peak_bytes) for stage in stages for it in stage.devices):
+            grown = [[self._with_step(*group, step_limits) for group in own] for own in bare]
+            groups = [group for own in grown for group in own]
+            if all(it.peak_bytes <= (it.memory or it.peak_bytes) for group in groups for it in group.devices):
                 break
+        stages = tuple(replace(stage, expert_devices=next(iter(rest), None)) for stage, *rest in grown)
         plan = Plan(
             self._config,
             self._outline,
@@ -121,9 +139,10 @@ class Planner:
             stages,
             (
                 *self._outline.notes,
-                *warnings.uncut(stages),
-                *warnings.big_copies(stages),
-                *warnings.no_room(stages),
+                *warnings.uncut(groups),
+                *warnings.big_copies(groups),
+                *warnings.no_room(groups),
+                *warnings.whole_caches(stages),
             ),
             step_limits,
         )
@@ -142,16 +161,15 @@ class Planner:
 
         def overflows(pages: int) -> bool:
             limits = self._limits | {"tokens": pages * PAGE_SIZE}
-            shapes = {(len(it.devices), it.experts) for it in stages}
             tallies = {
-                shape: self._shape(*shape).footprint.states_under(limits, limits.get("snapshots", 0))
-                for shape in shapes
+                ranks: self.footprint(ranks).states_under(limits, limits.get("snapshots", 0))
+                for ranks in map(Ranks.of, specs)
             }
             return any(
                 device.memory and device.weight_bytes + device.activation_bytes + cache > device.memory
                 for stage in stages
                 for device, cache in zip(
-                    stage.devices, tallies[len(stage.devices), stage.experts].total(stage.layers), strict=True
+                    stage.devices, tallies[Ranks.of(stage.spec)].total(stage.layers), strict=True
                 )
             )
 
@@ -165,6 +183,8 @@ class Planner:
 
     def cure(self, stage: Stage) -> str | None:
         """The nearest setting under which a stage's ranks hold about the same."""
+        if stage.holds_experts or stage.expert_devices:
+            return None
         width, heads = len(stage.devices), self._outline.sizes.get("heads", 0)
         experts = min((it.tensor.shape[0] for it in self._outline.weights if it.stacked), default=0)
         ways = [(width, not stage.experts, f"`experts: {str(not stage.experts).lower()}`")] * (
@@ -176,59 +196,65 @@ class Planner:
             for it in near[1:_WIDTHS_TRIED]
         ]
         for own_width, by_expert, setting in ways:
-            if (
-                warnings.imbalance(self._shape(own_width, by_expert).footprint.weights.total(stage.layers))
-                <= warnings.UNEVEN
-            ):
+            ranks = Ranks((1,) * own_width, by_expert)
+            if warnings.imbalance(self._shape(ranks).weights.total(stage.layers)) <= warnings.UNEVEN:
                 return setting
         return None
 
-    def _shape(self, width: int, experts: bool) -> _Shape:
-        if (width, experts) not in self._shapes:
-            self._shapes[width, experts] = self._new_shape(width, experts, {})
-        return self._shapes[width, experts]
+    def _shape(self, ranks: Ranks) -> _Shape:
+        if ranks not in self._shapes:
+            self._shapes[ranks] = self._new_shape(ranks, {})
+        return self._shapes[ranks]
 
-    def _new_shape(self, width: int, experts: bool, pinned: Mapping[str, Placement]) -> _Shape:
-        if experts not in self._splits:
-            self._splits[experts] = Splits(self._outline, self._overrides, experts)
-        layout = lay_out(self._outline, self._splits[experts], width, pinned)
-        return _Shape(
-            self._splits[experts], layout, Footprint(self._outline, layout, self._limits, self._config.dtype)
+    def _new_shape(self, ranks: Ranks, pinned: Mapping[str, Placement]) -> _Shape:
+        is_ruled = ranks.holds != "routed experts"  # expert devices hold whole experts, whatever the rules
+        if (key := (ranks.experts, is_ruled)) not in self._splits:
+            self._splits[key] = Splits(self._outline, self._overrides if is_ruled else {}, ranks.experts)
+        layout = lay_out(self._outline, self._splits[key], ranks, pinned)
+        return _Shape(self._splits[key], layout, weight_tally(self._outline, layout))
+
+    def _footprint_of(self, shape: _Shape) -> Footprint:
+        return Footprint(self._outline, shape.layout, shape.weights, self._limits, self._config.dtype)
+
+    def _groups(
+        self, index: int, spec: StageSpec, pinned: Mapping[str, Placement]
+    ) -> list[tuple[Stage, Footprint]]:
+        groups = [self._group(index, spec, Ranks.of(spec), pinned)]
+        if experts := spec.expert_devices:
+            groups.append(self._group(index, experts, Ranks.of_experts(experts), {}))
+        return groups
+
+    def _group(
+        self, index: int, spec: StageSpec, ranks: Ranks, pinned: Mapping[str, Placement]
+    ) -> tuple[Stage, Footprint]:
+        shape = self._new_shape(ranks, pinned) if pinned else self._shape(ranks)
+        footprint = self._footprint_of(shape) if pinned else self.footprint(ranks)
+        if (key := (ranks, spec.layers, spec.devices, *pinned.items())) not in self._placed:
+            self._placed[key] = self._weights(shape, spec)
+        sizes = footprint.weights.total(spec.layers), footprint.states.total(spec.layers), spec.budgets
+        devices = (
+            Device(id, index, rank, *own, holds_experts=ranks.holds == "routed experts")
+            for rank, (id, own) in enumerate(zip(spec.devices, zip(*sizes, strict=True), strict=True))
         )
+        states = {
+            state.name: shape.layout.states[state.name]
+            for state in self._outline.states
+            if state.name in shape.layout.states and any(layer in spec.layers for layer in state.layers)
+        }
+        return Stage(index, spec, tuple(devices), self._placed[key], states), footprint
 
-    def _stage(self, index: int, spec: StageSpec, pinned: Mapping[str, Placement]) -> tuple[Stage, Footprint]:
-        width = len(spec.devices)
-        shape = self._new_shape(width, spec.experts, pinned) if pinned else self._shape(width, spec.experts)
-        weight_bytes = shape.footprint.weights.total(spec.layers)
-        cache_bytes = shape.footprint.states.total(spec.layers)
-        weights = {
+    def _weights(self, shape: _Shape, spec: StageSpec) -> dict[str, PlacedWeight]:
+        placements = shape.layout.weights
+        return {
             weight.name: PlacedWeight(
                 weight,
-                weight.tensor.shard(shape.layout.weights[weight.name], spec.devices),
+                weight.tensor.shard(placements[weight.name], spec.devices),
                 shape.splits.rule(weight),
                 shape.layout.obstacles.get(weight.name),
             )
             for weight in self._outline.weights
-            if any(layer in spec.layers for layer in weight.needed_at)
+            if weight.name in placements and any(layer in spec.layers for layer in weight.needed_at)
         }
-        stage = Stage(
-            index=index,
-            layers=spec.layers,
-            devices=tuple(
-                Device(device, index, rank, weight_bytes[rank], cache_bytes[rank], spec.memory)
-                for rank, device in enumerate(spec.devices)
-            ),
-            target=spec.target,
-            compiler_flags=spec.compiler_flags,
-            weights=weights,
-            states={
-                state.name: shape.layout.states[state.name]
-                for state in self._outline.states
-                if any(layer in spec.layers for layer in state.layers)
-            },
-            experts=spec.experts,
-        )
-        return stage, shape.footprint
 
     def _with_step(self, stage: Stage, footprint: Footprint, step_limits: Mapping[str, int]) -> Stage:
         """With the bytes of each device's activations and snapshots."""
@@ -248,7 +274,9 @@ class Planner:
         devices = (
             replace(
                 it,
-                activation_bytes=activation_bytes(outline, kinds.values(), it.rank, limits),
+                activation_bytes=activation_bytes(
+                    outline, kinds.values(), it.rank, limits, stage.splits_tokens
+                ),
                 snapshot_bytes=states[it.rank] - it.cache_bytes,
             )
             for it in stage.devices

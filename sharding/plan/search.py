@@ -11,12 +11,12 @@ from sharding.errors import CheckError, InputError
 from sharding.ir.outline import Outline
 from sharding.ir.paging import PAGE_SIZE
 from sharding.plan.budget import excess, fits, fullest
+from sharding.plan.candidates import WIDEST_WITHOUT_HEADS
 from sharding.plan.cuts import fewest_stages
+from sharding.plan.layout import Ranks
 from sharding.plan.planner import Planner
 from sharding.plan.types import Plan
 from sharding.plan.widths import check_width
-
-_WIDEST_WITHOUT_HEADS = 64
 
 
 def spell_layout(plan: Plan) -> str:
@@ -38,7 +38,7 @@ class Search:
                 hint="give one size for all of them, or one for each",
             )
         self._config, self._outline, self._tensor = config, outline, tensor
-        self._heads = outline.sizes.get("heads", _WIDEST_WITHOUT_HEADS)
+        self._heads = outline.sizes.get("heads", WIDEST_WITHOUT_HEADS)
         self._planner = Planner(config, outline)
         self._memory = list(memory) * (devices if len(memory) == 1 else 1)
         self._devices = devices
@@ -66,7 +66,7 @@ class Search:
     def _plans(self, planner: Planner, devices: int, memory: Sequence[int]) -> Iterator[Plan]:
         for width in self._widths(devices):
             budgets = [min(memory[first : first + width], default=None) for first in range(0, devices, width)]
-            yield planner.plan(planner.balanced_stages(width, budgets, experts=False))
+            yield planner.plan(planner.balanced_stages(Ranks((1,) * width), budgets))
 
     def _check_possible(self) -> None:
         if self._tensor:
@@ -104,7 +104,7 @@ class Search:
         budget, heads = max(self._memory), self._heads
         even = [width for width in range(1, heads + 1) if heads % width == 0]
         for width in [self._tensor] if self._tensor else even:
-            stages = fewest_stages(self._planner.loads(width, experts=False), budget)
+            stages = fewest_stages(self._planner.footprint(Ranks((1,) * width)).loads, budget)
             if stages and self._devices < stages * width <= MAX_DEVICES:
                 return f"--devices {stages * width} --memory {spell_memory(budget)}"
         return None
@@ -117,7 +117,7 @@ class Search:
         context = self.candidates[0].limits["context"]
         while self._outline.states and context >= PAGE_SIZE:
             limits = {"batch": 1, "context": context}
-            planner = Planner(replace(self._config, limits=limits), self._outline)
+            planner = self._planner.with_config(replace(self._config, limits=limits))
             if any(map(fits, self._plans(planner, self._devices, self._memory))):
                 return f"a smaller cache: `limits: {{batch: 1, context: {context}}}` in a config of your own"
             context //= 4

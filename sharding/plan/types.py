@@ -1,11 +1,11 @@
 """A plan: which device holds which shard of which weight."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from sharding.config.types import Config, Rule, StageSpec
 from sharding.ir.outline import Outline, Weight
-from sharding.ir.paging import PAGE_SIZE, pool_pages
+from sharding.ir.paging import PAGE_SIZE, is_by_tokens, pool_pages
 from sharding.targets import Target
 from sharding.theta import ShardedTensor
 from sharding.theta.placement import Placement
@@ -33,6 +33,8 @@ class Device:
     memory: int | None  # its budget
     activation_bytes: int = 0
     snapshot_bytes: int = 0  # of the state that prefix caching keeps beside the cache
+    holds_experts: bool = False  # it is one of the stage's expert devices, and `rank` counts among those
+    replica: int = 0
 
     @property
     def total_bytes(self) -> int:
@@ -48,20 +50,46 @@ class Stage:
     """A run of layers, its devices, and where each weight and state lies on them."""
 
     index: int
-    layers: range
+    spec: StageSpec
     devices: tuple[Device, ...]  # by rank
-    target: Target
-    compiler_flags: tuple[str, ...]
     weights: Mapping[str, PlacedWeight]  # by `Weight.name`
     states: Mapping[str, Placement]  # by `State.name`; dimensions count as in `State.dimensions`
-    experts: bool = False  # each rank holds whole experts
+    expert_devices: "Stage | None" = None  # they hold its routed experts, which `weights` then lacks
 
     @property
-    def spec(self) -> StageSpec:
-        ids = tuple(device.id for device in self.devices)
-        return StageSpec(
-            self.layers, ids, self.target, self.devices[0].memory, self.experts, self.compiler_flags
-        )
+    def layers(self) -> range:
+        return self.spec.layers
+
+    @property
+    def target(self) -> Target:
+        return self.spec.target
+
+    @property
+    def compiler_flags(self) -> tuple[str, ...]:
+        return self.spec.compiler_flags
+
+    @property
+    def experts(self) -> bool:
+        """Whether each rank holds whole experts."""
+        return self.spec.experts
+
+    @property
+    def holds_experts(self) -> bool:
+        """Whether these are the `expert_devices` of a stage."""
+        return self.devices[0].holds_experts
+
+    @property
+    def splits_tokens(self) -> bool:
+        """Whether some cache of it is split by tokens."""
+        return any(map(is_by_tokens, self.states.values())) and self.spec.context
+
+    @property
+    def name(self) -> str:
+        return f"stage {self.index}" + " experts" * self.holds_experts
+
+    @property
+    def groups(self) -> tuple["Stage", ...]:
+        return (self, self.expert_devices) if self.expert_devices else (self,)
 
 
 @dataclass(frozen=True)
@@ -93,8 +121,24 @@ class Plan:
         return pool_pages(self.limits) * PAGE_SIZE if self.outline.kind == "decoder" else 0
 
     @property
+    def groups(self) -> tuple[Stage, ...]:
+        """The stages, each followed by its expert devices."""
+        return tuple(group for stage in self.stages for group in stage.groups)
+
+    def group_of(self, device: Device) -> Stage:
+        return self.stages[device.stage].groups[device.holds_experts]
+
+    @property
     def devices(self) -> tuple[Device, ...]:
-        """Every stage's devices, by id."""
+        """Those of one replica, by id."""
+        return tuple(sorted((device for it in self.groups for device in it.devices), key=lambda it: it.id))
+
+    @property
+    def all_devices(self) -> tuple[Device, ...]:
+        """Each replica's ids go on after the highest of the one before."""
+        devices = self.devices
         return tuple(
-            sorted((device for stage in self.stages for device in stage.devices), key=lambda d: d.id)
+            replace(it, id=it.id + replica * (devices[-1].id + 1), replica=replica)
+            for replica in range(self.config.replicas)
+            for it in devices
         )

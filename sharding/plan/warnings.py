@@ -19,7 +19,9 @@ def imbalance(sizes: Sequence[int]) -> float:
 
 def is_uneven(stage: Stage) -> bool:
     sizes = [device.weight_bytes for device in stage.devices]
-    return imbalance(sizes) > UNEVEN and max(sizes) - min(sizes) > _WORTH_EVENING_BYTES
+    return (
+        not stage.spec.shares and imbalance(sizes) > UNEVEN and max(sizes) - min(sizes) > _WORTH_EVENING_BYTES
+    )
 
 
 def unevenness(stage: Stage, cure: str | None) -> str:
@@ -27,7 +29,7 @@ def unevenness(stage: Stage, cure: str | None) -> str:
     way = (
         f"{cure} evens them out" if cure else "`rules` with finer units, or another width, may even them out"
     )
-    return f"the devices of stage {stage.index} hold from {least} to {most} of weights; {way}"
+    return f"the devices of {stage.name} hold from {least} to {most} of weights; {way}"
 
 
 def no_room(stages: Sequence[Stage]) -> Iterator[str]:
@@ -55,6 +57,12 @@ def uncut(stages: Sequence[Stage]) -> Iterator[str]:
                 f"no weight of stage {stage.index} is split, so its {len(stage.devices)} devices all hold "
                 "and do the same; `rules` say what to split"
             )
+
+
+def whole_caches(stages: Sequence[Stage]) -> Iterator[str]:
+    asking = [stage for stage in stages if stage.spec.context]
+    if asking and not any(stage.splits_tokens for stage in asking):
+        yield "`context: true` changes nothing here, since no two ranks would hold the same KV heads"
 
 
 def big_copies(stages: Sequence[Stage]) -> Iterator[str]:

@@ -11,6 +11,7 @@ from sharding.ir.paging import PAGE_SIZE, estimated_load
 from sharding.runtime.engine.capacity import Capacity
 from sharding.runtime.engine.encoder_inputs import random_input
 from sharding.runtime.engine.engine import Engine
+from sharding.runtime.engine.replicas import Replicas
 from sharding.runtime.engine.request import Request
 from sharding.runtime.engine.sampling import Sampler, Sampling
 from sharding.runtime.hosting import Host, Setup, host_job
@@ -33,12 +34,14 @@ def measure(setup: Setup) -> tuple[Measured, Estimate | None] | None:
     """None in torchrun's followers."""
     manifest = setup.bundle.manifest
     whole = Capacity.of(manifest)
-    prompt, rows = estimated_load(whole.context, whole.batch, whole.pages * PAGE_SIZE)
+    asked = (manifest.config or {}).get("prompt_tokens")
+    prompt, each = estimated_load(whole.context, whole.batch, whole.pages * PAGE_SIZE, asked)
+    rows = each * manifest.replicas
     new = max(2, min(NEW_TOKENS, whole.longest - prompt))
-    capacity, random = whole.just_for([prompt + new] * rows), np.random.default_rng(0)
+    capacity, random = whole.just_for([prompt + new] * each), np.random.default_rng(0)
     translates = whole.encoder is not None and whole.encoder.leaves_state
 
-    def generate(engine: Engine, count: int) -> tuple[float, float]:
+    def generate(engine: Engine | Replicas, count: int) -> tuple[float, float]:
         """The seconds until every row has a token, and the tokens a second from then on."""
         for tokens in random.integers(whole.vocabulary, size=(count, prompt)).tolist():
             source = random_input(manifest.model, prompt, random) if translates else None

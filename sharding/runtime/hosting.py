@@ -1,4 +1,4 @@
-"""Giving a job a bundle's weights and devices: in this process, or in torchrun's."""
+"""Giving a job a bundle's weights and devices: in this process, or in a launcher's."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
@@ -19,7 +19,8 @@ from sharding.runtime.drafting import Drafting
 from sharding.runtime.engine.capacity import Capacity
 from sharding.runtime.engine.engine import Engine
 from sharding.runtime.engine.padded import PaddedStages
-from sharding.runtime.engine.pipeline import Launch, Pipeline, Stages, load_pipeline
+from sharding.runtime.engine.pipeline import Launch, Pipeline, Stages, load_replicas
+from sharding.runtime.engine.replicas import LeastBusy, Replicas
 from sharding.runtime.engine.service import Service
 from sharding.runtime.inputs.processor import InputProcessor
 from sharding.theta import Theta
@@ -55,7 +56,7 @@ class Host:
         """With every device in this process."""
         device_map = parse_device_map(setup.devices, setup.bundle.manifest)
         theta = weights_unless_packed(setup.bundle, setup.weights)
-        return cls(setup, theta, partial(load_pipeline, setup.bundle, theta, device_map))
+        return cls(setup, theta, partial(load_replicas, setup.bundle, theta, device_map))
 
     def processor(self, cache_tokens: int | None = None) -> InputProcessor:
         processor = InputProcessor(self.files, Capacity.of(self.manifest, cache_tokens))
@@ -64,17 +65,23 @@ class Host:
         return processor
 
     @contextmanager
-    def launch(self, pools: PoolSizes) -> Iterator[Pipeline]:
+    def _pipelines(self, pools: PoolSizes) -> Iterator[Sequence[Pipeline]]:
         with ExitStack() as loaded:
             with self._progress() as report:
                 report("loading the model")
                 if self._theta is not None:  # a process of several derives only its own share
                     observe(self._theta, () if current_world() else self.manifest.devices, report, self.warn)
-                pipeline = loaded.enter_context(self._launch(pools))
-            yield pipeline
+                pipelines = loaded.enter_context(self._launch(pools))
+            yield pipelines
 
     @contextmanager
-    def engine(self, capacity: Capacity, prompts_first: bool = False) -> Iterator[Engine]:
+    def launch(self, pools: PoolSizes) -> Iterator[Stages]:
+        """For a model that keeps no state."""
+        with self._pipelines(pools) as pipelines:
+            yield LeastBusy(pipelines) if pipelines[1:] else pipelines[0]
+
+    @contextmanager
+    def engine(self, capacity: Capacity, prompts_first: bool = False) -> Iterator[Engine | Replicas]:
         model = self.manifest.model
         if self._drafting and capacity.has_slots:  # each row keeps a way back, in the room that was planned
             planned = self.manifest.limits.get("snapshots", 0)
@@ -84,24 +91,26 @@ class Host:
                     "no drafts are checked, since this model needs `limits.snapshots` to take them back"
                 )
         with ExitStack() as loaded:
-            pipeline = loaded.enter_context(self.launch(capacity.pools))
-            stages: Stages = pipeline if STEP in model.functions else PaddedStages(pipeline, capacity)
-            speculation = (
-                loaded.enter_context(self._drafting.loaded(stages, capacity)) if self._drafting else None
-            )
-            yield Engine(stages, model, capacity, prompts_first, speculation)
+            engines = []
+            for pipeline in loaded.enter_context(self._pipelines(capacity.pools)):
+                stages: Stages = pipeline if STEP in model.functions else PaddedStages(pipeline, capacity)
+                speculation = (
+                    loaded.enter_context(self._drafting.loaded(stages, capacity)) if self._drafting else None
+                )
+                engines.append(Engine(stages, model, capacity, prompts_first, speculation))
+            yield Replicas(engines) if engines[1:] else engines[0]
 
     @contextmanager
     def service(self, capacity: Capacity, prompts_first: bool = False) -> Iterator[Service]:
         with (
             self.engine(capacity, prompts_first) as engine,
-            closing(Service(engine, capacity.batch)) as service,
+            closing(Service(engine, capacity.batch * self.manifest.replicas)) as service,
         ):
             yield service
 
 
 def host_job(setup: Setup, job: Callable[[Host], T], stopping: Stopping | None = None) -> T | None:
-    """The job's result, or None in torchrun's followers. With `stopping`, the job ends itself on a signal."""
+    """The job's result, or None but in the leader. With `stopping`, the job ends itself on a signal."""
     if (world := current_world()) is None:
         with stopping.on_signals() if stopping else nullcontext():
             return job(Host.here(setup))

@@ -17,7 +17,7 @@ from sharding.bundle import open_bundle
 from sharding.errors import InputError, did_you_mean
 from sharding.ir.paging import PoolSizes
 from sharding.runtime.engine.generation import Generation, Options, joined
-from sharding.runtime.engine.pipeline import Pipeline
+from sharding.runtime.engine.pipeline import Stages
 from sharding.runtime.engine.service import Service
 from sharding.runtime.hosting import Host, Setup
 from sharding.runtime.inputs.answers import tool_calls_in
@@ -77,7 +77,7 @@ class Model:
 
     def __init__(self, host: Host, cache_tokens: int | None) -> None:
         self._host, stack = host, ExitStack()
-        self._loaded: tuple[InputProcessor, Service] | Pipeline | None
+        self._loaded: tuple[InputProcessor, Service] | Stages | None
         if host.manifest.model.kind == "decoder":
             processor = host.processor(cache_tokens)
             self._loaded = processor, stack.enter_context(host.service(processor.capacity))
@@ -137,7 +137,7 @@ class Model:
     def forward(self, /, **inputs: ArrayLike) -> dict[str, Array]:
         """The outputs of a model that is no decoder, by name."""
         manifest, loaded = self._host.manifest, self._open()
-        if not isinstance(loaded, Pipeline):
+        if isinstance(loaded, tuple):
             raise InputError(f"this {manifest.model.family} model is a decoder", hint="call `generate`")
         arrays = {name: np.asarray(it) for name, it in inputs.items()}
         if "input_ids" in arrays and any(spec.name == "attention_mask" for spec in manifest.model.inputs):
@@ -149,13 +149,13 @@ class Model:
         with closing(self._decoder()[1].pieces(rows)) as pieces:
             yield from (piece.text for piece in pieces if piece.text)
 
-    def _open(self) -> tuple[InputProcessor, Service] | Pipeline:
+    def _open(self) -> tuple[InputProcessor, Service] | Stages:
         if self._loaded is None:
             raise InputError("the model is closed")
         return self._loaded
 
     def _decoder(self) -> tuple[InputProcessor, Service]:
-        if isinstance(loaded := self._open(), Pipeline):
+        if not isinstance(loaded := self._open(), tuple):
             family = self._host.manifest.model.family
             raise InputError(f"this {family} model generates no tokens", hint="call `forward`")
         return loaded

@@ -109,7 +109,7 @@ def complete(
         if outputs:
             write_outputs(outputs, _padded(rows))
         texts = [row.text for row in rows] if as_text else None
-        speeds = _speeds([row.times for row in rows], began, capacity.batch, options)
+        speeds = _speeds([row.times for row in rows], began, capacity.batch * host.manifest.replicas, options)
         completion = Completion([row.tokens for row in rows], texts, *speeds, *_drafts(service))
         if not any(isinstance(prompt, Chat) for prompt in prompts):
             return completion

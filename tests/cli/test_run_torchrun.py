@@ -1,7 +1,6 @@
 """One device in each process, on loopback."""
 
 import json
-import multiprocessing
 import shutil
 import signal
 
@@ -11,11 +10,11 @@ import pytest
 from sharding.bundle import open_bundle
 from sharding.runtime.hosting import Setup
 from sharding.runtime.run_command import Asked, complete
-from tests.runtime import forked_rank
 from tests.support.bundles import exported
 from tests.support.checkpoints import write_checkpoint
 from tests.support.cli import shardc
-from tests.support.processes import LOOPBACK, PATIENCE, free_port, torchrun
+from tests.support.forked import run_forked
+from tests.support.processes import PATIENCE, free_port, torchrun
 
 BATCH = ["--prompt", "A long prompt. " * 9, "--prompt", "b", "--prompt", "cd", "--max-new-tokens", "4"]
 
@@ -23,32 +22,6 @@ BATCH = ["--prompt", "A long prompt. " * 9, "--prompt", "b", "--prompt", "cd", "
 @pytest.fixture(scope="module")
 def bundle():
     return exported("llama", pipeline=2, tensor=2)
-
-
-def run_forked(scratch, folders, *args, frozen=None, hosts=1):
-    """Each process's exit status, stdout and stderr. Forks spare every one of them importing torch."""
-    forks = multiprocessing.get_context("forkserver")
-    forks.set_forkserver_preload(["sharding.runtime.distributed.cluster", "sharding.runtime.run_command"])
-    shared = {"WORLD_SIZE": "4", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), **LOOPBACK}
-    shared["LOCAL_WORLD_SIZE"] = str(4 // hosts)
-    processes = [
-        forks.Process(
-            target=forked_rank.run,
-            args=([str(it) for it in (folder, *args)], shared, rank, scratch, frozen),
-        )
-        for rank, folder in enumerate(folders)
-    ]
-    for process in processes:
-        process.start()
-    for rank, process in enumerate(processes):
-        process.join(0 if rank == frozen else PATIENCE)
-    results = [
-        (process.exitcode, *((scratch / f"{name}{rank}").read_text() for name in ("stdout", "stderr")))
-        for rank, process in enumerate(processes)
-    ]
-    for process in processes:
-        process.kill()
-    return results
 
 
 def pack_shares(bundle, folder, *second_options):

@@ -413,7 +413,7 @@ REFUSED = {
             "util.return", "%size = hal.buffer_view.dim<%all : !hal.buffer_view>[0] : index\nutil.return"
         )
     ),
-    "step_through_memory": handwritten(GATHER),  # a CPU's collectives need that kernel
+    "step_exchange": handwritten(GATHER),  # a CPU's collectives need that kernel
     "it has no public function": handwritten(),
     "custom op 'nonsense' is unknown": b"nonsense",
 }

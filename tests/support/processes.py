@@ -30,13 +30,24 @@ def started(*command, env=None):
             yield process
         finally:
             with suppress(psutil.NoSuchProcess):
-                for each in (*process.children(), process):
+                for each in (*process.children(recursive=True), process):
                     each.kill()
 
 
 def torchrun(processes, *args):
     options = [f"--nproc-per-node={processes}", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
     return started(Path(sys.executable).with_name("torchrun"), *options, "--no-python", SHARDC, *args)
+
+
+def mpiexec(processes, *args, hosts=1, options=()):
+    """With several `hosts`, MPICH deals the processes out to so many made-up ones, and joins those by TCP."""
+    apart = {
+        "MPIR_CVAR_NUM_CLIQUES": str(hosts),
+        "FI_PROVIDER": "tcp",
+        "FI_TCP_IFACE": LOOPBACK["GLOO_SOCKET_IFNAME"],
+    }
+    launcher = Path(sys.executable).with_name("mpiexec")
+    return started(launcher, *options, "-n", processes, SHARDC, *args, env=apart)
 
 
 def url_of(server):

@@ -13,6 +13,7 @@ from iree.compiler.dialects import arith, hal, util
 from sharding.compiler.iree import step_functions
 from sharding.compiler.iree.liveness import BUFFER, VIEW, Liveness, holds_memory
 from sharding.errors import ShardcError
+from sharding.ir.communicator import NATIVE_COLLECTIVE
 
 # Commands must name their buffers, and be recorded where they stand.
 FLAGS = ("--iree-hal-indirect-command-buffers=false", "--iree-hal-memoization=false")
@@ -61,9 +62,9 @@ def _rewrite_module(module: ir.Module, driver: str) -> None:
 
 
 def _is_entry(function: util.FuncOp) -> bool:
-    """Whether the host calls it. The shared-memory collective is public only so that IREE keeps it."""
+    """Whether the host calls it. A CPU's own collective is public only so that IREE keeps it."""
     is_public = function.sym_visibility is None or function.sym_visibility.value == "public"
-    return is_public and str(function.sym_name.value) != step_functions.SHARED_MEMORY_COLLECTIVE
+    return is_public and str(function.sym_name.value) != NATIVE_COLLECTIVE
 
 
 def _rewrite_operation(op: ir.OpView) -> None:

@@ -3,21 +3,23 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from sharding.ir.communicator import NATIVE_COLLECTIVE
 from sharding.targets import DRIVERS
 
 COMMANDS = "!hal.command_buffer"
 # For each import from the host, the function that is called in its place.
 COLLECTIVES = {"comm.all_reduce": "step_all_reduce", "comm.all_gather": "step_all_gather"}
-SHARED_MEMORY_COLLECTIVE = "step_through_memory"  # `kernels/cpu/collectives.py` defines it
+_ALWAYS_ON_THE_HOST = {"comm.to_experts": "step_to_experts", "comm.from_experts": "step_from_experts"}
+COLLECTIVES |= _ALWAYS_ON_THE_HOST
 
-_SHARED_MEMORY_ARGUMENTS = "(!hal.buffer, !hal.buffer, index, index, index, index)"
+_NATIVE_ARGUMENTS = "(!hal.buffer, !hal.buffer, index, index, index, index)"
 
 
 def declarations(imports: Sequence[str]) -> list[str]:
     """One operation for each symbol of the module that the definitions may refer to."""
     return [
         "util.global private @__device_0 : !hal.device",
-        f"util.func private @{SHARED_MEMORY_COLLECTIVE}{_SHARED_MEMORY_ARGUMENTS}",
+        f"util.func private @{NATIVE_COLLECTIVE}{_NATIVE_ARGUMENTS}",
         *(f"util.func private @{name}(!hal.buffer_view) -> !hal.buffer_view" for name in imports),
     ]
 
@@ -30,19 +32,23 @@ def definitions(imports: Sequence[str], driver: str) -> list[str]:
 def _collective(name: str, driver: str) -> str:
     """A function that records the collective, or calls the host while the ranks are not connected."""
     gathers = name == "comm.all_gather"
-    return f"""
+    header = f"""
 util.func private @{COLLECTIVES[name]}(%view: !hal.buffer_view) -> (!hal.buffer, !hal.buffer_view)
-    attributes {{inlining_policy = #util.inline.never}} {{
+    attributes {{inlining_policy = #util.inline.never}}"""
+    on_the_host = f"""
+  util.call @step_flush() : () -> ()
+  %host_view = util.call @{name}(%view) : (!hal.buffer_view) -> !hal.buffer_view
+  %host_buffer = hal.buffer_view.buffer<%host_view : !hal.buffer_view> : !hal.buffer
+  util.return %host_buffer, %host_view : !hal.buffer, !hal.buffer_view"""
+    if name in _ALWAYS_ON_THE_HOST:
+        return f"{header} {{{on_the_host}\n}}"
+    return f"""{header} {{
   %c0 = arith.constant 0 : index
   %c1 = arith.constant 1 : index
   %ranks = util.global.load @step_ranks : index
   %is_connected = arith.cmpi ne, %ranks, %c0 : index
   cf.cond_br %is_connected, ^device, ^host
-^host:
-  util.call @step_flush() : () -> ()
-  %host_view = util.call @{name}(%view) : (!hal.buffer_view) -> !hal.buffer_view
-  %host_buffer = hal.buffer_view.buffer<%host_view : !hal.buffer_view> : !hal.buffer
-  util.return %host_buffer, %host_view : !hal.buffer, !hal.buffer_view
+^host:{on_the_host}
 ^device:
   %send = hal.buffer_view.buffer<%view : !hal.buffer_view> : !hal.buffer
   %send_bytes = hal.buffer.length<%send : !hal.buffer> : index
@@ -66,8 +72,8 @@ def _on_the_device(gathers: bool, driver: str) -> str:
         return f"""
   %high = util.global.load @step_communicator_high : index
   %low = util.global.load @step_communicator_low : index
-  util.call @{SHARED_MEMORY_COLLECTIVE}(%send, %recv, %send_bytes, %recv_bytes, %high, %low)
-    : {_SHARED_MEMORY_ARGUMENTS} -> ()"""
+  util.call @{NATIVE_COLLECTIVE}(%send, %recv, %send_bytes, %recv_bytes, %high, %low)
+    : {_NATIVE_ARGUMENTS} -> ()"""
     if not gathers:
         return f"""
   %c4 = arith.constant 4 : index

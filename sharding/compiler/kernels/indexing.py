@@ -2,10 +2,12 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import reduce
 
 from sharding.compiler.kernels.buffer import Buffer
 from sharding.compiler.kernels.executable import Kernel, blocks
 from sharding.compiler.kernels.formula import spread
+from sharding.compiler.kernels.held_slots import WHOLE_PAGES, HeldSlots
 from sharding.compiler.kernels.interface import Kernels, Task, Team, lanes_along
 from sharding.compiler.kernels.rows import Row, entry_place, row_numbered, row_of_tile, row_of_token
 from sharding.compiler.kernels.selection import in_order
@@ -92,6 +94,13 @@ class Indexer:
     block: int
     recent: int
     budget: int
+    held: HeldSlots = WHOLE_PAGES
+
+    @property
+    def units(self) -> Size:
+        """The most entries or blocks of a row."""
+        tokens = self.queries.code.index(self.rows.table.shape[1]) * PAGE_SIZE
+        return blocks(tokens, self.group * self.block)
 
     def entries(self, kernel: Kernel, index: Register) -> tuple[Row, Register]:
         """A token's row, and how many complete entries it sees."""
@@ -107,8 +116,9 @@ class Indexer:
         heads: Sequence[Register],
         lanes: int,
     ) -> list[list[Register]]:
-        """For each entry, a vector from each of these heads on. The lanes run along the heads."""
-        places = [entry_place(kernel, self.rows, row, it, self.group) for it in entries]
+        """For each held entry, a vector from each of these heads on. The lanes run along the heads."""
+        whole = (self.held.position(kernel, it) for it in entries)
+        places = [entry_place(kernel, self.rows, row, it, self.group, self.held) for it in whole]
 
         def add(at: Register, sums: list[Register]) -> list[Register]:
             asked = [kernel.buffer(self.queries).vector((0, index, at, head), lanes) for head in heads]
@@ -123,10 +133,11 @@ class Indexer:
         return [sums[at : at + len(heads)] for at in range(0, len(sums), len(heads))]
 
 
-def choose_keys(kernels: Kernels, indexer: Indexer) -> Tensor:
-    """The scores of a step's tokens, as integers in the same order, and then the best of them."""
-    code, (_, step, width, heads) = indexer.queries.code, indexer.queries.shape
-    units = blocks(code.index(indexer.rows.table.shape[1]) * PAGE_SIZE, indexer.group * indexer.block)
+def score_keys(kernels: Kernels, indexer: Indexer, most_held: int = PAGE_SIZE) -> Tensor:
+    """The scores of a step's tokens, as integers in the same order: of the held entries, or of all blocks."""
+    code, (_, step, width, heads), units = indexer.queries.code, indexer.queries.shape, indexer.units
+    if indexer.weights and indexer.held.is_split:
+        units = units // PAGE_SIZE * most_held
     padded = blocks(units, PAGE_SIZE) * PAGE_SIZE  # so that a vector never passes a row's end
     scores = code.fresh_tensor((step, 1 if indexer.weights else heads, padded), "i32")
     score, each = (_score_entries, _KEYS) if indexer.weights else (_score_blocks, 1)
@@ -134,13 +145,36 @@ def choose_keys(kernels: Kernels, indexer: Indexer) -> Tensor:
 
     def run(kernel: Kernel, index: Register, number: Register) -> None:
         (row, count), first = indexer.entries(kernel, index), number * (each * indexer.block)
+        if indexer.weights:
+            count = indexer.held.keys_before(kernel, count)
         with kernel.code.when(first.compare("ult", count)):
             score(kernels, kernel, indexer, row, index, first, count, kernel.buffer(scores))
 
-    (filled,) = kernels.for_each(
-        Task("index_scores", (step, blocks(units, each)), run, [scores], cost=max(1, cost))
-    )
-    return _best(kernels, indexer, filled)
+    task = Task("index_scores", (step, blocks(units, each)), run, [scores], cost=max(1, cost))
+    return kernels.for_each(task)[0]
+
+
+def join_scores(
+    kernels: Kernels, indexer: Indexer, of_ranks: Tensor, slots: Sequence[Sequence[int]]
+) -> Tensor:
+    """The scores of a whole cache, from those of every rank. `slots` has each one's range within a page."""
+    ranks, step, choosers, _ = of_ranks.shape
+    scores = of_ranks.code.fresh_tensor((step, choosers, blocks(indexer.units, PAGE_SIZE) * PAGE_SIZE), "i32")
+
+    def run(kernel: Kernel, index: Register, chooser: Register, unit: Register) -> None:
+        code, given = kernel.code, kernel.buffer(of_ranks)
+        if indexer.weights:
+            rank, key = code.index(0), code.index(0)
+            for number, (start, stop) in enumerate(slots):
+                is_reached = (unit % PAGE_SIZE).compare("uge", start)
+                rank = code.index(number).where(is_reached, rank)
+                key = (unit // PAGE_SIZE * (stop - start) + unit % PAGE_SIZE - start).where(is_reached, key)
+            best = given[rank, index, chooser, key]
+        else:
+            best = reduce(Register.max, (given[it, index, chooser, unit] for it in range(static(ranks))))
+        kernel.buffer(scores)[index, chooser, unit] = best
+
+    return kernels.for_each(Task("join_scores", (step, choosers, indexer.units), run, [scores], cost=4))[0]
 
 
 def _score_entries(
@@ -185,6 +219,7 @@ def _score_blocks(
 ) -> None:
     code, heads, end = kernel.code, static(indexer.queries.shape[3]), (first + indexer.block).min(count)
     lanes, number = lanes_along(kernels, heads), first // indexer.block
+    start, end = (indexer.held.keys_before(kernel, it) for it in (first, end))
     is_recent = ((count - 1) // indexer.block - number).compare("ult", indexer.recent)
     with code.each(0, heads, lanes or 1) as head:
 
@@ -194,14 +229,14 @@ def _score_blocks(
                 best = [best[0].max(product)]
             return best
 
-        (best,) = code.loop(first, end, _KEYS, compare, [spread(code.constant(-float("inf"), "f32"), lanes)])
+        (best,) = code.loop(start, end, _KEYS, compare, [spread(code.constant(-float("inf"), "f32"), lanes)])
         for lane, value in enumerate(best.elements()):
             scores[index, head + lane, number] = code.constant(2**31 - 1, "i32").where(
                 is_recent, in_order(value)
             )
 
 
-def _best(kernels: Kernels, indexer: Indexer, scores: Tensor) -> Tensor:
+def best_keys(kernels: Kernels, indexer: Indexer, scores: Tensor) -> Tensor:
     """The least score that is taken is found bit by bit. Then each thread lists what it has of those."""
     (step, choosers, _), budget = scores.shape, indexer.budget
     chosen = scores.code.fresh_tensor((1, step, choosers, budget), "i32")

@@ -9,10 +9,12 @@ from typing import Protocol
 
 from sharding.compiler.kernels.executable import Kernel
 from sharding.compiler.kernels.formula import Formula, Operand
+from sharding.compiler.kernels.held_slots import WHOLE_PAGES, HeldSlots
 from sharding.compiler.kernels.rows import Row, entry_place, row_of_token
 from sharding.compiler.kernels.weight_parts import WeightParts
 from sharding.compiler.mlir import Register, Size, Tensor, static
 from sharding.ir.batch import Rows
+from sharding.ir.paging import LOG_COLUMNS
 
 # The score of a hidden key. It is finite, so that a page of hidden keys gives no NaN; the first real score
 # then rescales what such a page added to nothing.
@@ -33,6 +35,18 @@ class Attending:
     key_bias: Tensor | None
     distance_bias: Tensor | None = None
     last_seen: Tensor | None = None
+    held: HeldSlots = WHOLE_PAGES
+
+    def result(self, queries: Tensor) -> Tensor:
+        """Over a part of the keys it is float32, and its next column is the logarithm of the denominator."""
+        if self.held.is_split:
+            return queries.code.fresh_tensor((*queries.shape[:3], self.value_width + LOG_COLUMNS), "f32")
+        return queries.code.fresh_tensor((*queries.shape[:3], self.value_width), queries.element)
+
+    def seen(self, kernel: Kernel, row: Row, first: Register, last: Register) -> tuple[Register, Register]:
+        """Where the keys begin and end that the row's tokens from `first` to `last` can see."""
+        oldest, end = self.oldest(row.start + first), self.last(kernel, row, last) + 1
+        return self.held.keys_before(kernel, oldest), self.held.keys_before(kernel, end)
 
     def score(
         self, product: Register, query: Register, key: Register, last: Register, biases: Iterable[Register]
@@ -54,8 +68,12 @@ class Attending:
     def biases(
         self, kernel: Kernel, head: Register, query: Register, key: Register, queries: int = 0, keys: int = 0
     ) -> Iterator[Register]:
-        """For a vector of so many `queries` or `keys`, from these on."""
-        if self.key_bias:
+        """For a vector of so many `queries` or `keys`, from these on. `key` counts the held ones."""
+        if self.key_bias and self.held.is_split:
+            biases, last = kernel.buffer(self.key_bias), kernel.size(self.key_bias.shape[1]) - 1
+            each = [biases[head, self.held.position(kernel, key + it).min(last)] for it in range(keys or 1)]
+            yield kernel.code.vector(each) if keys else each[0]
+        elif self.key_bias:
             yield kernel.buffer(self.key_bias).vector((head, key), keys)
         if self.distance_bias:
             size, lanes = static(self.distance_bias.shape[1]), queries or keys
@@ -96,6 +114,7 @@ class Indexed:
     value_start: int
     value_width: int
     most_heads: int  # that share a KV head
+    held: HeldSlots = WHOLE_PAGES
 
     def results(self) -> list[Tensor]:
         code, shape = self.queries.code, self.queries.shape[:3]
@@ -107,9 +126,9 @@ class Indexed:
     def keys_of(self, kernel: Kernel, index: Register) -> tuple[Row, Register]:
         """A token's row, and how many keys it has to go through."""
         row, token = row_of_token(kernel, self.rows, self.queries.shape[1], index)
-        count = (
-            kernel.code.index(self.chosen.shape[3]) if self.chosen else (row.start + token + 1) // self.group
-        )
+        count = self.held.keys_before(kernel, (row.start + token + 1) // self.group)
+        if self.chosen:
+            count = kernel.code.index(self.chosen.shape[3])
         return row, count.where(token.compare("ult", row.count), 0)
 
     def heads_of(self, kernel: Kernel, kv_head: Register) -> list[Register]:
@@ -129,12 +148,12 @@ class Indexed:
     ) -> tuple[Register, Register]:
         """One of a token's keys, and whether there is one. If not, it is still within the table."""
         if not self.chosen:
-            return at, kernel.code.constant(1, "i1")
+            return self.held.position(kernel, at), kernel.code.constant(1, "i1")
         entry = kernel.buffer(self.chosen)[0, index, kv_head if self.chosen.shape[2] != 1 else 0, at]
-        return entry.max(0).to_index(), entry.compare("sge", 0)
+        return entry.max(0).to_index(), entry.compare("sge", 0) & self.held.holds(kernel, entry)
 
     def place(self, kernel: Kernel, row: Row, entry: Register) -> tuple[Register, Register]:
-        return entry_place(kernel, self.rows, row, entry, self.group)
+        return entry_place(kernel, self.rows, row, entry, self.group, self.held)
 
 
 @dataclass(frozen=True)
@@ -231,7 +250,9 @@ class Kernels(Protocol):
     ) -> Tensor:
         """Row p is x[p // shared_by] by expert chosen[p]. It is undefined where that is negative."""
 
-    def write_cache(self, cache: Tensor, planes: Sequence[Operand], rows: Rows[Tensor]) -> Tensor: ...
+    def write_cache(
+        self, cache: Tensor, planes: Sequence[Operand], rows: Rows[Tensor], held: HeldSlots = WHOLE_PAGES
+    ) -> Tensor: ...
 
     def attend(
         self, queries: Tensor, cache: Tensor, kv_head_of: Tensor, rows: Rows[Tensor], how: Attending

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from sharding.compiler.kernels.executable import Kernel
+from sharding.compiler.kernels.held_slots import WHOLE_PAGES, HeldSlots
 from sharding.compiler.mlir import Register, Size, Tensor
 from sharding.ir.batch import Rows
 from sharding.ir.paging import PAGE_SIZE
@@ -65,8 +66,10 @@ def _search(kernel: Kernel, offsets: Tensor, tile: int, spare: int, number: Regi
 
 
 def entry_place(
-    kernel: Kernel, rows: Rows[Tensor], row: Row, entry: Register, group: int
+    kernel: Kernel, rows: Rows[Tensor], row: Row, entry: Register, group: int, held: HeldSlots = WHOLE_PAGES
 ) -> tuple[Register, Register]:
     """The page and the slot of an entry, in a cache that has one for each `group` of tokens."""
     last = (entry * group + (group - 1)).min(row.start + row.count - 1)  # never past the table
-    return kernel.buffer(rows.table)[row.number, last // PAGE_SIZE].to_index(), last % PAGE_SIZE // group
+    return kernel.buffer(rows.table)[row.number, last // PAGE_SIZE].to_index(), held.slot(
+        kernel, last
+    ) // group

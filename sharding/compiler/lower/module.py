@@ -29,7 +29,7 @@ from sharding.compiler.lower.step import Part, StepFunctions, StepProgram
 from sharding.compiler.lower.torch_dialect import lower_with_torch
 from sharding.compiler.mlir import Code, Register, Tensor, quoted
 from sharding.compiler.record import Slot
-from sharding.ir.graph import Constant, Graph, LayerCall, Node, Table, Value, needed_for
+from sharding.ir.graph import Collective, Constant, Graph, LayerCall, Node, Table, Value, needed_for
 from sharding.ir.source_location import SourceLocation, refusal
 from sharding.theta import Lazy
 
@@ -274,6 +274,7 @@ class _Module:
         code = function.code
         function.sizes = {size: code.fresh("index") for size in body.symbols}
         arguments: list[Operand] = list(function.sizes.values())
+        exchanges = any(isinstance(node.op, Collective) for node in body.nodes)
         for value, like in zip(body.inputs, references, strict=True):
             if like:
                 function.references[value] = replace(
@@ -282,9 +283,15 @@ class _Module:
                 arguments += function.references[value].handles
             else:
                 arguments.append(tensor := code.fresh_tensor(function.shape(value), element_of(value.dtype)))
-                function.values[value] = code.sized(tensor, "outside")
+                function.values[value] = code.sized(_awaited(tensor) if exchanges else tensor, "outside")
         results = self._lower(function, body.nodes, outputs)
         self._functions.append(define_inner(name, arguments, results, code))
+
+
+def _awaited(argument: Tensor) -> Tensor:
+    """IREE traces each wait back through all of a layer's calls, and gives up after many collectives."""
+    barrier = f"util.optimization_barrier {argument.name} : {argument.type}"
+    return argument.code.tensor(argument.shape, argument.element, lambda _: barrier)
 
 
 def _given(program: Program, graph: Graph) -> list[Value]:

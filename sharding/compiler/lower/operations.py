@@ -10,13 +10,26 @@ import torch
 from sharding.compiler.kernels import convolution, indexing, recurrent, sampling, selection, serial
 from sharding.compiler.kernels.chunked_scan import Recurrence
 from sharding.compiler.kernels.formula import Formula
+from sharding.compiler.kernels.held_slots import WHOLE_PAGES, HeldSlots
 from sharding.compiler.kernels.interface import Attending, Indexed, Whole
 from sharding.compiler.kernels.weight_parts import WeightParts
 from sharding.compiler.lower.calls import VIEW, exported, imported
 from sharding.compiler.lower.function import Function, Lowered, element_of
 from sharding.compiler.mlir import Code, Size, Tensor, static
 from sharding.ir.batch import Rows
-from sharding.ir.graph import ALL_GATHER, ALL_REDUCE, CHOOSE_TOKENS, Collective, Constant, Node, Op, Value
+from sharding.ir.graph import (
+    ALL_GATHER,
+    ALL_REDUCE,
+    CHOOSE_TOKENS,
+    FROM_EXPERTS,
+    TO_EXPERTS,
+    Collective,
+    Constant,
+    Node,
+    Op,
+    Value,
+)
+from sharding.ir.paging import TOKENS_DIM
 from sharding.trace.ops import (
     accumulated,
     batch_matmul,
@@ -168,11 +181,18 @@ def _optional(function: Function, node: Node, name: str) -> Tensor | None:
     return function.tensor(node.arguments[name]) if node.arguments[name] else None
 
 
+def _held(function: Function, node: Node) -> HeldSlots:
+    """`partition/split_cache.py` adds this argument."""
+    if first := node.arguments.get("first_slot"):
+        return HeldSlots(node.arguments["cache"].shape[TOKENS_DIM], function.tensor(first))
+    return WHOLE_PAGES
+
+
 def _write_cache(function: Function, node: Node) -> Tensor:
     written = filter(None, (node.arguments[name] for name in ("keys", "values")))
     planes = [_pending(function, it) or function.tensor(it) for it in written]
     return function.kernels.write_cache(
-        function.tensor(node.arguments["cache"]), planes, _rows(function, node)
+        function.tensor(node.arguments["cache"]), planes, _rows(function, node), _held(function, node)
     )
 
 
@@ -182,7 +202,7 @@ def _attend(function: Function, node: Node) -> Tensor:
     tensors = {
         name: _optional(function, node, name) for name in ("sinks", "key_bias", "distance_bias", "last_seen")
     }
-    given = {**node.arguments, **tensors}
+    given = {**node.arguments, **tensors, "held": _held(function, node)}
     how = Attending(*(given[field.name] for field in fields(Attending)))
     return function.kernels.attend(queries, cache, kv_head_of, rows, how)
 
@@ -255,9 +275,13 @@ def _choose_keys(function: Function, node: Node) -> Tensor:
         _optional(function, node, "weights"),
     )
     sizes = (node.arguments[name] for name in ("group", "block", "recent", "budget"))
-    return indexing.choose_keys(
-        function.kernels, indexing.Indexer(queries, weights, cache, _rows(function, node), *sizes)
-    )
+    indexer = indexing.Indexer(queries, weights, cache, _rows(function, node), *sizes)
+    kernels, indexer = function.kernels, replace(indexer, held=_held(function, node))
+    if slots := node.arguments.get("slots_by_rank"):
+        own = indexing.score_keys(kernels, indexer, max(stop - start for start, stop in slots))
+        of_ranks = _exchange(function, ALL_GATHER, own, (len(slots), *own.shape))
+        return indexing.best_keys(kernels, indexer, indexing.join_scores(kernels, indexer, of_ranks, slots))
+    return indexing.best_keys(kernels, indexer, indexing.score_keys(kernels, indexer))
 
 
 def _attend_to_chosen(function: Function, node: Node) -> list[Tensor]:
@@ -267,7 +291,8 @@ def _attend_to_chosen(function: Function, node: Node) -> list[Tensor]:
     }
     chosen, rows = _optional(function, node, "chosen"), _rows(function, node)
     numbers["most_heads"] = min(numbers["most_heads"], static(queries.shape[2]))
-    return function.kernels.attend_to_chosen(Indexed(queries, cache, rows, kv_head_of, chosen, **numbers))
+    given = Indexed(queries, cache, rows, kv_head_of, chosen, **numbers, held=_held(function, node))
+    return function.kernels.attend_to_chosen(given)
 
 
 def _largest(function: Function, node: Node) -> list[Tensor]:
@@ -337,8 +362,7 @@ LOWERINGS: dict[Op, Callable[[Function, Node], Tensor | list[Tensor] | None]] = 
     write_groups: _write_groups,
     read_slots: _read_slots,
     write_slots: _write_slots,
-    ALL_REDUCE: _collective,
-    ALL_GATHER: _collective,
+    **dict.fromkeys([ALL_REDUCE, ALL_GATHER, TO_EXPERTS, FROM_EXPERTS], _collective),
     CHOOSE_TOKENS: _choose_tokens,
     aten.view.default: _view,
 }

@@ -7,9 +7,10 @@ from pathlib import Path
 import yaml
 
 from sharding.config.grammar import SCHEMA_FILE, VERSION
-from sharding.config.memory import format_bytes, spell_memory
+from sharding.config.memory import format_bytes, spell_memory, spell_rate
 from sharding.config.stage_checks import spell_range
-from sharding.config.types import Config
+from sharding.config.types import Config, StageSpec
+from sharding.hardware import Hardware, memory_of
 from sharding.plan.report.own_files import check_replaceable, save
 from sharding.plan.types import Plan, Stage
 from sharding.targets import Target
@@ -29,11 +30,22 @@ def draft_config(plan: Plan, layout: str, reason: str) -> str:
     settings = {
         f"target: {_spelled(plan.config.target)}": "or cuda:sm_80, rocm:gfx942, ...; see `shardc targets`",
         f"dtype: {plan.config.dtype}": "of activations and cache; weights stay as stored",
-        f"limits: {_flow(dict(plan.limits))}": "the cache holds batch x context tokens",
+        f"limits: {_flow(dict(plan.limits))}": "`tokens` is one pool for all rows"
+        if "tokens" in plan.limits
+        else "the cache holds batch x context tokens",
         memory: "each device's budget, where its stage gives none",
     }
-    if per_host := plan.config.hardware.per_host:
-        settings[f"hardware: {{per_host: {per_host}}}"] = "for the estimates"
+    if figures := _figures(plan.config.hardware):
+        settings[f"hardware: {figures}"] = "for the estimates"
+    if plan.config.prompt_tokens:
+        settings[f"prompt_tokens: {plan.config.prompt_tokens}"] = "of the prompts that the estimates take"
+    if plan.config.replicas > 1:
+        settings[f"replicas: {plan.config.replicas}"] = "copies of the stages below, which share the requests"
+    # Beside a named card, other devices' guessed figures decided the layout, so they are there to correct.
+    has_cards = any(memory_of(group.target) for group in plan.groups)
+    stages = {
+        f"  - {_stage(it.spec, common, plan.config.target, has_cards)}": _load(it) for it in plan.stages
+    }
     lines = [
         f"# yaml-language-server: $schema={SCHEMA_FILE}",
         f"# For completion in an editor, run `shardc schema > {SCHEMA_FILE}` beside this file.",
@@ -45,17 +57,48 @@ def draft_config(plan: Plan, layout: str, reason: str) -> str:
         f"# {plan.outline.family} with {plan.outline.layers} layers on {layout} devices (pipeline x tensor):",
         f"# {reason}.",
         "stages:",
-        *_commented({_stage(stage, common, plan.config.target): _load(stage) for stage in plan.stages}),
+        *_commented(stages),
     ]
     return "\n".join(lines) + "\n"
 
 
-def _stage(stage: Stage, common: int | None, usual: Target) -> str:
-    budget = stage.devices[0].memory
-    memory = f", memory: {spell_memory(budget)}" if budget and not common else ""
-    target = f", target: {_spelled(stage.target)}" * (_spelled(stage.target) != _spelled(usual))
-    more = memory + target + ", experts: true" * stage.experts
-    return f"  - {{layers: {spell_range(stage.layers)}, devices: {[d.id for d in stage.devices]}{more}}}"
+def _stage(spec: StageSpec, common: int | None, usual: Target, with_figures: bool) -> str:
+    keys = {"layers": spell_range(spec.layers), **_devices(spec, common, usual, with_figures)}
+    if spec.expert_devices:
+        keys["experts"] = _mapping(_devices(spec.expert_devices, None, spec.target, with_figures))
+    elif spec.experts:
+        keys["experts"] = "true"
+    return _mapping(keys | ({"context": "true"} if spec.context else {}))
+
+
+def _devices(spec: StageSpec, common: int | None, usual: Target, with_figures: bool) -> dict[str, str]:
+    keys = {"devices": str(list(spec.devices))}
+    if spec.shares:
+        keys["shares"] = str(list(spec.shares))
+    if isinstance(spec.memory, tuple):
+        keys["memory"] = f"[{', '.join(map(spell_memory, spec.memory))}]"
+    elif spec.memory and not common:
+        keys["memory"] = spell_memory(spec.memory)
+    if _spelled(spec.target) != _spelled(usual):
+        keys["target"] = _spelled(spec.target)
+    if with_figures and (figures := _figures(spec.hardware)):
+        keys["hardware"] = figures
+    return keys
+
+
+def _figures(hardware: Hardware) -> str:
+    keys = {
+        "bandwidth": hardware.bandwidth and spell_rate(hardware.bandwidth, "B/s"),
+        "compute": hardware.compute and spell_rate(hardware.compute, "FLOP/s"),
+        "network": hardware.network and spell_rate(8 * hardware.network, "b/s"),
+        "per_host": hardware.per_host,
+    }
+    given = {key: str(it) for key, it in keys.items() if it}
+    return _mapping(given) if given else ""
+
+
+def _mapping(keys: dict[str, str]) -> str:
+    return f"{{{', '.join(f'{key}: {value}' for key, value in keys.items())}}}"
 
 
 def _spelled(target: Target) -> str:
@@ -63,7 +106,8 @@ def _spelled(target: Target) -> str:
 
 
 def _load(stage: Stage) -> str:
-    return f"up to {format_bytes(max(device.total_bytes for device in stage.devices))} on a device"
+    own, *experts = (format_bytes(max(it.total_bytes for it in group.devices)) for group in stage.groups)
+    return f"up to {own} on a device" + "".join(f", and {it} of experts" for it in experts)
 
 
 def _commented(comments: dict[str, str]) -> list[str]:

@@ -22,6 +22,6 @@ def find_weight(plan: Plan, key: str) -> list[tuple[Stage, WeightGroup]]:
         raise InputError(f"the model has no weight `{key}`", hint=nearest_keys(key, plan.outline.weights))
     return [
         (stage, kind)
-        for stage in plan.stages
+        for stage in plan.groups
         for kind in group_weights(placed for name, placed in stage.weights.items() if name in names)
     ]

@@ -47,15 +47,19 @@ def make_lock(plan: Plan) -> Lock:
     lock[_CHECKPOINT] = {**plan.config.identities}
     if plan.config.cache_dtype:
         lock["model"]["cache_dtype"] = plan.config.cache_dtype
-    for stage in plan.stages:
-        lock[f"stage {stage.index}"] = {
+    if plan.config.replicas > 1:
+        lock["model"]["replicas"] = plan.config.replicas
+    for stage in plan.groups:
+        lock[stage.name] = {
             "layers": spell_range(stage.layers),
             "devices": spell_numbers(device.id for device in stage.devices),
             "target": str(stage.target),
             "compiler_flags": " ".join(stage.compiler_flags) or None,
             "cache heads": "; ".join(dict.fromkeys(map(_spell_shards, stage.states.values()))) or None,
         }
-        lock[f"stage {stage.index} weights"] = dict(sorted(_weights(stage)))
+        if stage.splits_tokens:
+            lock[stage.name]["cache split"] = "by tokens"
+        lock[f"{stage.name} weights"] = dict(sorted(_weights(stage)))
     for device in plan.devices:
         lock[f"device {device.id}"] = {
             "weight_bytes": device.weight_bytes,

@@ -7,8 +7,11 @@ from pathlib import Path
 
 from sharding.config.memory import format_bytes
 from sharding.plan.budget import excess
-from sharding.plan.choosing import ANSWER_TOKENS, Card, Chooser, Layout
+from sharding.plan.candidates import Card
+from sharding.plan.choosing import Chooser
 from sharding.plan.estimates import estimate_speed
+from sharding.plan.links import hosts_of
+from sharding.plan.ranking import ANSWER_TOKENS, Layout
 from sharding.plan.report import weight_groups
 from sharding.plan.report.weight_groups import WeightGroup
 from sharding.plan.traffic import estimate_traffic
@@ -41,7 +44,7 @@ class _Row:
 
 def _rows(plan: Plan) -> list[_Row]:
     groups: dict[Hashable, list[tuple[int, WeightGroup]]] = defaultdict(list)
-    for stage in plan.stages:
+    for stage in plan.groups:
         for kind in weight_groups.group_weights(stage.weights.values()):
             placed = kind.example
             cut = placed.sharded.placement, len(stage.devices), placed.rule
@@ -56,15 +59,22 @@ def _rows(plan: Plan) -> list[_Row]:
 
 
 def _layouts(plan: Plan) -> list[Layout]:
-    """The plan's own, and then the others that fit the same devices."""
+    """The plan's own, and then the others that fit the same devices in as many replicas."""
     if (estimate := estimate_speed(plan)) is None:
         return []
-    own, cards = (
-        Layout(plan, estimate),
-        [Card(plan.stages[it.stage].target, it.memory) for it in plan.devices],
-    )
+    own = Layout(plan, estimate)
+    cards = [
+        Card(plan.group_of(it).target, it.memory, plan.group_of(it).spec.hardware) for it in plan.all_devices
+    ]
     others = Chooser(replace(plan.config, limits=dict(plan.limits)), plan.outline).layouts(cards)
-    return [own, *{it.name: it for it in others if not it.excess and it.name != own.name}.values()]
+    alike = (it for it in others if it.plan.config.replicas == plan.config.replicas)
+    return [own, *{it.name: it for it in alike if not it.excess and it.name != own.name}.values()]
+
+
+def _replicas(plan: Plan) -> list[list[int]]:
+    """The devices of each."""
+    devices = plan.all_devices
+    return [[it.id for it in devices if it.replica == replica] for replica in range(plan.config.replicas)]
 
 
 def render_page(plan: Plan) -> str:
@@ -79,6 +89,7 @@ def render_page(plan: Plan) -> str:
         undefined=jinja2.StrictUndefined,
     )
     environment.filters |= {"bytes": format_bytes, "numbers": weight_groups.spell_numbers}
+    hosts = hosts_of(plan)
     return environment.get_template("page.html.jinja").render(
         plan=plan,
         mark=_MARK,
@@ -88,6 +99,8 @@ def render_page(plan: Plan) -> str:
         traffic=estimate_traffic(plan),
         scale=max(1, *(max(device.peak_bytes, device.memory or 0) for device in plan.devices)),
         excess=excess,
+        hosts=hosts if len(set(hosts.values())) > 1 else None,
+        replicas=_replicas(plan),
         groups=weight_groups,
     )
 

@@ -4,6 +4,7 @@ import re
 from collections.abc import Collection, Iterable, Mapping
 
 from sharding.bundle.manifest import Manifest, Stage
+from sharding.bundle.replicas import groups_by_device
 from sharding.errors import InputError, ShardcError
 from sharding.runtime.device.compatibility import check_cpu, check_iree
 from sharding.runtime.device.cores import Share, own_topology
@@ -24,7 +25,7 @@ _SEE_TARGETS = "`shardc targets` lists the devices found here"
 
 def parse_device_map(choices: Iterable[str], manifest: Manifest) -> dict[int, str]:
     """From `ID=URI`, and from a bare `URI`, which stands for every other device that its driver can run."""
-    stages = {device.id: stage for stage in manifest.stages for device in stage.devices}
+    stages = groups_by_device(manifest)
     named: dict[int, str] = {}
     others: dict[int, str] = {}
     for choice in choices:
@@ -51,20 +52,20 @@ def parse_device_map(choices: Iterable[str], manifest: Manifest) -> dict[int, st
     return others | named
 
 
+def bind_all(manifest: Manifest, device_map: DeviceMap) -> dict[int, DeviceBinding]:
+    """Of every replica's devices, for one process that runs them all."""
+    return {id: bind_device(manifest, id, device_map) for id in groups_by_device(manifest)}
+
+
 def bind_device(
     manifest: Manifest, id: int, device_map: DeviceMap, here: Collection[int] | None = None
 ) -> DeviceBinding:
     """Where a device runs, or the reason that this host cannot run it. `here` are the host's devices.
 
-    The ranks of a stage divide the cores by NUMA nodes, and every stage uses them all. GPUs are dealt out in
-    order.
+    The ranks of a stage, in all replicas, divide the cores by NUMA nodes, and every stage uses them all. GPUs
+    are dealt out in order.
     """
-    stages = {
-        device.id: stage
-        for stage in manifest.stages
-        for device in stage.devices
-        if here is None or device.id in here
-    }
+    stages = {own: it for own, it in groups_by_device(manifest).items() if here is None or own in here}
     stage = stages[id]
     check_iree(manifest)
     check_cpu(id, stage.target)

@@ -4,13 +4,15 @@ import ctypes
 import threading
 import time
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import iree.runtime as iree
 import numpy as np
 
+from sharding.runtime.device.experts import ExpertRouter
 from sharding.runtime.device.hal import Hardware
-from sharding.theta.layout import Array
+from sharding.theta.layout import Array, DType
 
 Merge = Callable[[Sequence[Array]], Array]
 # Waits for every rank's array, and gives what `merge` makes of them in rank order.
@@ -18,14 +20,14 @@ Exchange = Callable[[Array, Merge], Array]
 
 _FLOAT32 = np.dtype(np.float32)
 _POLL_SECONDS = 300e-6
-_yield_core = ctypes.CDLL(None).sched_yield  # unlike `os.sched_yield`, it lets go of the interpreter's lock
+yield_core = ctypes.CDLL(None).sched_yield  # unlike `os.sched_yield`, it lets go of the interpreter's lock
 
 
 class Abandoned(Exception):
     """Another rank failed, and reports why."""
 
 
-def _add(arrays: Sequence[Array]) -> Array:
+def add_up(arrays: Sequence[Array]) -> Array:
     """Always in rank order, so that threads and processes give the same bits."""
     total = np.add(arrays[0], arrays[1])
     for array in arrays[2:]:
@@ -34,27 +36,28 @@ def _add(arrays: Sequence[Array]) -> Array:
 
 
 class Collectives:
-    def __init__(self, hardware: Hardware, exchange: Exchange) -> None:
-        self._hardware = hardware
-        self._exchange = exchange
+    def __init__(self, hardware: Hardware, exchange: Exchange, router: ExpertRouter | None = None) -> None:
+        self._hardware, self._exchange, self._router = hardware, exchange, router
         self.failure: BaseException | None = None  # IREE would keep only its text
 
     def module(self) -> Any:
-        interface = iree.PyModuleInterface("comm", lambda _: None)
-        interface.export("all_reduce", "0r_r", lambda _, ref: self._serve(ref, _add))
-        interface.export("all_gather", "0r_r", lambda _, ref: self._serve(ref, np.stack))
+        interface, exchange = iree.PyModuleInterface("comm", lambda _: None), self._exchange
+        # A gather moves bits, whatever they mean.
+        interface.export("all_gather", "0r_r", partial(self._serve, lambda it: exchange(it, np.stack), None))
+        on_floats = {"all_reduce": lambda it: exchange(it, add_up)}
+        if self._router:
+            on_floats |= {"to_experts": self._router.send, "from_experts": self._router.receive}
+        for name, answer in on_floats.items():
+            interface.export(name, "0r_r", partial(self._serve, answer, _FLOAT32))
         return interface.create()
 
-    def _serve(self, ref: Any, merge: Merge) -> Any:
+    def _serve(self, answer: Callable[[Array], Array], dtype: DType | None, _: object, ref: Any) -> Any:
         try:
             view = ref.deref(iree.HalBufferView)
             element = view.element_type
-            # A gather moves bits, whatever they mean.
-            dtype = (
-                _FLOAT32 if merge is _add else np.dtype(f"V{iree.HalElementType.dense_byte_count(element)}")
-            )
-            merged = self._exchange(self._hardware.peek(view, dtype), merge)
-            return self._hardware.upload(merged, element).ref
+            if dtype is None:
+                dtype = np.dtype(f"V{iree.HalElementType.dense_byte_count(element)}")
+            return self._hardware.upload(answer(self._hardware.peek(view, dtype)), element).ref
         except BaseException as error:
             self.failure = error
             raise
@@ -66,7 +69,7 @@ def _pass(gate: threading.Lock) -> None:
     while time.perf_counter() < deadline:
         if gate.acquire(blocking=False):
             return
-        _yield_core()
+        yield_core()
     gate.acquire()
 
 

@@ -12,14 +12,17 @@ import numpy as np
 from sharding.bundle import Bundle
 from sharding.bundle.manifest import Device, Stage
 from sharding.errors import ShardcError
+from sharding.ir.communicator import NATIVE_COLLECTIVE
 from sharding.ir.paging import POOLS, PoolSizes
 from sharding.runtime.device import nccl
 from sharding.runtime.device.collectives import Abandoned, Collectives, Exchange
 from sharding.runtime.device.compatibility import check_sizes
+from sharding.runtime.device.experts import ExpertRouter
 from sharding.runtime.device.hal import DeviceBinding, Hardware, explained
+from sharding.runtime.device.native_calls import NativeCalls, NativeConnection
 from sharding.runtime.device.parameters import Parameters, tensors_of
 from sharding.runtime.device.pinning import pinned
-from sharding.runtime.device.shared_memory import SharedMemory, share_memory
+from sharding.runtime.device.shared_memory import Connection, share_memory
 from sharding.runtime.device.steps import Steps
 from sharding.runtime.device.upload import CardParameters, loading_failure, uploaded
 from sharding.theta import Theta
@@ -47,10 +50,11 @@ class LoadedDevice:
         pools: PoolSizes,
         exchange: Exchange,
         on_card: CardParameters | None = None,
+        router: ExpertRouter | None = None,
     ) -> None:
         """It reads its parameters from `theta` or from its archive, unless they are `on_card` already."""
         self._stage, self._id, self._exchange = stage, device.id, exchange
-        self._shared: SharedMemory | None = None
+        self._shared: Connection | None = None
         # By function, the results of the last stage that has it, which any later stage hands on.
         self._handed_on = {
             name: [spec.name for spec in signature.results]
@@ -69,7 +73,7 @@ class LoadedDevice:
             loading.enter_context(hardware.working(failing))
             shapes = [(getattr(pools, str(it.shape[0])), *map(int, it.shape[1:])) for it in device.caches]
             check_sizes(device, stage.target, shapes)
-            self._collectives = Collectives(hardware, exchange)
+            self._collectives = Collectives(hardware, exchange, router)
             instance, index = iree.VmInstance(), None
             if on_card:
                 parameters = on_card.module()
@@ -90,7 +94,7 @@ class LoadedDevice:
                 hardware.zeros(shape, np.dtype(cache.dtype))
                 for shape, cache in zip(shapes, device.caches, strict=True)
             ]
-        self._steps = None
+        self._steps, self._makes_calls = None, NATIVE_COLLECTIVE in functions
         if "step_begin" in functions:
             self._steps = Steps(hardware, self._invoke, self._states)
         # Set last, so freed last: a worker that let go of numpy's memory would need the interpreter's lock.
@@ -108,13 +112,16 @@ class LoadedDevice:
                 for name in list(vars(self)):
                     delattr(self, name)
 
-    def connect(self, *, on_threads: bool = False) -> bool:
+    def connect(self, *, on_threads: bool = False, calls: NativeCalls | None = None) -> bool:
         """Whether the collectives now stay in the modules. All of a stage's ranks call this at once."""
         ids = [device.id for device in self._stage.devices]
-        if not self._stage.imports:
+        if not self._stage.imports or len(ids) == 1:
             return False
         if self._hardware.is_cpu and self._steps:
-            self._shared = share_memory(self._exchange, ids.index(self._id), len(ids), self._has_own_core)
+            if calls and self._makes_calls:
+                self._shared = NativeConnection(calls, ids.index(self._id), len(ids))
+            else:
+                self._shared = share_memory(self._exchange, ids.index(self._id), len(ids), self._has_own_core)
             if self._shared:
                 self._invoke("step_meet", *self._shared.address, len(ids))
             return self._shared is not None

@@ -10,19 +10,18 @@ import numpy as np
 
 from sharding.ir.communicator import LINE, Communicator
 from sharding.runtime.device.collectives import Exchange
+from sharding.theta.layout import Array
 
 SLOT_BYTES = 256 << 10  # a longer tensor takes several rounds, each of which stays in the cache
 # About 50 microseconds of looking and 5 milliseconds of yielding. Ranks that share a core do not spin.
 SPINS, YIELDS = 40_000, 10_000
 
 
-class SharedMemory:
-    def __init__(self, memory: mmap.mmap, rank: int, ranks: int, has_own_core: bool) -> None:
-        self._words = np.frombuffer(memory, np.int64)
-        start = self._words.ctypes.data
-        waiting = (SPINS, YIELDS) if has_own_core else (0, YIELDS // 100)
-        communicator = Communicator(start, start + _flag_bytes(ranks), SLOT_BYTES, rank, ranks, *waiting)
-        self._communicator = np.array(communicator, np.int64)
+class Connection:
+    """What a rank's module is told of the other ranks. The first of `words` is the abort flag."""
+
+    def __init__(self, words: Array, communicator: Communicator) -> None:
+        self._words, self._communicator = words, np.array(communicator, np.int64)
 
     @property
     def address(self) -> tuple[int, int]:
@@ -36,6 +35,15 @@ class SharedMemory:
     def abort(self) -> None:
         """No rank waits for another any more, and what their modules give means nothing."""
         self._words[0] = 1
+
+
+class SharedMemory(Connection):
+    def __init__(self, memory: mmap.mmap, rank: int, ranks: int, has_own_core: bool) -> None:
+        words = np.frombuffer(memory, np.int64)
+        start, waiting = words.ctypes.data, (SPINS, YIELDS) if has_own_core else (0, YIELDS // 100)
+        super().__init__(
+            words, Communicator(start, start + _flag_bytes(ranks), SLOT_BYTES, rank, ranks, *waiting)
+        )
 
 
 def _flag_bytes(ranks: int) -> int:

@@ -7,11 +7,14 @@ from functools import partial
 from typing import Any, TypeVar
 
 from sharding.bundle import Bundle
+from sharding.bundle.manifest import Device, Stage
 from sharding.bundle.weights import fetch_for
 from sharding.ir.paging import PoolSizes
 from sharding.runtime.device import nccl
 from sharding.runtime.device.assignment import DeviceMap, bind_device
-from sharding.runtime.device.collectives import Abandoned, ThreadGroup
+from sharding.runtime.device.collectives import Abandoned, Exchange, ThreadGroup
+from sharding.runtime.device.experts import ROWS, Answer, Ask, ExpertRouter, served_by
+from sharding.runtime.device.hal import DeviceBinding
 from sharding.runtime.device.loaded import LoadedDevice, Values
 from sharding.runtime.device.upload import CardParameters, uploaded
 from sharding.runtime.device.vendors import VENDORS
@@ -95,6 +98,10 @@ def _cause(calls: Sequence[Future[Any]]) -> BaseException:
     return next((it for it in errors if it and not isinstance(it, Abandoned)), Abandoned())
 
 
+def _ask(worker: Worker, experts: Sequence[LoadedDevice], rank: int, function: str, rows: Array) -> Answer:
+    return worker.submit(lambda: experts[rank].call(function, {ROWS: rows})[ROWS]).result
+
+
 @contextmanager
 def load_stage(
     bundle: Bundle,
@@ -103,24 +110,46 @@ def load_stage(
     device_map: DeviceMap,
     pools: PoolSizes,
     on_cards: Mapping[int, CardParameters] | None = None,
+    bound: Mapping[int, DeviceBinding] | None = None,
 ) -> Iterator[LoadedStage]:
     """Load a stage from `theta`, or without one from its archives, with pools of these sizes.
 
-    `on_cards` has the parameters of its cards, if those were uploaded together with other stages'.
+    `on_cards` has the parameters of its cards, if those were uploaded together with other stages'. `bound`
+    says where its devices run, if that depends on other replicas.
     """
     stage = bundle.manifest.stages[index]
-    bindings = [bind_device(bundle.manifest, device.id, device_map) for device in stage.devices]
+    devices = [device for own in stage.groups for device in own.devices]
+    by_id = {
+        it.id: bound[it.id] if bound else bind_device(bundle.manifest, it.id, device_map) for it in devices
+    }
+    bindings = [by_id[device.id] for device in stage.devices]
     if theta is not None:
-        fetch_for(theta, stage.devices)
+        fetch_for(theta, devices)
     group = ThreadGroup(len(stage.devices))
     ranks: list[LoadedDevice] = []
+    experts: list[LoadedDevice] = []
     with ExitStack() as stack:
         stack.callback(ranks.clear)  # frees the weights, also while the caller's variable names the stage
-        by_id = {device.id: binding for device, binding in zip(stage.devices, bindings, strict=True)}
+        stack.callback(experts.clear)
         with nullcontext(on_cards) if on_cards else uploaded(bundle, theta, by_id) as parameters:
-            for rank, (device, binding) in enumerate(zip(stage.devices, bindings, strict=True)):
-                exchange, on_card = partial(group.exchange, rank), parameters.get(device.id)
-                ranks.append(LoadedDevice(bundle, stage, device, theta, binding, pools, exchange, on_card))
+
+            def load(
+                own: Stage, device: Device, exchange: Exchange, router: ExpertRouter | None
+            ) -> LoadedDevice:
+                on_card = parameters.get(device.id)
+                return LoadedDevice(
+                    bundle, own, device, theta, by_id[device.id], pools, exchange, on_card, router
+                )
+
+            asks: list[Ask] = []
+            for rank, device in enumerate(stage.experts.devices if stage.experts else ()):
+                experts.append(load(stage.groups[-1], device, partial(ThreadGroup(1).exchange, 0), None))
+                worker = stack.enter_context(closing(Worker(f"device {device.id}")))
+                asks.append(partial(_ask, worker, experts, rank))
+            for rank, device in enumerate(stage.devices):
+                served = {it: asks[it] for it in served_by(stage, rank)}
+                router = ExpertRouter(stage.experts, served) if stage.experts else None
+                ranks.append(load(stage, device, partial(group.exchange, rank), router))
         may_hang = len(ranks) > 1 and any(binding.driver in VENDORS for binding in bindings)
         threaded = stage.devices if may_hang else stage.devices[1:]
         workers = [stack.enter_context(closing(Worker(f"device {it.id}"))) for it in threaded]

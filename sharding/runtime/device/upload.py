@@ -108,7 +108,7 @@ def uploaded(
     """The parameters of those of these devices that are cards, by id. All are loaded at the same time."""
     cards = [
         (stage, device, bindings[device.id])
-        for stage in bundle.manifest.stages
+        for stage in bundle.manifest.groups
         for device in stage.devices
         if device.id in bindings and bindings[device.id].driver not in CPU_DRIVERS
     ]

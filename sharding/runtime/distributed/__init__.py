@@ -1,1 +1,1 @@
-"""One device in each of torchrun's processes."""
+"""One device in each of the processes that torchrun, mpiexec or srun started."""

@@ -1,4 +1,4 @@
-"""Unix sockets between the processes of one host. A message over them needs none of gloo's threads."""
+"""Unix sockets between the processes of one host. A message over them needs no thread or polling."""
 
 import os
 import socket
@@ -28,7 +28,7 @@ def connect_neighbours(world: World, exchange: Exchange) -> dict[int, socket.soc
             listener.listen(world.size)
             path = os.fsencode(listener.getsockname())
         paths = exchange(np.array(path, _PATH), np.stack)
-        for peer in range(world.neighbours.start, world.process):
+        for peer in (it for it in world.neighbours if it < world.process):
             if paths[peer] and (connection := _call(bytes(paths[peer]), world.process)):
                 sockets[peer] = connection
         called = exchange(np.isin(range(world.size), list(sockets)), np.stack)

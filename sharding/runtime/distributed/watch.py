@@ -4,7 +4,6 @@ Each process reports to the leader a few times a second, and the leader answers 
 """
 
 import atexit
-import os
 import signal
 import sys
 import threading
@@ -17,9 +16,10 @@ from typing import Any, TypeVar
 
 from sharding.errors import ShardcError
 from sharding.runtime.device.worker import Worker
-from sharding.runtime.distributed.gloo import Disconnected, Group, Message
+from sharding.runtime.distributed.groups import Group, Message
 from sharding.runtime.distributed.stopping import SIGNALS, Stopping
-from sharding.runtime.distributed.world import LEADER, World
+from sharding.runtime.distributed.transport import Disconnected, Transport
+from sharding.runtime.distributed.world import LEADER
 
 T = TypeVar("T")
 
@@ -30,10 +30,11 @@ _GRACE_SECONDS = 2  # for news of a failure to go round
 
 
 class Watch:
-    def __init__(self, world: World, ids: Sequence[int], stopping: Stopping | None) -> None:
-        self._own, self._ids = world.process, ids
+    def __init__(self, transport: Transport, ids: Sequence[int], stopping: Stopping | None) -> None:
+        self._transport, world = transport, transport.world
+        self._own, self._ids, self._launcher = world.process, ids, world.launcher
         self._stopping, self._ends_itself = stopping or Stopping(), stopping is not None
-        self._group = Group(world)
+        self._group = Group(transport, is_urgent=False)
         peers = range(1, world.size) if self._own == LEADER else [LEADER]
         self._heard = dict.fromkeys(peers, time.monotonic())  # of those still to be heard from
         self._patience = LOADING_SILENCE_SECONDS
@@ -49,7 +50,7 @@ class Watch:
         self._stopping.has_work = self._ends_itself
 
     def supervise(self, work: Callable[[], T]) -> T:
-        """Do `work` on a thread, since a wait inside gloo cannot be interrupted."""
+        """Do `work` on a thread, since a wait inside the transport cannot be interrupted."""
         for number in SIGNALS:
             signal.signal(number, self._note_signal)
         links = [Worker("watch").submit(partial(self._link, peer)) for peer in list(self._heard)]
@@ -61,7 +62,9 @@ class Watch:
         if failure:
             self._stopping.on_failure(failure)
         if wait(links, _GRACE_SECONDS).not_done or failure:
-            _exit_abruptly(failure.status if isinstance(failure, ShardcError) else 3 if failure else 0)
+            _exit_abruptly(
+                self._transport, failure.status if isinstance(failure, ShardcError) else 3 if failure else 0
+            )
         if failure:
             raise failure
         return result.result()
@@ -89,7 +92,7 @@ class Watch:
         if own is not None and not isinstance(own, Disconnected):
             self._blame(self._own, f"stopped: {own}", getattr(own, "status", ShardcError.status))
             return own
-        # A lost connection or torchrun's signal is usually the effect of a failure elsewhere.
+        # A lost connection or the launcher's signal is usually the effect of a failure elsewhere.
         deadline = time.monotonic() + _GRACE_SECONDS
         while not self._failures and time.monotonic() < deadline:
             time.sleep(_BEAT_SECONDS / 4)
@@ -102,7 +105,7 @@ class Watch:
         return error
 
     def _blame(self, process: int, what: str, status: int = ShardcError.status) -> None:
-        who = f"torchrun's rank {process} (device {self._ids[process]})"
+        who = f"{self._launcher}'s rank {process} (device {self._ids[process]})"
         self._failures.append({"message": f"{who} {what}", "status": status})
 
     def _link(self, peer: int) -> None:
@@ -138,13 +141,13 @@ class Watch:
         return news
 
 
-def _exit_abruptly(status: int) -> None:
-    """Skip Python's shutdown when it comes: with threads left inside gloo, it would abort or hang."""
+def _exit_abruptly(transport: Transport, status: int) -> None:
+    """Skip Python's shutdown when it comes: threads left in the transport would abort or hang it."""
 
     def leave() -> None:
         for stream in (sys.stdout, sys.stderr):
             with suppress(OSError):
                 stream.flush()
-        os._exit(status)
+        transport.leave(status)
 
     atexit.register(leave)

@@ -25,7 +25,9 @@ from sharding.runtime.engine.speculation.speculator import Speculation, Speculat
 from sharding.runtime.engine.state.combined import State
 from sharding.theta.layout import Array
 
-_POLL_SECONDS = 0.01  # for which a step waits for an encoder, before new requests get their turn
+POLL_SECONDS = (
+    0.01  # for which a step waits for an encoder or another replica, before new requests get their turn
+)
 
 
 @dataclass
@@ -60,13 +62,32 @@ class Engine:
         self._sequences: dict[Request, list[Sequence]] = {}
         self._searches: dict[Request, BeamSearch] = {}
         self._in_flight: deque[_Submitted] = deque()
+        self._oldest: tuple[_Submitted, PreparedStep | None] | None = None  # with the step that is to follow
         self._speculator = speculation and Speculator(speculation, self.state, capacity)
         self._last_result_at = 0.0
         self._arrivals = count()
 
     @property
     def is_busy(self) -> bool:
-        return bool(self._sequences or self._in_flight or self.state.awaited())
+        return bool(self._sequences or self._in_flight or self._oldest or self.state.awaited())
+
+    @property
+    def is_stepping(self) -> bool:
+        """Whether `end_step` is due."""
+        return self._oldest is not None
+
+    @property
+    def load(self) -> int:
+        return len(self.scheduler.running) + len(self.scheduler.waiting)
+
+    @property
+    def has_room(self) -> bool:
+        return self.load < self._capacity.batch
+
+    def cached_tokens(self, request: Request) -> int:
+        """How many of its tokens have pages in the prefix cache."""
+        sequence = Sequence(request, 0, self._capacity.refill_at)
+        return self.state.pages.cached(sequence, sequence.wanted)
 
     def add(self, request: Request) -> None:
         if not request.generated:
@@ -92,17 +113,32 @@ class Engine:
 
     def step(self) -> list[Event]:
         """Give every stage a step, and wait for the oldest. The next is prepared meanwhile."""
+        awaited = self.begin_step()
+        if self.is_stepping:
+            return self.end_step()
+        if awaited:
+            wait([awaited], POLL_SECONDS)
+        return []
+
+    def begin_step(self) -> Future[Values] | None:
+        """The half of `step` that does not wait. It gives what to wait for: a step, or an encoder."""
+        if self._oldest:
+            return self._oldest[0].results
         encoding = self.state.awaited()
         while len(self._in_flight) < self._stages.depth and (spans := self._next_spans()):
             self._submit(PreparedStep(spans, self.state))
         if not self._in_flight:
-            if encoding := encoding or self.state.awaited():
-                wait([encoding], _POLL_SECONDS)
-            elif self.scheduler.running and self.scheduler.waiting:  # beams hold what their last one needs
-                self.scheduler.preempt()
-            return []
-        oldest, future, submitted_at = self._in_flight.popleft()
-        following = self._prepare_after(oldest)
+            encoding = encoding or self.state.awaited()
+            if not encoding and self.scheduler.running and self.scheduler.waiting:
+                self.scheduler.preempt()  # beams hold what their last one needs
+            return encoding
+        oldest = self._in_flight.popleft()
+        self._oldest = oldest, self._prepare_after(oldest.step)
+        return oldest.results
+
+    def end_step(self) -> list[Event]:
+        assert self._oldest
+        ((oldest, future, submitted_at), following), self._oldest = self._oldest, None
         results = future.result()
         began, self._last_result_at = max(submitted_at, self._last_result_at), time.perf_counter()
         self.state.awaited()

@@ -1,6 +1,6 @@
 """All the stages as one model, which takes several calls at a time."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 from dataclasses import dataclass
@@ -8,9 +8,11 @@ from functools import partial
 from typing import Protocol
 
 from sharding.bundle import Bundle
+from sharding.bundle.replicas import replicas_of
 from sharding.ir.functions import DRAFT, ENCODE, FORWARD, PREFILL
 from sharding.ir.paging import PoolSizes
-from sharding.runtime.device.assignment import DeviceMap, bind_device
+from sharding.runtime.device.assignment import DeviceMap, bind_all
+from sharding.runtime.device.hal import DeviceBinding
 from sharding.runtime.device.loaded import Values
 from sharding.runtime.device.threaded_stage import load_stage
 from sharding.runtime.device.upload import uploaded
@@ -76,21 +78,39 @@ class Pipeline:
         return done
 
 
-Launch = Callable[[PoolSizes], AbstractContextManager[Pipeline]]  # loads the model with pools of these sizes
+# It loads every replica of the model, with pools of these sizes.
+Launch = Callable[[PoolSizes], AbstractContextManager[Sequence[Pipeline]]]
+
+
+@contextmanager
+def load_replicas(
+    bundle: Bundle, theta: Theta | None, device_map: DeviceMap, pools: PoolSizes
+) -> Iterator[Sequence[Pipeline]]:
+    bindings = bind_all(bundle.manifest, device_map)
+    with ExitStack() as stack:
+        yield [
+            stack.enter_context(load_pipeline(replica, theta, device_map, pools, bindings))
+            for replica in replicas_of(bundle)
+        ]
 
 
 @contextmanager
 def load_pipeline(
-    bundle: Bundle, theta: Theta | None, device_map: DeviceMap, pools: PoolSizes
+    bundle: Bundle,
+    theta: Theta | None,
+    device_map: DeviceMap,
+    pools: PoolSizes,
+    bindings: Mapping[int, DeviceBinding] | None = None,
 ) -> Iterator[Pipeline]:
-    """Load every device in this process.
+    """Load every device of one replica in this process.
 
     Stages on the same hardware share a lane. It is busy whichever of them works, and cutting a batch up
     for them would only make each read its weights several times.
     """
     manifest = bundle.manifest
+    bindings = bindings or bind_all(manifest, device_map)
     units = [
-        {bind_device(manifest, it.id, device_map).unit for it in stage.devices} for stage in manifest.stages
+        {bindings[it.id].unit for own in stage.groups for it in own.devices} for stage in manifest.stages
     ]
     for device in manifest.devices:  # before the slow work of loading any
         if theta is None:
@@ -104,10 +124,9 @@ def load_pipeline(
             if index == 0 or starts_decoder or units[index].isdisjoint(units[index - 1]):
                 groups.append([])
             groups[-1].append(index)
-        bindings = {it.id: bind_device(manifest, it.id, device_map) for it in manifest.devices}
         with uploaded(bundle, theta, bindings) as on_cards:
             loaded = [
-                stack.enter_context(load_stage(bundle, at, theta, device_map, pools, on_cards))
+                stack.enter_context(load_stage(bundle, at, theta, device_map, pools, on_cards, bindings))
                 for at in range(len(units))
             ]
         # An earlier lane hands work to a later one, so it must end first.

@@ -10,6 +10,7 @@ from queue import SimpleQueue
 from sharding.errors import InputError
 from sharding.runtime.engine.engine import Engine
 from sharding.runtime.engine.generation import Delta, Generation, MaskNotReady
+from sharding.runtime.engine.replicas import Replicas
 from sharding.runtime.engine.request import Request
 
 Sink = Callable[[Delta | Exception], None]  # called on the engine's thread; an error ends the job
@@ -34,7 +35,7 @@ class Job:
 
 
 class Service:
-    def __init__(self, engine: Engine, batch: int = 1) -> None:
+    def __init__(self, engine: Engine | Replicas, batch: int = 1) -> None:
         """The jobs share the `batch` generations that the engine runs at once."""
         self.engine = engine  # for others to look at, not to call
         self.failure: Exception | None = None  # of the engine itself; it takes no more work

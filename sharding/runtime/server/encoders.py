@@ -10,7 +10,7 @@ from sharding.bundle.manifest import Manifest
 from sharding.errors import InputError
 from sharding.runtime.device.hal import CPU_DRIVERS
 from sharding.runtime.device.loaded import Values
-from sharding.runtime.engine.pipeline import Pipeline
+from sharding.runtime.engine.pipeline import Stages
 from sharding.runtime.inputs.forward import checked_outputs, takes_text
 from sharding.runtime.inputs.text_encoder import Row, TextEncoder
 from sharding.theta.layout import Array
@@ -42,7 +42,7 @@ class Batches(NamedTuple):
 
 class Encoder:
     def __init__(
-        self, manifest: Manifest, texts: TextEncoder, pipeline: Pipeline, warn: Callable[[str], None]
+        self, manifest: Manifest, texts: TextEncoder, pipeline: Stages, warn: Callable[[str], None]
     ) -> None:
         self.failure: Exception | None = None  # of the devices
         self.texts, self.output = texts, served_output(manifest)

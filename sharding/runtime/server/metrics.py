@@ -7,6 +7,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from sharding.runtime.engine.generation import Generation
+from sharding.runtime.engine.replicas import engines_of
 from sharding.runtime.engine.service import Service
 
 _SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 150, 600)
@@ -59,14 +60,14 @@ class _EngineState(Collector):
         self._service = service
 
     def collect(self) -> Iterator[Metric]:
-        engine = self._service.engine
-        scheduler, pool, totals = engine.scheduler, engine.state.pages.pool, engine.totals
-        waiting = len(scheduler.waiting) + self._service.held_back
+        engines, totals = engines_of(self._service.engine), self._service.engine.totals
+        schedulers, pools = [it.scheduler for it in engines], [it.state.pages.pool for it in engines]
+        waiting = sum(len(it.waiting) for it in schedulers) + self._service.held_back
         for name, text, value in (
-            ("requests_running", "Generations in the batch.", len(scheduler.running)),
+            ("requests_running", "Generations in the batch.", sum(len(it.running) for it in schedulers)),
             ("requests_waiting", "Generations that wait for their turn.", waiting),
-            ("pages", "The size of the cache.", pool.size),
-            ("pages_used", "Pages that a generation holds.", pool.size - pool.free),
+            ("pages", "The size of the cache.", sum(it.size for it in pools)),
+            ("pages_used", "Pages that a generation holds.", sum(it.size - it.free for it in pools)),
         ):
             yield GaugeMetricFamily(f"shardc_{name}", text, value)
         for name, text, value in (
@@ -78,7 +79,7 @@ class _EngineState(Collector):
             (
                 "preemptions",
                 "Generations that had to give up their pages for a while.",
-                scheduler.preemptions,
+                sum(it.preemptions for it in schedulers),
             ),
         ):
             yield CounterMetricFamily(f"shardc_{name}", text, value)

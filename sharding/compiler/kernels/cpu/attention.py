@@ -34,7 +34,7 @@ class Attention:
             self._merge(token)
         with code.when(paged.row.count.compare("ugt", FEW_TOKENS) & first.compare("ult", last)):
             self._many_queries(first, last)
-        with code.each(last, end) as token, code.each(0, paged.how.value_width) as dim:
+        with code.each(last, end) as token, code.each(0, self.result.shape[3]) as dim:
             self.result[paged.at(token, self.head, dim)] = code.constant(0, "f32")
 
     def _merge(self, token: Register) -> None:
@@ -53,6 +53,9 @@ class Attention:
             return [parts[*place, part, width + TOTAL].times_plus(weight, total[0])]
 
         (total,) = code.loop(0, count, 1, weigh, [nothing * (least - maximum).exp()])
+        if paged.how.held.is_split:
+            total = total.max(1)  # where it saw no key
+            self.result[paged.at(token, self.head, width)] = maximum + total.apply("math.log")
         lanes = math.gcd(paged.unit.lanes, width)
         with code.each(0, width, lanes) as dim:
             (mixed,) = code.loop(
@@ -75,15 +78,16 @@ class Attention:
 
         def add_turn(turn: Register, running: list[Register]) -> list[Register]:
             def held(plane: int, slot: Register, dim: Size) -> Located:
-                page = paged.page((turn + slot // PAGE_SIZE).min(end - 1))
-                return paged.cache, (page, plane, paged.kv_head, slot % PAGE_SIZE, dim)
+                page, within = paged.places((turn + slot // PAGE_SIZE).min(end - 1))(slot % PAGE_SIZE)
+                return paged.cache, (page, plane, paged.kv_head, within, dim)
 
             def score(slot: Register, products: Register) -> Register:
                 key, query = turn * PAGE_SIZE + slot, paged.row.start + first
                 biases = how.biases(
                     paged.kernel, self.head, query, key.min(end * PAGE_SIZE - 1), queries=tile.size
                 )
-                return how.score(products, positions, key.cast("index_cast", "i32"), lasts, biases)
+                position = how.held.position(paged.kernel, key).cast("index_cast", "i32")
+                return how.score(products, positions, position, lasts, biases)
 
             keys = Keys(
                 lambda slot, dim: held(KEYS, slot, dim),
@@ -95,7 +99,12 @@ class Attention:
 
         nothing = [tile.zero + it for it in how.before_any_key(paged.kernel, self.head)]
         with tile.set_up():
-            _, total = code.loop(oldest, end, tile.slots // PAGE_SIZE, add_turn, nothing)
+            maximum, total = code.loop(oldest, end, tile.slots // PAGE_SIZE, add_turn, nothing)
+        if how.held.is_split:
+            total, logarithms = total.max(1), paged.kernel.scratch([tile.size], "f32")
+            logarithms[0,] = maximum + total.apply("math.log")
+            with code.each(first, last) as token:
+                self.result[paged.at(token, self.head, how.value_width)] = logarithms[token - first,]
         tile.store(
             total, last - first, lambda lane, dim: (self.result, paged.at(first + lane, self.head, dim))
         )

@@ -20,6 +20,7 @@ from sharding.compiler.kernels.cpu.vectors import VectorUnit
 from sharding.compiler.kernels.cpu.whole_attention import attend_to_all, by_keys
 from sharding.compiler.kernels.executable import Executables, Kernel, blocks
 from sharding.compiler.kernels.formula import Formula, Operand, Reader
+from sharding.compiler.kernels.held_slots import WHOLE_PAGES, HeldSlots
 from sharding.compiler.kernels.interface import Attending, Indexed, Task, Team, Whole, multiply_with_linalg
 from sharding.compiler.kernels.rows import Row, row_numbered, row_of_tile, tile_count
 from sharding.compiler.kernels.weight_parts import WeightParts
@@ -102,14 +103,19 @@ class CpuKernels:
         product = Product(chosen.code, x, weight, chosen.shape[0], element)
         return self._matmuls.linear_by_expert(product, chosen, shared_by)
 
-    def write_cache(self, cache: Tensor, planes: Sequence[Operand], rows: Rows[Tensor]) -> Tensor:
+    def write_cache(
+        self, cache: Tensor, planes: Sequence[Operand], rows: Rows[Tensor], held: HeldSlots = WHOLE_PAGES
+    ) -> Tensor:
         kernel, (_, step, heads, _) = Kernel(), planes[0].shape
         code, (row, first) = kernel.code, row_of_tile(kernel, rows, step, PAGE_SIZE, kernel.workgroup(0))
-        with code.each(first, (first + PAGE_SIZE).min(row.count)) as token, code.each(0, heads) as head:
-            position = row.start + token
+        with (
+            code.each(first, (first + PAGE_SIZE).min(row.count)) as token,
+            code.when(held.holds(kernel, position := row.start + token)),
+            code.each(0, heads) as head,
+        ):
             page = kernel.buffer(rows.table)[row.number, position // PAGE_SIZE].to_index()
             for plane, source in enumerate(planes):
-                place = (page, plane, head, position % PAGE_SIZE)
+                place = (page, plane, head, held.slot(kernel, position))
                 Reader(kernel, self.lanes).store(
                     source if isinstance(source, Formula) else Formula.of(source),
                     (0, row.offset + token, head),
@@ -128,10 +134,9 @@ class CpuKernels:
         parts = self._attend_in_parts(queries, cache, kv_head_of, rows, how, paged)
         kernel, (_, step, heads, head_dim) = Kernel(), queries.shape
         head = kernel.workgroup(1)
-        tile = query_tile(
-            kernel, self._unit, static(head_dim), how.value_width, queries.element, cache.element
-        )
-        result = queries.code.fresh_tensor((1, step, heads, how.value_width), queries.element)
+        unit = self._unit.without_amx if how.held.is_split else self._unit  # AMX reads whole pages of keys
+        tile = query_tile(kernel, unit, static(head_dim), how.value_width, queries.element, cache.element)
+        result = how.result(queries)
         row, first = row_of_tile(kernel, rows, step, tile.size, kernel.workgroup(0))
         own = paged(kernel, row, kernel.buffer(kv_head_of)[head,].to_index())
         Attention(own, head, tile, kernel.buffer(parts), kernel.buffer(result)).attend(first)

@@ -1,5 +1,6 @@
 """What one row's attention reads: its queries, and one KV head's pages."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from sharding.compiler.kernels.buffer import Buffer
@@ -12,10 +13,12 @@ from sharding.ir.paging import PAGE_SIZE
 
 KEYS = 0  # their plane
 
+Places = Callable[[Register], tuple[Register, Register]]  # from a key of a turn to its page and its slot
+
 
 @dataclass(frozen=True)
 class Paged:
-    """Tokens count from the row's first in this step, and turns are the row's pages."""
+    """Tokens count from the row's first in this step, and a turn is a page's worth of keys."""
 
     kernel: Kernel
     unit: VectorUnit
@@ -37,13 +40,28 @@ class Paged:
     def page(self, turn: Register) -> Register:
         return self.page_table[self.row.number, turn].to_index()
 
+    def places(self, turn: Register) -> Places:
+        """Where the cache is split, a turn's keys lie in several pages."""
+        if not self.how.held.is_split:
+            page = self.page(turn)
+            return lambda slot: (page, slot)
+
+        def place(slot: Register) -> tuple[Register, Register]:
+            key, each = turn * PAGE_SIZE + slot, self.how.held.count
+            return self.page(
+                (key // each).min((self.row.start + self.row.count - 1) // PAGE_SIZE)
+            ), key % each
+
+        return place
+
     def last(self, token: Register) -> Register:
         return self.how.last(self.kernel, self.row, token)
 
     def pages(self, first: Register, last: Register) -> tuple[Register, Register]:
         """The turns that the tokens from `first` to before `last` can see."""
-        return self.how.oldest(self.row.start + first) // PAGE_SIZE, self.last(last - 1) // PAGE_SIZE + 1
+        oldest, end = self.how.seen(self.kernel, self.row, first, last - 1)
+        return oldest // PAGE_SIZE, (end + (PAGE_SIZE - 1)) // PAGE_SIZE
 
     def filled(self, turn: Register, token: Register, slots: int = PAGE_SIZE) -> Register:
         """How many values from this turn on the token sees. The others may be a former sequence's NaN."""
-        return (self.last(token) + 1 - turn * PAGE_SIZE).min(slots)
+        return (self.how.held.keys_before(self.kernel, self.last(token) + 1) - turn * PAGE_SIZE).min(slots)

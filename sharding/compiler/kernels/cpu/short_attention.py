@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from sharding.compiler.kernels.buffer import Buffer
-from sharding.compiler.kernels.cpu.paged import KEYS, Paged
+from sharding.compiler.kernels.cpu.paged import KEYS, Paged, Places
 from sharding.compiler.kernels.cpu.vectors import CACHE_LINE, add_products, counting_from, sum_each
 from sharding.compiler.kernels.interface import LOWEST
 from sharding.compiler.mlir import Register, static
@@ -86,11 +86,11 @@ class ShortAttention:
                 )
             with code.each(start, (start + each).min(end)) as turn, code.each(0, heads, self._at_once) as own:
                 # A head's pages lie apart, so the CPU cannot guess the next.
-                page, following = paged.page(turn), paged.page((turn + 1).min(end - 1))
-                self._multiply_keys(page, following, own)
+                following = None if paged.how.held.is_split else paged.page((turn + 1).min(end - 1))
+                self._multiply_keys(places := paged.places(turn), following, own)
                 with code.each(own, own + self._at_once) as one:
                     self._weigh(token, turn, head_of(one.min(heads - 1)), one, one - own)
-                self._add_values(page, following, own, paged.filled(turn, token))
+                self._add_values(places, following, own, paged.filled(turn, token))
             with code.each(0, heads) as own:
                 place = (paged.row.number, token, head_of(own), part)
                 with code.each(0, width, lanes) as dim:
@@ -102,17 +102,17 @@ class ShortAttention:
         """What the registers hold, beside an operand of each head and one that the heads share."""
         return min(8, (self.paged.unit.registers - 1) // self._at_once - 1)
 
-    def _multiply_keys(self, page: Register, following: Register, own: Register) -> None:
+    def _multiply_keys(self, places: Places, following: Register | None, own: Register) -> None:
         paged, lanes, heads = self.paged, self._lanes, range(self._at_once)
         code, cache, keys = paged.kernel.code, paged.cache, 1 << self._sums_per_head.bit_length() - 1
         with code.each(0, PAGE_SIZE, keys) as slot:
+            found = [places(slot + at) for at in range(keys)]
 
             def add_dims(dim: Register, sums: list[Register]) -> list[Register]:
-                for at in range(0, keys * lanes, CACHE_LINE * 8 // cache.stored_bits):
-                    cache.prefetch((following, KEYS, paged.kv_head, slot, dim * keys + at))
-                held = (
-                    cache.vector((page, KEYS, paged.kv_head, slot + at, dim), lanes) for at in range(keys)
-                )
+                if following:
+                    for at in range(0, keys * lanes, CACHE_LINE * 8 // cache.stored_bits):
+                        cache.prefetch((following, KEYS, paged.kv_head, slot, dim * keys + at))
+                held = (cache.vector((page, KEYS, paged.kv_head, at, dim), lanes) for page, at in found)
                 return add_products(held, [self._asked.vector((own + it, dim), lanes) for it in heads], sums)
 
             zero = code.constant(0, f"vector<{lanes}xf32>")
@@ -132,7 +132,7 @@ class ShortAttention:
         scores = paged.how.score(
             self._scores.vector((place, 0), PAGE_SIZE),
             position.cast("index_cast", "i32"),
-            counting_from(key, PAGE_SIZE),
+            paged.how.held.position(paged.kernel, counting_from(key, PAGE_SIZE)),
             paged.last(token).cast("index_cast", "i32"),
             paged.how.biases(paged.kernel, head, position, key, keys=PAGE_SIZE),
         )
@@ -142,7 +142,9 @@ class ShortAttention:
         running[own, MAXIMUM] = maximum
         running[own, TOTAL] = running[own, TOTAL] * rescale + probabilities.reduce("add")
 
-    def _add_values(self, page: Register, following: Register, own: Register, filled: Register) -> None:
+    def _add_values(
+        self, places: Places, following: Register | None, own: Register, filled: Register
+    ) -> None:
         paged, lanes, heads = self.paged, self._lanes, range(self._at_once)
         code, cache, vectors = paged.kernel.code, paged.cache, paged.how.value_width // lanes
         span = max(it for it in range(1, self._sums_per_head + 1) if vectors % it == 0) * lanes
@@ -151,12 +153,16 @@ class ShortAttention:
             dims, start = [begin + step for step in range(0, span, lanes)], paged.how.value_start
 
             def add_slot(slot: Register, sums: list[Register]) -> list[Register]:
-                for at in range(0, span, CACHE_LINE * 8 // cache.stored_bits):
-                    cache.prefetch((following, plane, paged.kv_head, slot, begin + (start + at)))
-                held = (cache.vector((page, plane, paged.kv_head, slot, dim + start), lanes) for dim in dims)
+                if following:
+                    for at in range(0, span, CACHE_LINE * 8 // cache.stored_bits):
+                        cache.prefetch((following, plane, paged.kv_head, slot, begin + (start + at)))
+                page, within = places(slot)
+                held = (
+                    cache.vector((page, plane, paged.kv_head, within, dim + start), lanes) for dim in dims
+                )
                 return add_products(held, [self._scores[it, slot].broadcast(lanes) for it in heads], sums)
 
-            places = [(own + it, dim) for dim in dims for it in heads]
-            rescaled = [self._mixed.vector(at, lanes) * self._rescales[at[0] - own,] for at in places]
-            for at, total in zip(places, code.loop(0, filled, 1, add_slot, rescaled), strict=True):
+            targets = [(own + it, dim) for dim in dims for it in heads]
+            rescaled = [self._mixed.vector(at, lanes) * self._rescales[at[0] - own,] for at in targets]
+            for at, total in zip(targets, code.loop(0, filled, 1, add_slot, rescaled), strict=True):
                 self._mixed[at] = total

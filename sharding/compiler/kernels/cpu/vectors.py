@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from sharding.compiler.mlir import Register
 
@@ -21,6 +21,10 @@ class VectorUnit:
     @property
     def has_amx(self) -> bool:
         return "amx-bf16" in self.features
+
+    @property
+    def without_amx(self) -> VectorUnit:
+        return replace(self, features=tuple(it for it in self.features if it != "amx-bf16"))
 
     @property
     def streams(self) -> int:

@@ -17,7 +17,6 @@ from sharding.compiler.kernels.interface import LOWEST, Attending
 from sharding.compiler.kernels.rows import Row
 from sharding.compiler.mlir import Register, Size, Tensor, static
 from sharding.ir.batch import Rows
-from sharding.ir.paging import PAGE_SIZE
 
 KEYS = 32  # of a tile
 NOTES = 2  # after a part's values: its maximum score, and the sum of its probabilities
@@ -60,8 +59,9 @@ class Head:
         return self._held(static(self._given.cache.shape[1]) - 1, key, at + self.how.value_start, lanes)
 
     def _held(self, plane: int, key: Register, at: Register, lanes: int) -> Register:
-        page = self.kernel.buffer(self._given.rows.table)[self._row.number, key // PAGE_SIZE].to_index()
-        place = (page, plane, self._kv_head, key % PAGE_SIZE, at)
+        each = self.how.held.count
+        page = self.kernel.buffer(self._given.rows.table)[self._row.number, key // each].to_index()
+        place = (page, plane, self._kv_head, key % each, at)
         return read_for(self._element, self.kernel.buffer(self._given.cache), place, lanes)
 
     def last(self, token: Register) -> Register:
@@ -70,7 +70,7 @@ class Head:
 
     def seen(self, first: Register, last: Register) -> tuple[Register, Register]:
         """Where the keys of these tokens begin and end."""
-        return self.how.oldest(self.start + first), self.last(last) + 1
+        return self.how.seen(self.kernel, self._row, first, last.min(self.count - 1).max(0))
 
     def before_any_key(self) -> list[Register]:
         return self.how.before_any_key(self.kernel, self.number)
@@ -78,7 +78,8 @@ class Head:
     def score(self, product: Register, token: Register, key: Register, end: Register) -> Register:
         """Keys from `end` on are hidden."""
         query = self.start + token
-        own, other, last = (it.cast("index_cast", "i32") for it in (query, key, self.last(token)))
+        position = self.how.held.position(self.kernel, key)
+        own, other, last = (it.cast("index_cast", "i32") for it in (query, position, self.last(token)))
         biases = self.how.biases(self.kernel, self.number, query, key.min(end - 1))
         return self.how.score(product, own, other, last, biases).where(key.compare("ult", end), LOWEST)
 
@@ -178,6 +179,7 @@ class Blocked:
         mixed = after[2 * height :]
         for (row, runs), peak, total in zip(mixed_rows, after, totals, strict=False):
             if store_log:
+                total = total.max(1)  # where it saw no key
                 with code.when(
                     (first + row).compare("ult", head.count) & (piece + runs[0][1]).compare("eq", 0)
                 ):
@@ -197,10 +199,10 @@ def attend_to_part(
     lanes = min(32, power_of_two_from(max(head.width, how.value_width) // run))
     groups, stride = kernel.threads // lanes, lanes * run
     group, lane = kernel.thread.unravel((groups, lanes))
-    oldest, last = how.oldest(head.start + token), head.last(token)
-    span = (last - oldest + parts).max(0) // parts
+    oldest, end = head.seen(token, token)
+    span = (end - 1 - oldest + parts).max(0) // parts
     first = oldest + part * span
-    end = (first + span).min(last + 1).where(token.compare("ult", head.count), 0)
+    end = (first + span).min(end).where(token.compare("ult", head.count), 0)
     at_once = max(1, min(4, 32 * lanes // max(head.width, how.value_width)))  # keys of a group
 
     def own(matrix: Matrix, row: Register) -> list[Register]:
@@ -250,7 +252,9 @@ def join_parts(
     at: Register,
     parts: Size,
     noted: Callable[[Register, Size], Register],
-) -> Register:
+) -> tuple[Register, Register]:
+    """One of the result's values, and the logarithm of the softmax's denominator."""
+
     def join(part: Register, running: Sums) -> Sums:
         maximum, total, mixed = running
         its_maximum, its_total = noted(part, how.value_width), noted(part, how.value_width + 1)
@@ -259,8 +263,9 @@ def join_parts(
         return [peak, total * rescale + its_total * share, mixed * rescale + noted(part, at) * share]
 
     before = [*how.before_any_key(kernel, head), kernel.code.constant(0, "f32")]
-    _, total, mixed = kernel.code.loop(0, parts, 1, join, before)
-    return (mixed / total).where(total.compare("une", 0), 0)  # padding saw no key
+    maximum, total, mixed = kernel.code.loop(0, parts, 1, join, before)
+    value = (mixed / total).where(total.compare("une", 0), 0)  # padding saw no key
+    return value, maximum + total.max(1).apply("math.log")
 
 
 def _dot(left: Sequence[Register], right: Sequence[Register], total: Register) -> Register:

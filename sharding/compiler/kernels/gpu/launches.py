@@ -15,6 +15,7 @@ from sharding.compiler.kernels.gpu.indexed_attention import ChosenKeys
 from sharding.compiler.kernels.gpu.matmul_launches import BUSY, Matmuls, into
 from sharding.compiler.kernels.gpu.whole_attention import AllKeys
 from sharding.compiler.kernels.gpu.workgroup import THREADS, Workgroup, WorkgroupTeam, grid
+from sharding.compiler.kernels.held_slots import WHOLE_PAGES, HeldSlots
 from sharding.compiler.kernels.interface import Attending, Indexed, Task, Whole, multiply_with_linalg
 from sharding.compiler.kernels.rows import row_numbered, row_of_tile, row_of_token, tile_count
 from sharding.compiler.kernels.weight_parts import WeightParts
@@ -149,16 +150,18 @@ class GpuKernels:
         assert isinstance(x, Tensor)
         return self._matmuls.linear_by_expert(x, chosen, weight, shared_by)
 
-    def write_cache(self, cache: Tensor, planes: Sequence[Operand], rows: Rows[Tensor]) -> Tensor:
+    def write_cache(
+        self, cache: Tensor, planes: Sequence[Operand], rows: Rows[Tensor], held: HeldSlots = WHOLE_PAGES
+    ) -> Tensor:
         with self._each_element(cache.code, planes[0].shape[1:]) as (kernel, (index, head, dim), workgroups):
             row, token = row_of_token(kernel, rows, planes[0].shape[1], index)
-            with kernel.code.when(token.compare("ult", row.count)):
-                position = row.start + token
+            position = row.start + token
+            with kernel.code.when(token.compare("ult", row.count) & held.holds(kernel, position)):
                 page = kernel.buffer(rows.table)[row.number, position // PAGE_SIZE].to_index()
                 for plane, source in enumerate(planes):
                     assert isinstance(source, Tensor)
                     stored = kernel.buffer(source)[0, index, head, dim]
-                    kernel.buffer(cache)[page, plane, head, position % PAGE_SIZE, dim] = stored
+                    kernel.buffer(cache)[page, plane, head, held.slot(kernel, position), dim] = stored
         return self._launch("write_cache", kernel, workgroups, cache, in_place=True)
 
     def attend(
@@ -173,11 +176,16 @@ class GpuKernels:
         shape = (tile_count(rows, step, blocked.queries), heads, blocks(how.value_width, blocked.piece))
         with kernel.one_of(shape) as (tile, head, piece):
             row, first = row_of_tile(kernel, rows, step, blocked.queries, tile)
+
+            def store_log(token: Register, _: Register, logarithm: Register) -> None:
+                kernel.buffer(result)[0, row.offset + token, head, how.value_width] = logarithm
+
             blocked.attend(
                 attention.Head(kernel, given, row, head, blocked.unit.element),
                 first.where(row.length.compare("ugt", FEW_TOKENS), row.length),
                 piece * blocked.piece,
                 into(kernel, result, lambda token: (0, row.offset + token, head)),
+                store_log if how.held.is_split else None,
             )
         wanted = longest.compare("ugt", FEW_TOKENS)
         return self._launch("attend_tiles", kernel, shape, result, wanted, in_place=True)
@@ -203,12 +211,12 @@ class GpuKernels:
                 lambda at, value: target.put_bits((*place, at), value),
             )
         notes = self._launch("attend_parts", kernel, shape, notes)
-        result = caller.fresh_tensor((1, step, heads, how.value_width), given.queries.element)
+        result = how.result(given.queries)
         each = (batch, few, heads, how.value_width)
         with self._each_element(caller, each) as (kernel, (number, token, head, at), workgroups):
             noted, row = kernel.buffer(notes), row_numbered(kernel, rows, step, number)
             with kernel.code.when(token.compare("ult", row.length) & row.length.compare("ule", FEW_TOKENS)):
-                kernel.buffer(result)[0, row.offset + token, head, at] = attention.join_parts(
+                value, logarithm = attention.join_parts(
                     kernel,
                     how,
                     head,
@@ -216,4 +224,8 @@ class GpuKernels:
                     kernel.size(parts),
                     lambda part, at: noted[number, token, part, head, at],
                 )
+                kernel.buffer(result)[0, row.offset + token, head, at] = value
+                if how.held.is_split:
+                    with kernel.code.when(at.compare("eq", 0)):
+                        kernel.buffer(result)[0, row.offset + token, head, how.value_width] = logarithm
         return self._launch("join_parts", kernel, workgroups, result)
