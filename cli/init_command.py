@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
 
-from sharding.errors import InputError
+from sharding.errors import CheckError, InputError
 
 from .collection import no_garbage_collection
 from .planning import FILE, load_weights
@@ -16,11 +19,14 @@ from .terminal import err, warn
 
 if TYPE_CHECKING:
     from sharding.config import Config
+    from sharding.frontends.protocol import FrontEnd
     from sharding.ir.outline import Outline
     from sharding.plan import Plan
     from sharding.plan.ranking import Goal
     from sharding.targets import Target
     from sharding.theta import Theta
+
+    Choice = tuple[Plan, str, str]  # with the layout's name, and why it won
 
 LAYOUTS_SHOWN = 5
 _COUNT = click.IntRange(1, 2**31 - 1)
@@ -85,7 +91,7 @@ def init(
     """Write a config that spreads a model over devices.
 
     With only --devices, --tensor and --memory, it takes the narrowest stages that fit. With any other option
-    it searches layouts for a goal. Exits 1 if nothing fits.
+    it searches layouts for a goal, and quantizes if it must. Exits 1 if nothing fits.
 
     \b
     Example:
@@ -112,17 +118,23 @@ def init(
         hardware=Hardware(network=network, per_host=per_host),
         prompt_tokens=prompt_tokens,
     )
-    outline = choose_front_end(config, theta).outline
+    front_end = choose_front_end(config, theta)
     if target and targets == [parse_target("cpu")] and not (devices or budgets or network):
         devices = len(own_topology().nodes)
         tensor = tensor or devices
         err.print(f"this machine has {devices} NUMA node{'s' * (devices > 1)}; each gets a rank")
     if devices and not any((target, dtype, *limits.values(), prompt_tokens, network, per_host, goal)):
-        chosen, name, reason = _narrowest(config, outline, devices, tensor, budgets)
+        chosen, name, reason = _narrowest(front_end, devices, tensor, budgets)
     else:
-        chosen, name, reason = _for_goal(
-            config, outline, devices, tensor, budgets, targets, goal or "latency"
+        search = partial(
+            _for_goal,
+            devices=devices,
+            tensor=tensor,
+            budgets=budgets,
+            targets=targets,
+            goal=goal or "latency",
         )
+        chosen, name, reason = _quantized_if_need_be(front_end, search, dtype)
     err.print(f"chose {name}: {reason}")
     for warning in chosen.warnings:
         warn(warning)
@@ -131,6 +143,26 @@ def init(
         err.print(f"wrote {output}")
     else:
         click.echo(draft_config(chosen, name, reason), nl=False)
+
+
+def _quantized_if_need_be(
+    front_end: FrontEnd, search: Callable[[Config, Outline], Choice], dtype: str | None
+) -> Choice:
+    from sharding.frontends.quantized_variants import quantized_variants
+
+    try:
+        return search(front_end.config, front_end.outline)
+    except CheckError as as_stored:
+        for config, outline in quantized_variants(front_end):
+            with suppress(CheckError):
+                choice = search(replace(config, dtype=dtype or "bfloat16"), outline)
+                assert config.quantize
+                warn(
+                    f"nothing fits as stored, so the config has `quantize: {config.quantize.format}`; "
+                    f"`shardc verify` reports what that costs. Without it, {as_stored.message}"
+                )
+                return choice
+        raise
 
 
 def _fastest_dtype(theta: Theta, targets: list[Target]) -> str:
@@ -144,15 +176,22 @@ def _fastest_dtype(theta: Theta, targets: list[Target]) -> str:
     return "bfloat16" if pays else "float32"
 
 
-def _narrowest(
-    config: Config, outline: Outline, devices: int, tensor: int | None, budgets: list[int]
-) -> tuple[Plan, str, str]:
+def _narrowest(front_end: FrontEnd, devices: int, tensor: int | None, budgets: list[int]) -> Choice:
+    from sharding.frontends.quantized_variants import quantized_variants
+    from sharding.plan.budget import fits
     from sharding.plan.search import Search, spell_layout
 
     from .plan_tables import layouts_table
 
-    search = Search(config, outline, devices, tensor, budgets)
+    search = Search(front_end.config, front_end.outline, devices, tensor, budgets)
     err.print(layouts_table(search.candidates))
+    for config, outline in () if any(map(fits, search.candidates)) else quantized_variants(front_end):
+        if config.quantize and any(map(fits, Search(config, outline, devices, tensor, budgets).candidates)):
+            offer = f"`quantize: {config.quantize.format}`"
+            err.print(
+                f"note: it fits with {offer}; with `--goal latency`, `init` quantizes as little as it must"
+            )
+            break
     chosen, reason = search.choose()
     return chosen, spell_layout(chosen), reason
 
@@ -165,7 +204,7 @@ def _for_goal(
     budgets: list[int],
     targets: list[Target],
     goal: Goal,
-) -> tuple[Plan, str, str]:
+) -> Choice:
     from sharding.config.grammar import MAX_DEVICES
     from sharding.hardware import memory_of
     from sharding.plan.candidates import Card
@@ -200,5 +239,5 @@ def _for_goal(
     best = chooser.with_modest_batch(first)
     for assumed in assumptions(best):
         err.print(f"assuming {assumed}")
-    err.print(ranking_table([best, *others][:LAYOUTS_SHOWN], any(memory_of(it.target) for it in cards)))
+    err.print(ranking_table([best, *others][:LAYOUTS_SHOWN]))
     return best.plan, best.name, reason_for(best, goal, len(layouts) == 1)

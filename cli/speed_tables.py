@@ -51,12 +51,8 @@ def bench_table(measured: Measured, estimate: Estimate | None) -> RenderableType
     return table if estimate else Group(table, Text(absent, "dim"))
 
 
-def ranking_table(layouts: Sequence[Layout], has_figures: bool) -> RenderableType:
-    speeds = (
-        [*_names(layouts[0].estimate)[:2], "decode, all rows", "rows"]
-        if has_figures and layouts[0].estimate
-        else []
-    )
+def ranking_table(layouts: Sequence[Layout]) -> RenderableType:
+    speeds = [*_names(layouts[0].estimate)[:2], "decode, all rows", "rows"] if layouts[0].estimate else []
     table = plain_table(["pipeline x tensor", "fullest device", *speeds], ["fullest device", *speeds])
     for layout in layouts:
         fullest, estimate = format_bytes(max(it.peak_bytes for it in layout.plan.devices)), layout.estimate

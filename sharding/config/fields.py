@@ -181,7 +181,9 @@ class Record:
         if ":" in unknown or "=" in unknown:
             return "write `key: value`, with a space after the colon"
         schemas = {key: definition.field.schema() for key, definition in sorted(self.keys.items())}
-        if homes := [key for key, it in schemas.items() if unknown in it.get("items", it).get("properties", ())]:
+        if homes := [
+            key for key, it in schemas.items() if unknown in it.get("items", it).get("properties", ())
+        ]:
             return f"it belongs under {' or '.join(f'`{key}`' for key in homes)}"
         return did_you_mean(unknown.lower(), self.keys) or f"the keys here are {', '.join(self.keys)}"
 

@@ -20,6 +20,7 @@ from sharding.frontends import front_end_named
 from sharding.frontends.derivation import recorded_recipes
 from sharding.frontends.fit import open_weights
 from sharding.frontends.quantized_outline import quantized_outline
+from sharding.plan.coverage import check_coverage
 from sharding.plan.planner import Planner
 from sharding.theta import Dense
 
@@ -44,7 +45,8 @@ def upgrade(
     front_end = front_end_named(old.model.front_end)(config, theta, allow_code)
     outline = quantized_outline(front_end.outline, theta, recorded_recipes(old.weights))
     pinned = [recorded_placements(stage, outline) for stage in old.stages]
-    built = build(Prepared(Planner(config, outline).plan(config.stages, pinned), front_end), options, report)
+    check_coverage(plan := Planner(config, outline).plan(config.stages, pinned))
+    built = build(Prepared(plan, front_end), options, report)
 
     # The archives are kept, so `--weights` changes nothing that a packed bundle says of its checkpoint.
     paths = pack.relocated(bundle, None if weights is None or bundle.packed else theta, destination)

@@ -15,7 +15,7 @@ _ROOM = 1.125  # a module's pool keeps an eighth to spare
 
 
 def local_shape(placed: PlacedWeight, rank: int) -> tuple[int, ...]:
-    shape, placement = placed.weight.tensor.shape, placed.sharded.placement
+    shape, placement = placed.weight.tensor.shape, placed.placement
     return with_item(shape, placement.dim, placement.size(rank)) if isinstance(placement, Split) else shape
 
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 from sharding.config.memory import format_bytes
 from sharding.errors import CheckError
 from sharding.ir.outline import Outline
-from sharding.plan.layout import Ranks, by_tokens
+from sharding.plan.layout import Ranks, by_tokens, copies_of
 from sharding.plan.planner import Planner
 from sharding.plan.types import Device, Plan, Stage
 
@@ -36,15 +36,18 @@ def check_budget(plan: Plan) -> None:
 def _way_out(plan: Plan, over: Sequence[Device]) -> str:
     if any(device.weight_bytes >= (device.memory or 0) for device in over):
         return "use more devices or more memory; `shardc init` finds the layouts that fit"
-    specs = [replace(it.spec, context=it.spec.context or repeats_cache(plan.outline, it)) for it in plan.stages]
+    specs = [
+        replace(it.spec, context=it.spec.context or repeats_cache(plan.outline, it)) for it in plan.stages
+    ]
     splitting = ", split it with `context: true`" * fits(Planner(plan.config, plan.outline).plan(specs))
     return f"the weights alone fit: lower `limits` to shrink the cache{splitting}, or use more devices"
 
 
 def repeats_cache(outline: Outline, stage: Stage) -> bool:
-    """Whether `context: true` would shrink its cache."""
+    """Whether `context: true` would shrink a cache that its ranks hold at least twice."""
     shares = Ranks.of(stage.spec).shares
     own = (it for it in outline.states if it.name in stage.states)
+    own = (it for it in own if copies_of(it, stage.states[it.name], len(shares)) >= 2)
     return not stage.spec.context and any(by_tokens(it, stage.states[it.name], shares) for it in own)
 
 

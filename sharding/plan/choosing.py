@@ -22,7 +22,7 @@ from sharding.plan.types import Plan
 
 # For devices whose figures nobody has given: a desktop's CPU, and a middling card.
 ASSUMED_CPU, ASSUMED_CARD = Hardware(bandwidth=60e9, compute=600e9), Hardware(bandwidth=500e9, compute=50e12)
-_BATCHES = sorted({size << shift for size in (1, 3) for shift in range(11)})
+_BATCHES = sorted({size << shift for size in range(1, 8) for shift in range(11)})
 _MOST_ROWS_ON_A_CARD, _MOST_ROWS_ON_A_CPU = 256, 64  # of a step; more would only make each row slower
 
 
@@ -88,11 +88,18 @@ class Chooser:
 
     def _plans(self, stages: Sequence[StageSpec]) -> Iterator[Plan]:
         """With the cache by heads, and by tokens too where that makes it smaller."""
+        if self._gains_nothing_by_whole_experts(stages):
+            return
         plans = list(self._cuts(stages))
         yield from plans
         repeats = [repeats_cache(self._outline, it) for it in plans[0].stages] if plans else []
         if any(repeats):
             yield from self._cuts([replace(it, context=own) for it, own in zip(stages, repeats, strict=True)])
+
+    def _gains_nothing_by_whole_experts(self, stages: Sequence[StageSpec]) -> bool:
+        """They read as many bytes as slices, so they only help where slices cannot be even."""
+        sliced = {replace(Ranks.of(it), experts=False) for it in stages if it.experts}
+        return bool(sliced) and all(map(self._planner.cuts_experts_evenly, sliced))
 
     def _cuts(self, stages: Sequence[StageSpec]) -> Iterator[Plan]:
         """Cut to fill the devices evenly; to keep the stages equally busy; and to fill the fastest first."""

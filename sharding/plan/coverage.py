@@ -23,7 +23,7 @@ def check_coverage(plan: Plan) -> None:
         for layer in weight.needed_at:
             groups = stage_of[layer].groups if layer in stage_of else ()
             placed = next((it.weights[weight.name] for it in groups if weight.name in it.weights), None)
-            if placed is None or not covers(placed.sharded.placement, tuple(weight.tensor.shape)):
+            if placed is None or not covers(placed.placement, tuple(weight.tensor.shape)):
                 raise ShardcError(
                     f"the plan's shards do not cover `{weight.name}`, which layer {layer} needs",
                     hint="this is a fault in shardc; please report it with the config",

@@ -13,7 +13,7 @@ from sharding.config.types import STATE_BYTES
 from sharding.ir.outline import Outline, State, Weight
 from sharding.ir.paging import PoolSizes, pages_for, pool_pages, ring_pages, window_pool
 from sharding.plan.layout import Layout
-from sharding.theta.placement import Split
+from sharding.theta.placement import Placement, Split
 
 
 def state_bytes(state: State, pools: PoolSizes, dtype: str) -> int:
@@ -72,15 +72,21 @@ class Tally:
 
 
 def weight_tally(outline: Outline, layout: Layout) -> Tally:
-    tally, aliases = Tally(outline.layers, layout.width), defaultdict[Hashable, list[Weight]](list)
+    tally, aliases = (
+        Tally(outline.layers, layout.width),
+        defaultdict[tuple[Hashable, Placement], list[Weight]](list),
+    )
     for weight in (it for it in outline.weights if it.name in layout.weights):
         view = replace(cast(Any, weight.tensor), name="")  # two sections of one stored tensor differ
         aliases[view, layout.weights[weight.name]].append(weight)
-    for weights in aliases.values():
+    known: dict[Hashable, list[int]] = {}  # the layers repeat a few forms of weight
+    for (_, placement), weights in aliases.items():
         name, tensor = weights[0].name, weights[0].tensor
         held = [tensor.nbytes] * layout.width
-        if isinstance(placement := layout.weights[name], Split):
-            held = [tensor.cut_nbytes(placement.dim, ranges) for ranges in placement.ranges]
+        if isinstance(placement, Split):
+            if (form := (tensor.shape, held[0], tensor.quantization, placement)) not in known:
+                known[form] = [tensor.cut_nbytes(placement.dim, ranges) for ranges in placement.ranges]
+            held = known[form]
         tally.add(name, {layer for weight in weights for layer in weight.needed_at}, held)
     return tally
 

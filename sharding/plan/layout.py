@@ -84,15 +84,19 @@ def routed_experts(outline: Outline) -> set[str]:
     return {it.name for it, request in requests if it.stacked or (request and request.root.weight.stacked)}
 
 
+def copies_of(state: State, placement: Placement, width: int) -> float:
+    """How many times the ranks together hold it."""
+    if isinstance(placement, Split):
+        return sum(map(placement.size, range(width))) / state.shape[placement.dim - 1]
+    return width
+
+
 def by_tokens(state: State, by_heads: Placement, shares: tuple[int, ...]) -> Split | None:
     """Each rank keeps all heads of some of every page's tokens, if the ranks then hold less in all."""
     width = len(shares)
     if state.kind != "paged" or state.pool == SOURCE_PAGES or state.shape[TOKENS_DIM - 1] != PAGE_SIZE:
         return None
-    copies: float = width
-    if isinstance(by_heads, Split):
-        copies = sum(map(by_heads.size, range(width))) / state.shape[by_heads.dim - 1]
-    if copies <= max(1, width / PAGE_SIZE):
+    if copies_of(state, by_heads, width) <= max(1, width / PAGE_SIZE):
         return None
     if width <= PAGE_SIZE:
         return Split(TOKENS_DIM, tuple((slots,) for slots in cut_by_shares(PAGE_SIZE, 1, shares)))

@@ -14,12 +14,12 @@ def matcher(pattern: str) -> Callable[[str], object]:
     return re.compile(rf"{re.escape(pattern)}\Z|{fnmatch.translate(pattern)}").match
 
 
-def match_defaults(weights: Sequence[Weight], rules: Iterable[Rule]) -> dict[str, Rule]:
+def match_defaults(names: Sequence[str], rules: Iterable[Rule]) -> dict[str, Rule]:
     """The last of a family's rules that matches each weight's name."""
     decided: dict[str, Rule] = {}
     for rule in rules:
         matches = matcher(rule.pattern)
-        decided |= {weight.name: rule for weight in weights if matches(weight.name)}
+        decided |= dict.fromkeys(filter(matches, names), rule)
     return decided
 
 

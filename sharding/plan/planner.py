@@ -1,6 +1,7 @@
 """From a config and a model's outline to a plan."""
 
 from bisect import bisect_left
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass, replace
@@ -22,7 +23,7 @@ from sharding.plan.splits import Splits
 from sharding.plan.step_limits import step_limit_choices
 from sharding.plan.types import Device, PlacedWeight, Plan, Stage
 from sharding.plan.widths import check_stage, check_width
-from sharding.theta.placement import Placement
+from sharding.theta.placement import Placement, Split
 
 _WIDTHS_TRIED = 9
 
@@ -36,6 +37,7 @@ def make_plan(config: Config, outline: Outline) -> Plan:
         limits = config.limits | {"tokens": planner.tokens_that_fit(specs)}
         planner = planner.with_config(replace(config, limits=limits))
     plan = planner.plan(specs)
+    check_coverage(plan)
     uneven = next(filter(warnings.is_uneven, plan.groups), None)
     return (
         replace(plan, warnings=(*plan.warnings, warnings.unevenness(uneven, planner.cure(uneven))))
@@ -61,6 +63,10 @@ class Planner:
         self._outline = outline
         self._limits = _limits(config, outline)
         self._overrides = match_overrides(outline, config.rules)
+        self._needed_by: dict[int, list[int]] = defaultdict(list)  # each layer's weights, by their numbers
+        for at, weight in enumerate(outline.weights):
+            for layer in weight.needed_at:
+                self._needed_by[layer].append(at)
         self._splits: dict[tuple[bool, bool], Splits] = {}
         self._shapes: dict[Ranks, _Shape] = {}
         self._placed: dict[object, dict[str, PlacedWeight]] = {}
@@ -109,6 +115,13 @@ class Planner:
             self._footprints[ranks] = self._footprint_of(self._shape(ranks))
         return self._footprints[ranks]
 
+    def cuts_experts_evenly(self, ranks: Ranks) -> bool:
+        placements = self._shape(ranks).layout.weights
+        return all(
+            isinstance(it, Split) and len(set(map(it.size, range(len(it.ranges))))) == 1
+            for it in {placements[weight.name] for weight in self._outline.weights if weight.stacked}
+        )
+
     def plan(
         self,
         specs: Sequence[StageSpec],
@@ -132,7 +145,7 @@ class Planner:
             if all(it.peak_bytes <= (it.memory or it.peak_bytes) for group in groups for it in group.devices):
                 break
         stages = tuple(replace(stage, expert_devices=next(iter(rest), None)) for stage, *rest in grown)
-        plan = Plan(
+        return Plan(
             self._config,
             self._outline,
             self._limits,
@@ -146,8 +159,6 @@ class Planner:
             ),
             step_limits,
         )
-        check_coverage(plan)
-        return plan
 
     def tokens_that_fit(self, specs: Sequence[StageSpec]) -> int:
         """The largest pool that leaves every device room for its activations, and that the rows can use."""
@@ -248,12 +259,13 @@ class Planner:
         return {
             weight.name: PlacedWeight(
                 weight,
-                weight.tensor.shard(placements[weight.name], spec.devices),
+                placements[weight.name],
+                spec.devices,
                 shape.splits.rule(weight),
                 shape.layout.obstacles.get(weight.name),
             )
-            for weight in self._outline.weights
-            if weight.name in placements and any(layer in spec.layers for layer in weight.needed_at)
+            for at in sorted({at for layer in spec.layers for at in self._needed_by[layer]})
+            if (weight := self._outline.weights[at]).name in placements
         }
 
     def _with_step(self, stage: Stage, footprint: Footprint, step_limits: Mapping[str, int]) -> Stage:
@@ -262,7 +274,7 @@ class Planner:
         kinds = {
             (
                 it.weight.tensor.shape,
-                it.sharded.placement,
+                it.placement,
                 name if it.weight.layer is None else outline.is_encoders(it.weight),
             ): it
             for name, it in stage.weights.items()

@@ -16,6 +16,7 @@ Goal = Literal["latency", "throughput"]
 
 ANSWER_TOKENS = 128  # latency is the time of an answer of so many
 CLOSE = 1.05  # estimates within this are no reason to prefer a layout
+_PIPELINE_BUSY = 0.9  # steps of unequal length leave stages idle, which an estimate does not count
 
 
 @dataclass(frozen=True)
@@ -57,7 +58,9 @@ class Layout:
         """Without an estimate, the narrowest is best."""
         if self.estimate is None:
             return 1 / len(self.plan.stages) / (self.plan.config.replicas if goal == "throughput" else 1)
-        return self.answer_seconds if goal == "latency" else 1 / self.estimate.batch_tokens_per_second
+        if goal == "latency":
+            return self.answer_seconds
+        return 1 / self.estimate.batch_tokens_per_second / (_PIPELINE_BUSY if self.plan.stages[1:] else 1)
 
 
 def _card_of(group: Stage) -> str:
@@ -67,7 +70,8 @@ def _card_of(group: Stage) -> str:
 def ranked(layouts: Sequence[Layout], goal: Goal, more_devices: str) -> list[Layout]:
     """Those that fit, the best first, and of each name only the best. `more_devices` says how to get such.
 
-    Of those that are about as good as the best, one with fewer replicas leads, and then one with even ranks.
+    Of those that are about as good as the best, latency takes the fewest replicas and throughput the most.
+    Then one with even ranks leads.
     """
     if not layouts:
         raise InputError("this model has too few layers and heads for so many devices", hint="give fewer")
@@ -76,7 +80,7 @@ def ranked(layouts: Sequence[Layout], goal: Goal, more_devices: str) -> list[Lay
         raise _nothing_fits(layouts, more_devices)
 
     def drawbacks(layout: Layout) -> tuple[int, bool]:
-        replicas = layout.plan.config.replicas if goal == "latency" else 1
+        replicas = layout.plan.config.replicas * (1 if goal == "latency" else -1)
         return replicas, imbalance([it.total_bytes for it in layout.plan.devices]) > UNEVEN
 
     best = min((it for it in fitting if it.cost(goal) <= CLOSE * fitting[0].cost(goal)), key=drawbacks)

@@ -43,7 +43,9 @@ class Splits:
     def __init__(self, outline: Outline, overrides: Mapping[str, Rule], experts: bool) -> None:
         self._sizes = outline.sizes
         self._overrides = overrides
-        self._defaults = match_defaults(outline.weights, outline.rules + (outline.expert_rules * experts))
+        self._defaults = match_defaults(
+            [it.name for it in outline.weights], outline.rules + (outline.expert_rules * experts)
+        )
         self._layers: dict[int | None, list[Weight]] = defaultdict(list)
         for weight in outline.weights:
             self._layers[weight.layer].append(weight)

@@ -2,8 +2,9 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import lru_cache
 
-from sharding.config.types import DTYPE_BYTES
+from sharding.config.types import DTYPE_BYTES, Rule
 from sharding.ir.outline import Outline
 from sharding.ir.paging import PAGE_SIZE, is_by_tokens
 from sharding.ir.race import EXCHANGED
@@ -30,10 +31,8 @@ def estimate_traffic(plan: Plan) -> list[Traffic] | None:
     if not plan.outline.rules:
         return None
     hidden, head = plan.outline.sizes["hidden"], plan.outline.head
-    # A weight that leads in the family's rules ends a block, whose ranks' results are then summed.
-    weights = [it for it in plan.outline.weights if not plan.outline.is_encoders(it)]
-    defaults, (*_, decoder) = match_defaults(weights, plan.outline.rules), plan.outline.parts.values()
-    leaders = {name for name, rule in defaults.items() if not rule.follow and name != head}
+    names = tuple(it.name for it in plan.outline.weights if not plan.outline.is_encoders(it))
+    leaders, (*_, decoder) = _leaders(names, plan.outline.rules) - {head}, plan.outline.parts.values()
     estimates = []
     for stage in plan.stages:
         width, split = len(stage.devices), _split_weights(stage)
@@ -47,8 +46,14 @@ def estimate_traffic(plan: Plan) -> list[Traffic] | None:
     return estimates
 
 
+@lru_cache(maxsize=1)  # a search asks for each of its layouts
+def _leaders(names: tuple[str, ...], rules: tuple[Rule, ...]) -> frozenset[str]:
+    """A weight that leads in the family's rules ends a block, whose ranks' results are then summed."""
+    return frozenset(name for name, rule in match_defaults(names, rules).items() if not rule.follow)
+
+
 def _split_weights(stage: Stage) -> set[str]:
-    return {name for name, it in stage.weights.items() if isinstance(it.sharded.placement, Split)}
+    return {name for name, it in stage.weights.items() if isinstance(it.placement, Split)}
 
 
 def _around_attention(outline: Outline, stage: Stage) -> Iterator[int]:

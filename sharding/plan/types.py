@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 from sharding.config.types import Config, Rule, StageSpec
 from sharding.ir.outline import Outline, Weight
@@ -16,9 +17,14 @@ class PlacedWeight:
     """A weight with its shards on one stage."""
 
     weight: Weight
-    sharded: ShardedTensor  # `Replicated` in a stage of one device
+    placement: Placement  # `Replicated` in a stage of one device
+    devices: tuple[int, ...]
     rule: Rule | None  # the rule that decided, if one matched
     obstacle: str | None = None  # why it is replicated although the rule splits it
+
+    @cached_property
+    def sharded(self) -> ShardedTensor:
+        return self.weight.tensor.shard(self.placement, self.devices)
 
 
 @dataclass(frozen=True)

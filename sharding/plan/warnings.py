@@ -51,7 +51,7 @@ def uncut(stages: Sequence[Stage]) -> Iterator[str]:
     for obstacle, kinds in behind.items():
         yield f"replicating {', '.join(f'`{kind}`' for kind in kinds)}: {obstacle}"
     for stage in stages:
-        splits = any(isinstance(placed.sharded.placement, Split) for placed in stage.weights.values())
+        splits = any(isinstance(placed.placement, Split) for placed in stage.weights.values())
         if len(stage.devices) > 1 and not splits:
             yield (
                 f"no weight of stage {stage.index} is split, so its {len(stage.devices)} devices all hold "
@@ -73,7 +73,7 @@ def big_copies(stages: Sequence[Stage]) -> Iterator[str]:
         for placed in stage.weights.values():
             if placed.rule is None:
                 sizes[generalise(placed.weight.keys[0])] += placed.weight.tensor.nbytes
-        if any(isinstance(placed.sharded.placement, Split) for placed in stage.weights.values()):
+        if any(isinstance(placed.placement, Split) for placed in stage.weights.values()):
             least = max(_BIG_BYTES, _BIG_SHARE * stage.devices[0].weight_bytes)
             big |= dict.fromkeys(kind for kind, size in sizes.items() if size >= least)
     if big:

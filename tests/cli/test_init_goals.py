@@ -41,7 +41,7 @@ def test_each_goal_wins_at_its_own_figure(llama):
 def test_without_devices_it_takes_the_fewest_that_fit(llama):
     assert len(planned(llama, "--target h100")["devices"]) == 2
     assert len(planned(llama, "--target h100 --batch 32 --context 4096")["devices"]) == 3
-    result = shardc("init", llama, "--target", "h100", "--devices", 1)
+    result = shardc("init", llama, "--target", "l4", "--devices", 1)
     assert (result.exit_code, "no layout fits" in result.stderr) == (1, True)
 
 

@@ -13,6 +13,7 @@ from tests.support.plans import plan_of, write_smollm2_shape
 EXAMPLES = {
     f"{page}-{number}": text
     for page in PAGES
+    if page != "docs/layouts.md"  # tests/layouts plans those on their own models
     for number, text in enumerate(blocks(page, "yaml"))
     if "jobs:" not in text  # a workflow
 }

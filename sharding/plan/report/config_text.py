@@ -29,12 +29,15 @@ def draft_config(plan: Plan, layout: str, reason: str) -> str:
     memory = f"memory: {spell_memory(common)}" if common else "# memory: 24GiB"
     settings = {
         f"target: {_spelled(plan.config.target)}": "or cuda:sm_80, rocm:gfx942, ...; see `shardc targets`",
-        f"dtype: {plan.config.dtype}": "of activations and cache; weights stay as stored",
+        f"dtype: {plan.config.dtype}": "of activations and cache"
+        + "; weights stay as stored" * (not plan.config.quantize),
         f"limits: {_flow(dict(plan.limits))}": "`tokens` is one pool for all rows"
         if "tokens" in plan.limits
         else "the cache holds batch x context tokens",
         memory: "each device's budget, where its stage gives none",
     }
+    if quantize := plan.config.quantize:
+        settings[f"quantize: {quantize.format}"] = "as they load, since the weights do not fit as stored"
     if figures := _figures(plan.config.hardware):
         settings[f"hardware: {figures}"] = "for the estimates"
     if plan.config.prompt_tokens:

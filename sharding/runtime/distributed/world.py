@@ -60,7 +60,9 @@ def _mpi_world() -> World | None:
     process, size = map(_number, names) if names else (0, 1)
     # Many clusters' srun offers MPI to every job, so there it takes the extra `mpi` to ask for it.
     is_srun = "SLURM_PROCID" in os.environ and not any(map(os.environ.get, _MPIEXECS))
-    return World(process, size, (process,), MPI) if size > 1 and (not is_srun or find_spec("mpi4py")) else None
+    return (
+        World(process, size, (process,), MPI) if size > 1 and (not is_srun or find_spec("mpi4py")) else None
+    )
 
 
 def _number(name: str) -> int:
