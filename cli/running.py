@@ -188,7 +188,9 @@ def run(
         )
 
     setup = Setup(open_bundle(folder, adapter), weights, devices, progress, warn, speculate, draft_tokens)
-    asked = Asked(chat, system, max_new_tokens, ignore_eos, stop, sampling, beams, images, prompt_name)
+    asked = Asked(
+        chat, system, max_new_tokens, ignore_eos, stop, sampling, beams, images, prompt_name, _print_reasoning
+    )
     show = None if as_json else _print_text
     if sounds:
         if completion := transcribe(setup, sounds, asked, language, show):
@@ -246,10 +248,15 @@ def _print_text(text: str) -> None:
     click.echo(inert(text), nl=False)
 
 
+def _print_reasoning(text: str) -> None:
+    err.print(text, style="dim", end="")
+
+
 def _print_completion(completion: "Completion", as_json: bool) -> None:
     texts, seconds, speed = completion.texts, completion.prefill_seconds, completion.decode_tokens_per_second
     if as_json:
-        words = {} if texts is None else {"text": texts}
+        parts = {"text": texts, "reasoning": completion.reasoning, "tool_calls": completion.tool_calls}
+        words = {name: part for name, part in parts.items() if part is not None}
         print_json(
             {
                 "tokens": completion.tokens,

@@ -9,6 +9,7 @@ import click
 
 from .failures import SIGNALLED
 from .running import (
+    adapter_option,
     bundle_argument,
     device_option,
     draft_tokens_option,
@@ -104,6 +105,7 @@ def _origins(_context: click.Context, _: click.Parameter, given: tuple[str, ...]
 @speculate_option
 @draft_tokens_option
 @weights_option
+@adapter_option
 @device_option
 @click.pass_context
 def serve(
@@ -123,6 +125,7 @@ def serve(
     speculate: str | None,
     draft_tokens: int | None,
     weights: str | None,
+    adapter: str | None,
     devices: tuple[str, ...],
 ) -> None:
     """Answer OpenAI's and Anthropic's HTTP APIs with a bundle.
@@ -146,7 +149,7 @@ def serve(
         return nullcontext(lambda step: log("loading", step))
 
     def prepare() -> Setup:
-        bundle = open_bundle(folder)
+        bundle = open_bundle(folder, adapter)
         prepare_for_text()
         return Setup(bundle, weights, devices, progress, serving.warn, speculate, draft_tokens)
 

@@ -73,6 +73,18 @@ def init(bench: Workbench) -> Iterator[Row]:
         bench.repeats, partial(execute, SHARDC, "init", weights, *options, "--goal", "latency")
     )
     yield Row("`init --goal` of 405B on 64 devices", seconds(runs), at_most=3)
+    command = (
+        SHARDC,
+        "init",
+        checkpoints.deepseek_v3(bench.new_folder()),
+        "--target",
+        "h200",
+        "--devices",
+        64,
+    )
+    caches = [{"SHARDC_CACHE": str(bench.new_folder())} for _ in range(bench.repeats)]
+    for what in ("a first `init` of DeepSeek V3 on 64 devices", "a second one"):
+        yield Row(what, seconds([execute(*command, env=it) for it in caches]), at_most=10)
 
 
 COMPARISONS = {it.__name__.replace("_", "-"): it for it in (plan_memory, packed_memory, plan_speed, init)}

@@ -107,11 +107,11 @@ def llama_server(bench: Workbench):
     return started(bench, program, "--model", model, *sizes)
 
 
-def clients_speed(server: Server, prompt: list[int]) -> float:
+def clients_speed(server: Server, prompt: list[int], clients: int = CLIENTS) -> float:
     began = time.perf_counter()
-    with ThreadPoolExecutor(CLIENTS) as clients:
+    with ThreadPoolExecutor(clients) as pool:
         done = list(
-            clients.map(lambda _: server.timed([fresh_token(), *prompt], NEW_TOKENS), range(2 * CLIENTS))
+            pool.map(lambda _: server.timed([fresh_token(), *prompt], NEW_TOKENS), range(2 * clients))
         )
     return len(done) * NEW_TOKENS / (time.perf_counter() - began)
 

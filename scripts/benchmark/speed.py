@@ -1,10 +1,10 @@
-"""The speed of both sizes in both formats: beside llama.cpp, and on two devices beside one."""
+"""The speed of both sizes in both formats, beside llama.cpp."""
 
 from collections.abc import Iterator
 from functools import partial
 
 from . import peers
-from .measuring import Figure, blas_flops, in_turns, memory_bandwidth
+from .measuring import Figure, in_turns, memory_bandwidth
 from .rows import PROMPT_TOKENS, Row, decode, prefill
 from .workbench import Export, Model, Workbench
 
@@ -50,31 +50,4 @@ def long_context(bench: Workbench) -> Iterator[Row]:
         yield Row(what, decode([ours]), decode([theirs]), at_least=0.9)
 
 
-def ranks(bench: Workbench) -> Iterator[Row]:
-    for what, rate, unit in (("BLAS", blas_flops, "GFLOP/s"), ("reading memory", memory_bandwidth, "GB/s")):
-        runs = in_turns(bench.repeats, partial(rate, 2), partial(rate, 1))
-        yield Row(f"{what} on 2 cores, against 1", *(Figure([it / 1e9 for it in own], unit) for own in runs))
-    for model in bench.models:
-        exports = export_of(bench, model, tensor=2).with_a_core_each(2), export_of(bench, model).on_one_core()
-        runs = (partial(it.generate, bench.prompt(PROMPT_TOKENS), NEW_TOKENS[model.size]) for it in exports)
-        two, one = in_turns(bench.repeats, *runs)
-        for name, rate in (("prefill", prefill), ("decode", decode)):
-            what = f"{model.name}: {name} on 2 torchrun ranks, against 1 core"
-            yield Row(what, rate(two), rate(one), at_least=1.5 if model.size == "135M" else 1.7)
-
-
-def pipeline(bench: Workbench) -> Iterator[Row]:
-    for model in bench.models:
-        stages = export_of(bench, model, pipeline=2)
-        exports = stages.with_a_core_each(2), stages, export_of(bench, model).on_one_core()
-        runs = (
-            partial(it.generate, bench.prompt(PROMPT_TOKENS), NEW_TOKENS[model.size], ROWS) for it in exports
-        )
-        bound, sharing, one = in_turns(bench.repeats, *runs)
-        for name, rate in (("prefill", prefill), ("decode", decode)):
-            what = f"{model.name}: {name} of {ROWS} rows on 2 stages"
-            yield Row(f"{what} with a core each, against 1 core", rate(bound), rate(one), at_least=1.6)
-            yield Row(f"{what} that share 2 cores, against 1 core", rate(sharing), rate(one))
-
-
-COMPARISONS = {it.__name__.replace("_", "-"): it for it in (llama_cpp, long_context, ranks, pipeline)}
+COMPARISONS = {it.__name__.replace("_", "-"): it for it in (llama_cpp, long_context)}

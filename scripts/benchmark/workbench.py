@@ -177,6 +177,8 @@ class Workbench:
             "weights": str(weights or self.smollm2),
             "parallel": {"pipeline": pipeline, "tensor": tensor},
         }
+        if "stages" in (settings or {}):
+            del config["parallel"]
         text = json.dumps(config | (settings or {}) | ({"limits": limits} if limits else {}))
         if text not in self._exports:
             self._exports[text] = Export(self.new_folder())

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from sharding.bundle import Bundle, open_bundle
+from sharding.bundle.reading import hub_address
 from sharding.bundle.side_files import SideFiles
 from sharding.errors import InputError, did_you_mean
 from sharding.frontends.fit import weights_unless_packed
@@ -78,7 +79,7 @@ class Drafting:
 
 
 def _draft_bundle(folder: str, target: Bundle, files: SideFiles) -> Bundle:
-    if not Path(folder).is_dir():
+    if not Path(folder).is_dir() and not hub_address(folder):
         hint = did_you_mean(folder, KINDS) or f"give {', '.join(KINDS)} or the folder of a draft bundle"
         raise InputError(f"--speculate `{folder}` is neither a kind of drafter nor a folder", hint=hint)
     bundle = open_bundle(Path(folder))

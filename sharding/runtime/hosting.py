@@ -75,10 +75,10 @@ class Host:
             yield pipelines
 
     @contextmanager
-    def launch(self, pools: PoolSizes) -> Iterator[Stages]:
-        """For a model that keeps no state."""
+    def launch(self, pools: PoolSizes, *, keeps_state: bool = False) -> Iterator[Stages]:
+        """Without an engine. Calls that build on one another's state all go to the first replica."""
         with self._pipelines(pools) as pipelines:
-            yield LeastBusy(pipelines) if pipelines[1:] else pipelines[0]
+            yield LeastBusy(pipelines) if pipelines[1:] and not keeps_state else pipelines[0]
 
     @contextmanager
     def engine(self, capacity: Capacity, prompts_first: bool = False) -> Iterator[Engine | Replicas]:

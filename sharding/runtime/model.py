@@ -55,6 +55,7 @@ def load(
     folder: str | os.PathLike[str],
     *,
     weights: str | os.PathLike[str] | None = None,
+    adapter: str | os.PathLike[str] | None = None,
     devices: str | Sequence[str] = (),
     cache_tokens: int | None = None,
     speculate: str | os.PathLike[str] | None = None,
@@ -62,7 +63,7 @@ def load(
 ) -> "Model":
     """Load a bundle onto its devices. The options are `shardc serve`'s of the same names."""
     setup = Setup(
-        open_bundle(Path(folder)),
+        open_bundle(Path(folder), None if adapter is None else os.fspath(adapter)),
         None if weights is None else os.fspath(weights),
         [devices] if isinstance(devices, str) else devices,
         warn=warnings.warn,

@@ -176,7 +176,7 @@ def _over_hosts(host: Host, setup: Setup, asked: Asked, recorded: Callable[[], P
     with setup.progress() as report:
         expectation = _expectation(setup, asked, recorded, None, report)
     _note_other_weights(setup, expectation, host.files.theta)
-    with host.launch(expectation.pools) as pipeline:
+    with host.launch(expectation.pools, keeps_state=True) as pipeline:
         answers = [pipeline.submit(it.function, {**it.inputs, **ASKING}).result() for it in expectation.calls]
 
     def of_stage(index: int, function: str, answer: Values) -> Values:

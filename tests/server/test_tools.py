@@ -282,3 +282,10 @@ def test_run_and_python_give_the_same_split(tmp_path, monkeypatch):
     command = ["run", bundle, "--weights", weights, "--messages", "-", "--max-new-tokens", 100]
     printed = shardc(*command, stdin=given)
     assert printed.stdout == 'So\n{"name": "rain", "arguments": {"days": 2}}\n'
+    assert "Hm\n\n" in printed.stderr
+    found = json.loads(shardc(*command, "--json", stdin=given).stdout)
+    assert (found["reasoning"], found["text"], found["tool_calls"][0][0]["function"]) == (
+        ["Hm"],
+        ["So"],
+        call,
+    )

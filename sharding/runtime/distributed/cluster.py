@@ -84,7 +84,7 @@ def _digest(manifest: Manifest) -> str:
     common = replace(
         with_devices(manifest, lambda device: replace(device, archive=None)),
         model=replace(manifest.model, factory=None),
-        weights=replace(manifest.weights, location=None, fingerprint=None),
+        weights=replace(manifest.weights, location=None, adapter=None, fingerprint=None),
         files=(),
     )
     return hashlib.sha256(encode(common)).hexdigest()

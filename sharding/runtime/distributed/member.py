@@ -18,6 +18,7 @@ from sharding.runtime.device.experts import ROWS, Answer, ExpertRouter, served_b
 from sharding.runtime.device.hal import CPU_DRIVERS
 from sharding.runtime.device.loaded import LoadedDevice, Values
 from sharding.runtime.device.worker import Worker
+from sharding.runtime.distributed.every_stage import with_earlier_results
 from sharding.runtime.distributed.groups import Group, Message, StageGroup
 from sharding.runtime.distributed.transport import Disconnected, Transport
 from sharding.runtime.distributed.watch import Watch
@@ -166,12 +167,16 @@ class Member:
         answers = is_last and self._rank == 0
         functions = manifest.model.functions
         later = [
-            own for it in manifest.stages[index + 1 :] for name in functions if (own := it.signature(name))
+            found
+            for it in manifest.stages[index + 1 :]
+            for name in functions
+            if (found := it.signature(name))
         ]
         passed = {spec.name for inputs in functions.values() for spec in inputs}
         passed &= {spec.name for it in later for spec in it.arguments}
         while (call := self._calls.receive(before[self._rank % len(before)])).fields != _END.fields:
-            results = rank.call(call.fields["function"], call.values, read=bool(after) or answers)
+            own = rank.call(call.fields["function"], call.values, read=bool(after) or answers)
+            results = with_earlier_results(index, call.values, own)
             for process in after:
                 inputs = {name: array for name, array in call.values.items() if name in passed}
                 self._calls.send(process, Message(call.fields, inputs | results))

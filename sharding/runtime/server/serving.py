@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
-from importlib.metadata import version
+from importlib.metadata import distributions
 
 import uvicorn
 
@@ -58,7 +58,8 @@ class Listening:
         self._url = f"http://{f'[{name}]' if ':' in name else name}:{port}/v1"
         listener.listen(_BACKLOG)
         self._thread.start()
-        log("listening", url=self._url, version=version("shardc"), pid=os.getpid())
+        installed = next(it for name in ("shardc-runtime", "shardc") for it in distributions(name=name))
+        log("listening", url=self._url, version=installed.version, pid=os.getpid())
         if not policy.api_key and not ipaddress.ip_address(name).is_loopback:
             warn(f"anyone who can reach {name} may use the model; --api-key restricts it")
 
