@@ -48,7 +48,7 @@ def _together(servers: Sequence[Server], rate: Callable[[Server], float]) -> flo
 
 
 def _speed(servers: Sequence[Server], prompt: list[int], new_tokens: int, rows: int) -> Speed:
-    """The prompts are asked twice. The second time all but their last token is cached, so that only decodes."""
+    """The prompts are asked twice. The second time they are cached, so that request only decodes."""
     prompts = {server: [[fresh_token(), *prompt] for _ in range(rows)] for server in servers}
 
     def rate(tokens: int, counted: int, server: Server) -> float:

@@ -179,7 +179,7 @@ class Member:
             results = with_earlier_results(index, call.values, own)
             for process in after:
                 inputs = {name: array for name, array in call.values.items() if name in passed}
-                self._calls.send(process, Message(call.fields, inputs | results))
+                self._calls.send(process, Message(call.fields, {**inputs, **results}))
             if answers:
                 self._results.send(LEADER, Message(values=results))
         for process in after:
