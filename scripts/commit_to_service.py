@@ -100,7 +100,8 @@ def chat(shardc: Path, address: str, env: dict[str, str]) -> str:
             with suppress(OSError), urllib.request.urlopen(request) as reply:  # until it has loaded
                 return json.load(reply)["choices"][0]["message"]["content"]
             time.sleep(0.5)
-        server.kill()
+        if server.poll() is None:
+            server.kill()
         sys.exit(f"error: the server gave no answer:\n{server.communicate()[1]}")
 
 

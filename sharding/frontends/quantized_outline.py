@@ -20,6 +20,7 @@ _LEAST_SIDE = 16
 _NARROW = 32  # a matrix with so many times more inputs than outputs is a gate, and saves few bytes
 # They choose or weigh what other weights compute, so their errors count many times.
 _SENSITIVE = re.compile(r"(^|\.)(gate|router|indexer|dt_proj|x_proj|in_proj_(a|b|ba))(\.|$)")
+_VALUES = re.compile(r"\.v_proj\.weight$")
 _POSITIONS = re.compile(r"wpe|position|pos_emb|token_type|relative_att|rel_embeddings")
 
 
@@ -88,7 +89,9 @@ def _default(outline: Outline, weights: Sequence[Weight], use: Use, quantize: Qu
     if use.kind == "table" and (_POSITIONS.search(weight.name) or weight.name.endswith("bias")):
         return None
     is_at_an_end = use.kind == "table" or weight.layer is None
-    return "int8" if quantize.format == "int4" and is_at_an_end else quantize.format
+    # The values of grouped attention are a few percent of a layer, and a third of the loss at 4 bits.
+    is_shared_value = bool(_VALUES.search(weight.name)) and 2 * outputs <= inputs
+    return "int8" if quantize.format == "int4" and (is_at_an_end or is_shared_value) else quantize.format
 
 
 def _candidates(

@@ -4,6 +4,8 @@ A matrix is float32 [outputs, groups, group]. Every step is one of IEEE's basic 
 fixed order, so the results are the same on every machine.
 """
 
+from functools import cache
+
 import ml_dtypes
 import numpy as np
 
@@ -12,8 +14,8 @@ from sharding.theta.layout import Array
 _LEAST_SCALE = np.float32(2.0**-100)  # for a group of zeros
 _LARGEST_FP8 = np.float32(448)
 _NIBBLE = np.float32(15)
-# The trials of `int4`: the steps that a group's range is cut into, and how far the zero point is nudged.
-_TRIALS = [(steps, nudge) for steps in (14.6, 15.2, 15.8, 16.6) for nudge in (-0.3, 0.3)]
+# The trials of `int4`: how many steps a group's range is cut into. Past 15, its extremes are clipped.
+_STEPS = np.array([14.1, 14.7, 15.3, 16.2, 17.4], np.float32)
 
 
 def largest_of(matrix: Array) -> Array:
@@ -41,30 +43,27 @@ def int4_grid(matrix: Array, importance: Array) -> tuple[Array, Array]:
     Each trial rounds the group to a grid of its own. The best scale for those integers is then known.
     """
     outputs, groups, size = matrix.shape
-    # With the groups last, every operation runs along a long axis. A lone group is doubled, since numpy
-    # would sum it in another order.
-    copies = 2 if outputs * groups == 1 else 1
-    x = np.ascontiguousarray(np.tile(matrix.reshape(-1, size), (copies, 1)).T)
-    weights = np.tile(importance.T, outputs * copies)
-    low, high = np.minimum(x.min(0), 0), np.maximum(x.max(0), 0)
+    # With the groups last, every operation runs along a long axis. A lone group would be summed in another
+    # order, so a spare one is added.
+    x, weights, weighted, levels, products = np.empty((5, size, outputs * groups + 1), np.float32)
+    x[:, :-1], weights[:, :-1] = matrix.reshape(-1, size).T, np.tile(importance.T, outputs)
+    x[:, -1] = weights[:, -1] = 0
+    low, high = x.min(0, initial=0), x.max(0, initial=0)
     width = np.maximum(high - low, _LEAST_SCALE)
     x /= width
-    low /= width
-    weighted, levels, products = weights * x, np.empty_like(x), np.empty_like(x)
-    best, scale, zero = np.zeros_like(low), np.full_like(low, 1 / 15), np.zeros_like(low)
-    for steps, nudge in _TRIALS:
-        own_zero = np.rint(np.float32(7.5 + nudge) - (low + np.float32(0.5)) * np.float32(steps)).clip(0, 15)
-        np.rint(np.multiply(x, np.float32(steps), out=levels), out=levels)
-        np.minimum(np.maximum(levels, -own_zero, out=levels), _NIBBLE - own_zero, out=levels)
-        along = np.add.reduce(np.multiply(weighted, levels, out=products))
-        np.multiply(np.square(levels, out=levels), weights, out=levels)
-        own_scale = along / np.maximum(np.add.reduce(levels), _LEAST_SCALE)
-        explained = along * own_scale  # the error is the group's weighted square, less this
-        is_better = explained > best
-        best = np.maximum(best, explained)
-        scale, zero = np.where(is_better, own_scale, scale), np.where(is_better, own_zero, zero)
-    scale = np.maximum(scale * width, _LEAST_SCALE).astype(ml_dtypes.bfloat16)
-    return scale[::copies].reshape(outputs, groups), zero[::copies].astype(np.uint8).reshape(outputs, groups)
+    np.multiply(weights, x, out=weighted)
+    middle = low / width + np.float32(0.5)
+    lowest = np.rint(middle * _STEPS[:, None] - _NIBBLE / 2).clip(-_NIBBLE, 0)
+    highest, along, squares = lowest + _NIBBLE, np.empty_like(lowest), np.empty_like(lowest)
+    for trial, steps in enumerate(_STEPS):
+        np.rint(np.multiply(x, steps, out=levels), out=levels)
+        np.minimum(np.maximum(levels, lowest[trial], out=levels), highest[trial], out=levels)
+        np.add.reduce(np.multiply(weighted, levels, out=products), out=along[trial])
+        np.add.reduce(np.multiply(np.square(levels, out=levels), weights, out=levels), out=squares[trial])
+    scales = along / np.maximum(squares, _LEAST_SCALE)
+    best = (along * scales).argmax(0), np.arange(len(low))  # the error is the group's own square, less this
+    scale = np.maximum(scales[best] * width, _LEAST_SCALE).astype(ml_dtypes.bfloat16)
+    return scale[:-1].reshape(outputs, groups), (-lowest[best][:-1]).astype(np.uint8).reshape(outputs, groups)
 
 
 def rounded(matrix: Array, format: str, scale: Array, zero: Array) -> Array:
@@ -72,12 +71,30 @@ def rounded(matrix: Array, format: str, scale: Array, zero: Array) -> Array:
     matrix /= scale.astype(np.float32)[..., None]
     flat = matrix.reshape(len(matrix), -1)
     if format == "fp8":
-        return flat.astype(ml_dtypes.float8_e4m3fn)
+        return as_fp8(flat)
     np.rint(flat, out=flat)
     if format == "int8":
         return flat.astype(np.int8)
     matrix += zero.astype(np.float32)[..., None]
     return flat.clip(0, 15, out=flat).astype(np.uint8)
+
+
+def as_fp8(numbers: Array) -> Array:
+    """As `astype`, but faster. Of the low half of a float32, only whether it is zero can change the result."""
+    bits = numbers.view(np.uint32)
+    result: Array = _fp8_by_high_half().take((bits | (bits & 0xFFFF) + 0xFFFF) >> 16)
+    return result.view(ml_dtypes.float8_e4m3fn)
+
+
+@cache
+def _fp8_by_high_half() -> Array:
+    with np.errstate(all="ignore"):
+        return (
+            (np.arange(1 << 16, dtype=np.uint32) << 16)
+            .view(np.float32)
+            .astype(ml_dtypes.float8_e4m3fn)
+            .view(np.uint8)
+        )
 
 
 def packed(nibbles: Array) -> Array:

@@ -137,6 +137,7 @@ def test_rules_and_a_tie(tmp_path):
     formats = formats_of(write_smollm2_shape(tmp_path / "w"), f"quantize: {{format: int4, rules: {rules}}}")
     names = ("layers.3.self_attn.q_proj", "layers.3.self_attn.o_proj", "layers.3.mlp.up_proj", "embed_tokens")
     assert [formats[it] for it in names] == ["float8_e4m3fn", "int8", "int4", "bfloat16"]
+    assert formats_of(tmp_path / "w", "quantize: int4")["layers.3.self_attn.v_proj"] == "int8"
 
 
 def test_a_setting_goes_over_the_short_form(tmp_path):
@@ -216,4 +217,4 @@ def test_the_variants_that_init_may_offer(tmp_path):
         for config, outline in quantized_variants(front_end)
     }
     assert list(sizes) == ["int8", "int4"]
-    assert sizes["int4"] / sizes["int8"] == pytest.approx(4.625 / 8.25, 1e-3)
+    assert sizes["int4"] / sizes["int8"] == pytest.approx((4.625 * 31 + 8.25) / (8.25 * 32), 1e-3)

@@ -90,6 +90,12 @@ def test_groups_of_any_size_and_of_one_sign(tmp_path, format, size):
     assert relative(got / size, original) < 0.1 if size else not got.any()
 
 
+def test_fp8_is_rounded_as_ml_dtypes_does():
+    halves = np.arange(0x3800, 0x43E0, dtype=np.uint32)[:, None] << 16  # from below its least to 448
+    numbers = (halves + np.array([0, 1, 0x8000, 0xFFFF, 0x80000001], np.uint32)).view(np.float32)
+    assert rounding.as_fp8(numbers).tobytes() == numbers.astype(ml_dtypes.float8_e4m3fn).tobytes()
+
+
 @pytest.mark.parametrize("bad", [np.nan, -np.inf])
 def test_a_weight_that_is_no_number_is_refused_by_name(tmp_path, bad):
     original = noise(16, 64)
