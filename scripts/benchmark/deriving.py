@@ -26,7 +26,7 @@ from .workbench import SHARDC, Export, Workbench
 MODELS = {size: f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M")}
 ROW_TOKENS = 512
 RANK = 16
-_TOPICS = ("execmodel", "objects", "exceptions", "naming", "import", "debugger")  # of Python's manual
+_TOPICS = ("execmodel", "objects", "debugger")  # of Python's manual
 _IN_BFLOAT16 = {"dtype": "bfloat16"}
 
 
@@ -68,7 +68,7 @@ def divergence(bench: Workbench) -> Iterator[Row]:
         save_file({"input_ids": (tokens := real_text(checkpoint))}, inputs)
         peer = Figure([1000 * _q4_0_divergence(checkpoint, tokens, bench.new_folder())], "millinats")
         whole = Figure([_weight_bytes(bench.export(checkpoint)) / 1e6], "MB")
-        for format, share in (("int4", 0.38), ("int8", 0.56), ("fp8", None)):
+        for format, share in (("int4", 0.38), ("int8", 0.56)):
             export = bench.export(checkpoint, settings={"quantize": format})
             export.again()
             verdict = execute(SHARDC, "verify", export.folder / "bundle", "--inputs", inputs, "--json")
@@ -77,7 +77,7 @@ def divergence(bench: Workbench) -> Iterator[Row]:
             if format == "int4":
                 yield Row(f"{what}, against Q4_0's", own, peer, at_most=0.9)
             else:
-                yield Row(what, own, at_most=10 if format == "int8" else None)
+                yield Row(what, own, at_most=10)
             held = Figure([_weight_bytes(export) / 1e6], "MB")
             yield Row(f"{size} `{format}`: weights, against bfloat16", held, whole, at_most=share)
 

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from copy import copy
 from dataclasses import replace
+from itertools import accumulate
 
 import numpy as np
 
@@ -65,11 +66,12 @@ def with_quantized(theta: Theta, recipes: Mapping[str, QuantizeRecipe]) -> Theta
     return derived
 
 
-def with_expanded(theta: Theta) -> Theta:
-    """With the numbers that its quantized weights stand for, in place of the originals."""
-    wide = np.dtype(np.float32)
+def with_expanded(theta: Theta, room: int = 0) -> Theta:
+    """With the numbers that its quantized weights stand for. As many as fit `room` are derived only once."""
+    wide, totals = np.dtype(np.float32), accumulate(it.nbytes for it in theta.quantized.values())
     return theta.with_storages(
-        Expanded(key, it.shape, wide, theta.observer, it) for key, it in theta.quantized.items()
+        Expanded(key, it.shape, wide, theta.observer, it, total <= room)
+        for (key, it), total in zip(theta.quantized.items(), totals, strict=True)
     )
 
 

@@ -3,6 +3,7 @@
 import threading
 from collections import OrderedDict
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import product
 from typing import Literal
 
@@ -239,13 +240,18 @@ class Expanded(DerivedStorage):
     dtype: DType
     observer: Observer
     weight: Quantized
+    is_kept: bool  # in memory once it is derived, in its quantized form
 
     @property
     def stored_keys(self) -> frozenset[str]:
         return self.weight.stored_keys
 
+    @cached_property
+    def _kept(self) -> Quantized:
+        return self.weight.clone()
+
     def fill(self, box: Box, destination: Array) -> None:
-        view, index = self.weight, []
+        view, index = self._kept if self.is_kept else self.weight, []
         for dim, (start, stop) in enumerate(box):
             granule = view.granule(dim)
             first = start // granule * granule

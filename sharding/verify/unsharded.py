@@ -34,6 +34,7 @@ from sharding.verify.trials import (
 )
 
 TOLERANCES = {"float32": 1e-3, "float16": 2e-2, "bfloat16": 1e-1, "float8_e4m3fn": 0.25}
+_KEPT_BYTES = 1 << 30  # of quantized weights, which the model would else derive again for every row
 
 
 def run_unsharded(
@@ -49,7 +50,7 @@ def run_unsharded(
     fetch_for(theta, manifest.devices)
     report("running the unsharded model")
     kind, config = front_end_named(manifest.model.front_end), recorded_config(bundle)
-    front_end = kind(config, with_expanded(theta), allow_code)
+    front_end = kind(config, with_expanded(theta, _KEPT_BYTES), allow_code)
     unsharded = (
         transformers_reference(front_end) if reference == "transformers" else front_end.own_reference()
     )
