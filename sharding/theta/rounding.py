@@ -80,10 +80,12 @@ def rounded(matrix: Array, format: str, scale: Array, zero: Array) -> Array:
 
 
 def as_fp8(numbers: Array) -> Array:
-    """As `astype`, but faster. Of the low half of a float32, only whether it is zero can change the result."""
+    """As `astype`, but faster. Of the low half of a float32, it only matters whether it is zero."""
     bits = numbers.view(np.uint32)
-    result: Array = _fp8_by_high_half().take((bits | (bits & 0xFFFF) + 0xFFFF) >> 16)
-    return result.view(ml_dtypes.float8_e4m3fn)
+    result: Array = (
+        _fp8_by_high_half().take((bits | (bits & 0xFFFF) + 0xFFFF) >> 16).view(ml_dtypes.float8_e4m3fn)
+    )
+    return result
 
 
 @cache
