@@ -60,6 +60,19 @@ def forced(schema: dict) -> Post:
     return chat(tools=tools, tool_choice="required")
 
 
+def strict_tools(count: int) -> list[dict]:
+    function = {"parameters": heavy_schemas.optional(5), "strict": True}
+    return [{"type": "function", "function": {"name": f"f{number}", **function}} for number in range(count)]
+
+
+def response(items: list[dict]) -> Post:
+    return Post.of("responses", input=items, max_output_tokens=4)
+
+
+def message(content: object, route: str = "") -> Post:
+    return Post.of(f"messages{route}", messages=[{"role": "user", "content": content}], max_tokens=4)
+
+
 def bias(count: int) -> dict[int, float]:
     return dict.fromkeys(range(count), 0.5)
 
@@ -149,6 +162,7 @@ def tiny_chunks(server: Server) -> str:
 
 _BODY, _TEXT, _VALUES = limits.MAX_BODY_BYTES - 1000, limits.MAX_PROMPT_CHARACTERS, limits.MAX_VALUES - 100
 _KEYS = limits.MAX_KEYS - 100
+_TURN, _CALL = {"role": "user", "content": "a"}, {"type": "function_call", "name": "f", "arguments": "{}"}
 _SCORED = {"echo": True, "logprobs": 20}
 
 AT_LIMITS = [
@@ -198,6 +212,17 @@ AT_LIMITS = [
     Case("a schema: the most optional properties", lambda: held_to(heavy_schemas.optional(1000), n=8), "200"),
     Case("a schema: a slow mask", lambda: held_to(heavy_schemas.SLOW_MASK, n=8), "400"),
     Case("a schema: the bounds of int64", lambda: held_to(heavy_schemas.INT64), "200"),
+    Case("a schema: 128 strict tools", lambda: chat(tools=strict_tools(128)), "200"),
+    Case("the most items of a response", lambda: response([_TURN] * (limits.MAX_CONTAINERS - 10)), "400"),
+    Case("the most calls in one turn of a response", lambda: response([_TURN, *[_CALL] * 45_000]), "400"),
+    Case("the most blocks of a message", lambda: message([{"type": "text", "text": "a"}] * 99_000), "400"),
+    Case(
+        "the most characters to count as a message",
+        lambda: message(prose(_TEXT - 99), "/count_tokens"),
+        "200",
+    ),
+    Case("the most characters to tokenize", lambda: Post.of("/tokenize", prompt=prose(_TEXT)), "200"),
+    Case("the most tokens to detokenize", lambda: Post.of("/detokenize", tokens=[1000] * CONTEXT), "200"),
     Case("1,100 silent connections", lambda: stalled(lambda _: b"", 1100, HEADER_SECONDS), "closed"),
     Case(
         "200 bodies that stop", lambda: stalled(lambda _: request_head(9) + b"{", 200, BODY_SECONDS), "closed"

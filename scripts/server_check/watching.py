@@ -11,6 +11,7 @@ from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
+from urllib.parse import urljoin
 
 import psutil
 
@@ -43,7 +44,7 @@ class Server:
         link = http.client.HTTPConnection("127.0.0.1", self.port, timeout=PATIENCE_SECONDS)
         link.connect()
         if post:
-            link.request("POST", f"/v1/{post.path}", post.body, {"Content-Type": post.content_type})
+            link.request("POST", urljoin("/v1/", post.path), post.body, {"Content-Type": post.content_type})
         return link
 
     def status_of(self, post: Post) -> int:

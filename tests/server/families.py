@@ -2,6 +2,7 @@
 
 # ruff: noqa: RUF001
 
+import re
 from typing import NamedTuple
 
 from tests.runtime import tokenizer_files
@@ -211,6 +212,8 @@ FAMILIES = {
         f"{{% else %}}{BARE}{{% endif %}}{{% endmacro %}}",
     ),
 }
+_V4 = FAMILIES["deepseek-v4"]
+FAMILIES["deepseek-v4.1"] = _V4._replace(calls=re.sub("(｜DSML｜)(tool_)?", r"\1 ", _V4.calls))
 
 
 def write_family(folder, family, **settings):

@@ -194,6 +194,8 @@ def test_a_message_may_be_begun_forced_or_cut(served):
             "`tools` are past",
         ),
         ("responses", {"input": [[]] * 200_000}, 400, "lists and objects are past"),
+        ("responses", {"input": HELLO * (limits.MAX_ITEMS + 1)}, 400, "items and tools are past"),
+        ("messages", {"messages": HELLO * (limits.MAX_ITEMS + 1)}, 400, "blocks and tools are past"),
         ("/tokenize", {}, 400, "either `prompt` or `messages`"),
         ("/tokenize", {"prompt": "a" * (2**20 + 1)}, 400, "past the limit"),
         ("/detokenize", {"tokens": [-1]}, 400, "outside the vocabulary"),

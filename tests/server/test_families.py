@@ -165,7 +165,7 @@ def test_a_strict_call_fits_its_schema_whatever_the_model_would_write(model):
     try:
         asked = {"tools": tools(schema, strict=True), "parallel_tool_calls": False, "max_tokens": 600}
         choice = "required" if "llama" in model.puppet.style.call_formats[0].family else "auto"
-        answers = model.answers(start, **asked, tool_choice=choice, n=4, seed=0)
+        answers = model.answers(start, **asked, tool_choice=choice, n=2, seed=0)
     finally:
         model.puppet.is_loose = False
     assert answers

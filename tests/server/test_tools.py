@@ -111,6 +111,14 @@ def test_an_argument_may_hold_the_mark_that_closes_its_call(served):
     assert answers(served, said, **ASKED)[2] == [ARGUMENTS | {"city": "</tool_call>"}]
 
 
+def test_bare_values_take_the_schemas_types_also_as_python_writes_them(served):
+    kinds = {"a": {"type": "array"}, "b": {"type": ["string", "null"]}, "c": {"type": "string"}, "d": {}}
+    values = {"a": "[{'x': True}]", "b": "None", "c": "[True]", "d": "{1, 2}"}
+    said = "<function=rain>" + "".join(f"<parameter={key}>{text}</parameter>" for key, text in values.items())
+    found = answers(served, f"{said}</function>", **PLAIN, **with_schema({"properties": kinds}))[2]
+    assert found == [values | {"a": [{"x": True}], "b": None}]
+
+
 def test_a_number_past_all_floats_stays_valid_json(served):
     assert answers(served, TAGGED.replace("2", "-1e999"), **ASKED)[2][0]["days"] == -sys.float_info.max
 
@@ -148,6 +156,7 @@ def test_a_strict_tool_allows_text_or_a_call_that_fits(served):
     schema = {"properties": {"days": {"const": 5}}, "required": ["days"], "additionalProperties": False}
     asked = PLAIN | with_schema(schema, strict=True)
     assert answers(served, "It is wet.", **asked) == ("", "It is wet.", [])
+    assert "system: To use a function, write <tool_call>" in served.puppet.heard  # its template has no format
     said = 'So <tool_call>{"name": "rain", "arguments": {"days": 7}}</tool_call>'
     assert answers(served, said, **asked) == ("", "So", [{"days": 5}])
     assert answers(served, f"[TOOL_CALLS][{CALL}]", **asked)[2] == []

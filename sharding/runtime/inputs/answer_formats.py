@@ -140,17 +140,21 @@ CALL_FORMATS = (
     *(
         CallFormat(
             f"deepseek-{version}",
-            f"<{_DSML}{section}>",
-            (f'\n<{_DSML}invoke name="NAME">\n',),
-            f"</{_DSML}invoke>",
-            f"</{_DSML}{section}>",
+            f"<{dsml}{section}>",
+            (f'\n<{dsml}invoke name="NAME">\n',),
+            f"</{dsml}invoke>",
+            f"</{dsml}{section}>",
             between="",
             around=("", "\n"),
             notation=Notation(
-                f'<{_DSML}parameter name="KEY" string="TYPE">', f"</{_DSML}parameter>\n", ("true", "false")
+                f'<{dsml}parameter name="KEY" string="TYPE">', f"</{dsml}parameter>\n", ("true", "false")
             ),
         )
-        for version, section in (("3.2", "function_calls"), ("4", "tool_calls"))
+        for version, dsml, section in (
+            ("3.2", _DSML, "function_calls"),
+            ("4", _DSML, "tool_calls"),
+            ("4.1", f"{_DSML} ", "calls"),
+        )
     ),
     CallFormat(
         "kimi-k2",

@@ -1,5 +1,6 @@
 """What a tool's schema says of an argument, for the formats that write texts without quotes."""
 
+import ast
 import json
 import sys
 from collections.abc import Mapping
@@ -12,7 +13,7 @@ ANNOTATIONS = frozenset(
     {"title", "description", "default", "examples", "deprecated", "readOnly", "writeOnly", "nullable"}
     | {"$comment", "$schema", "$defs", "definitions"}
 )
-_PYTHON = {"True": "true", "False": "false", "None": "null"}  # as Jinja prints them
+_LONGEST_LITERAL = 2**16  # characters for Python's parser, which stops all other threads
 _MOST_ALTERNATIVES = 256
 
 
@@ -76,13 +77,23 @@ def typed(text: str, kinds: list[Schema]) -> Any:
     types = [kind.get("type") for kind in kinds]
     if not text.strip() and "string" not in types and ("array" in types or "object" in types):
         return [] if "array" in types else {}
-    with suppress(ValueError, RecursionError):
-        value = model_json.decode(_PYTHON.get(text.strip(), text))
+    with suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+        value = _decoded(text)
         if isinstance(value, str):
             return text if any(map(is_plain_text, kinds)) else value
         if "string" not in types or any(name in types for name in _type_names(value)):
             return value
     return text
+
+
+def _decoded(text: str) -> Any:
+    """JSON, or a list, an object or a constant as Jinja prints them. Some templates teach the model those."""
+    try:
+        return model_json.decode(text)
+    except ValueError:
+        if len(text) > _LONGEST_LITERAL or not text.lstrip().startswith(("[", "{", "True", "False", "None")):
+            raise
+    return model_json.decode(json.dumps(ast.literal_eval(text.strip())))
 
 
 def _type_names(value: Any) -> tuple[str, ...]:

@@ -22,9 +22,6 @@ Render = Callable[[Chat], str | None]  # None if the template fails, or leaves a
 _SCHEMA = {"type": "object", "properties": {"probe_key": {"type": "string", "description": "Any"}}}
 _FUNCTION = {"name": "probe_function", "description": "Any", "parameters": _SCHEMA}
 _QUESTION = {"role": "user", "content": "question"}
-_INSTRUCTION = (
-    'To use a function, write <tool_call>{"name": NAME, "arguments": {...}}</tool_call>. The functions are:'
-)
 
 
 def _probe(calls: int = 1, function: Mapping[str, Any] = _FUNCTION, **said: str) -> Chat:
@@ -91,11 +88,23 @@ class Habits:
     def _tried(self, chat: Chat) -> str | None:
         return self._render(replace(chat, messages=self._history(chat.messages)))
 
+    @property
+    def _how_to_call(self) -> str:
+        form = next((it for it in self.call_formats if not it.notation), HERMES)
+        return f"To use a function, write {_written(form, {'name': 'NAME', 'arguments': {'KEY': 'VALUE'}})}"
+
+    def instructed(self, chat: Chat) -> Chat:
+        """For a model that shardc holds to another format than the one that its template teaches."""
+        return replace(chat, messages=_with_instruction(list(chat.messages), self._how_to_call))
+
     def adapted(self, chat: Chat) -> Chat:
         messages, tools = self._history(chat.messages), chat.tools
         if tools and not self.shows_tools:
             listed = (json.dumps(function, ensure_ascii=False) for function in functions_in(tools))
-            messages, tools = _with_instruction(messages, "\n".join([_INSTRUCTION, *listed])), None
+            messages, tools = (
+                _with_instruction(messages, "\n".join([f"{self._how_to_call}\nThe functions are:", *listed])),
+                None,
+            )
         elif tools and self._needs_all_fields:
             usual = {"description": "", "parameters": {"type": "object", "properties": {}}}
             given = ({key: it[key] for key in it if it[key] is not None} for it in functions_in(tools))
@@ -151,7 +160,7 @@ def _text_of(message: Message) -> str:
 
 
 def _written(form: CallFormat, function: Mapping[str, Any]) -> str:
-    head = form.heads[0].replace("NAME", str(function.get("name")))
+    head = form.heads[0].replace("INDEX", "0").replace("NAME", str(function.get("name")))
     call = head + json.dumps(function["arguments"], ensure_ascii=False) + form.tail
     return form.opening + call.join(form.around).strip() + form.closing
 

@@ -19,6 +19,7 @@ from sharding.runtime.server.bodies import (
 )
 from sharding.runtime.server.chats import thinking_switches
 from sharding.runtime.server.failures import Refusal
+from sharding.runtime.server.limits import check_items
 
 Blocks = str | list[dict[str, Any]]
 
@@ -66,6 +67,8 @@ class MessagesBody(Body, kw_only=True):
     cache_salt: str | None = None
 
     def as_chat(self) -> ChatBody:
+        blocks = sum(max(1, len(it.content)) if isinstance(it.content, list) else 1 for it in self.messages)
+        check_items(blocks + len(self.tools), "blocks and tools", "messages")
         messages: list[dict[str, Any]] = [{"role": "system", "content": self.system}] if self.system else []
         for place, message in enumerate(self.messages):
             messages += _translated(message, f"messages[{place}]")

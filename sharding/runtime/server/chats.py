@@ -35,6 +35,12 @@ class Conversation:
         self._body, self._processor = body, processor
         self._functions, self._is_forced = _callable(body)
         self.chat = _chat_in(body)
+        has_schema = body.response_format is not None and body.response_format.type != "text"
+        self._is_held = has_schema or self._is_forced or any(function.strict for function in self._functions)
+        if self._functions and self._is_held and not self._is_forced:
+            habits = processor.tokenizer.template.habits
+            if habits.shows_tools and not habits.call_formats:
+                self.chat = habits.instructed(self.chat)
 
     def opening(self, options: Options) -> tuple[Opening, Expected]:
         processor, chat = self._processor, self.chat
@@ -57,7 +63,7 @@ class Conversation:
     def grammar(self, expected: Expected, schema: dict[str, Any] | None) -> tuple[str | None, Expected]:
         """None if the answer is free. `schema` is that of its content."""
         functions, style = self._functions, self._processor.style
-        if schema is None and not self._is_forced and not any(function.strict for function in functions):
+        if not self._is_held:
             return None, expected
         expected = replace(expected, formats=held_formats(style, self._is_forced) if functions else ())
         end_words = [str(self._processor.tokenizer.word(token)) for token in style.ends]

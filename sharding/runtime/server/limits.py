@@ -9,7 +9,7 @@ from sharding.runtime.server.failures import Refusal
 
 MAX_BODY_BYTES, MAX_SOUND_BYTES = 16 * 2**20, 128 * 2**20
 MAX_VALUES, MAX_KEYS, MAX_CONTAINERS, MAX_DEPTH = 1_200_000, 300_000, 100_000, 100  # of a body's JSON
-MAX_MESSAGES = 4096
+MAX_MESSAGES, MAX_ITEMS = 4096, 16_384  # the second of a response's input, or of all messages' blocks
 MAX_PROMPT_CHARACTERS, CHARACTERS_PER_TOKEN = 2**20, 8  # or so many for each token of a longer context
 PROMPTS_AT_LIMIT = 4  # all texts of a request together may be so many times as long as one
 MAX_TOKENS = 2**22  # over all choices: of their prompts, and of their answers
@@ -31,6 +31,10 @@ def check_texts(lengths: Sequence[int], context: int, param: str) -> None:
         raise TooLong(f"`{param}` has {longest:,} characters, past the limit of {most:,}", hint="shorten it")
     what = f"the {sum(lengths):,} characters of `{param}` are"
     check_limit(sum(lengths), PROMPTS_AT_LIMIT * most, what, "send fewer texts at a time", param)
+
+
+def check_items(count: int, what: str, param: str) -> None:
+    check_limit(count, MAX_ITEMS, f"{count:,} {what} are", "drop or join the oldest", param)
 
 
 def check_schema_size(size: int, param: str) -> None:

@@ -21,6 +21,7 @@ from sharding.runtime.server.bodies import (
     Tool,
 )
 from sharding.runtime.server.failures import Refusal
+from sharding.runtime.server.limits import check_items
 
 _FREE_FORM = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
 
@@ -70,6 +71,7 @@ class ResponsesBody(Body, kw_only=True):
         form = self.text.format or _Format()
         opening = [{"role": "system", "content": self.instructions}] if self.instructions else []
         items = [{"role": "user", "content": self.input}] if isinstance(self.input, str) else self.input
+        check_items(len(items) + len(self.tools), "items and tools", "input")
         return ChatBody(
             messages=opening + _messages(items),
             tools=[tool.as_function for tool in self.offered().values()],
