@@ -5,7 +5,6 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
-from sharding.errors import InputError
 from sharding.frontends.response_templates import response_parser
 from sharding.runtime.engine.generation import Reader
 from sharding.runtime.inputs.answer_formats import (
@@ -61,9 +60,8 @@ class AnswerStyle:
             return None
         try:
             response_parser(template, "", [])
-        except (ValueError, TypeError) as error:
-            hint = "correct it in tokenizer_config.json"
-            raise InputError(f"cannot use the tokenizer's `response_template`: {error}", hint=hint) from None
+        except (ValueError, TypeError):  # as one of a later version; the answer then stays content
+            return None
         return template
 
     def expected(self, chat: Chat, prompt: Sequence[int]) -> Expected:
