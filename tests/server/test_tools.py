@@ -8,7 +8,11 @@ import openai
 import pytest
 
 import sharding
+from sharding.bundle import open_bundle
+from sharding.bundle.side_files import SideFiles
 from sharding.runtime import hosting
+from sharding.runtime.inputs.chat import chat_of
+from sharding.runtime.inputs.tokenizer import Tokenizer
 from tests.runtime import tokenizer_files
 from tests.server.clients import fetch
 from tests.server.families import FAMILIES, write_family
@@ -298,3 +302,12 @@ def test_run_and_python_give_the_same_split(tmp_path, monkeypatch):
         ["So"],
         call,
     )
+
+
+def test_pack_carries_the_template_for_tools(tmp_path):
+    weights = shutil.copytree(exported().with_name("checkpoint"), tmp_path / "weights")
+    (weights / "additional_chat_templates").mkdir()
+    (weights / "additional_chat_templates/tool_use.jinja").write_text(TEMPLATE)
+    assert shardc("pack", exported(), "--weights", weights, "-o", tmp_path / "packed").exit_code == 0
+    tokenizer = Tokenizer(SideFiles(open_bundle(tmp_path / "packed"), None))
+    assert tokenizer.render(chat_of(PLAIN["messages"], TOOLS)) == f"{json.dumps(TOOLS)}user: Hello"
