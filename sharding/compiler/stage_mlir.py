@@ -2,16 +2,21 @@
 
 from collections import Counter
 from collections.abc import Iterator, Mapping
+from functools import cache, partial
 
 import torch
 
 from sharding.bundle.manifest import InputSpec, Route, Signature
+from sharding.cache import CompileCache
 from sharding.compiler.iree.flags import Machine
 from sharding.compiler.kernels.cpu.launches import CpuKernels
 from sharding.compiler.kernels.cpu.vectors import VectorUnit
 from sharding.compiler.kernels.gpu.cards import Card
 from sharding.compiler.kernels.gpu.launches import GpuKernels
 from sharding.compiler.kernels.interface import Kernels
+from sharding.compiler.kernels.tensor_cores.compiler import KernelCompiler
+from sharding.compiler.kernels.tensor_cores.embedding import Embedded
+from sharding.compiler.kernels.tensor_cores.tiles import FAMILIES
 from sharding.compiler.lower.module import Chain, ModuleText, Program, write_module
 from sharding.compiler.lower.step import StepProgram
 from sharding.compiler.record import RankRecord, StageRecord
@@ -46,7 +51,11 @@ _KEEPING_VALUES = {aten.view.default, aten._to_copy.default, aten.clone.default,
 class StageMlir:
     """Writes the modules of a plan's stages. Each has a function for every program that goes through it."""
 
-    def __init__(self, model: ModelGraph, plan: Plan) -> None:
+    def __init__(
+        self, model: ModelGraph, plan: Plan, store: CompileCache | None = None, jobs: int = 1
+    ) -> None:
+        """`store` keeps the Triton kernels, of which `jobs` are compiled at once."""
+        self._kernel_compiler = cache(partial(KernelCompiler, cache=store or CompileCache(), jobs=jobs))
         traces, layers = programs(model), [stage.layers for stage in plan.stages]
         self._graphs = {name: cut(trace, layers) for name, trace in traces.items()}
         self._inputs = {name: _inputs(trace, plan.outline) for name, trace in traces.items()}
@@ -97,7 +106,7 @@ class StageMlir:
                 for name, graph in graphs.items()
             }
             written = [_program(stage, name, graphs[name], own, signatures) for name, own in cuts.items()]
-            sources.append(source := write_module(written, chains, _kernels_for(machine)))
+            sources.append(source := write_module(written, chains, self._kernels_for(machine)))
             held = (next(filter(None, each)) for each in zip(*(it.states for it in written), strict=True))
             caches = specs_of(dict(zip(stage.states, held, strict=True)))
             ranks.append(RankRecord(source.digest, source.parameters, caches))
@@ -117,6 +126,15 @@ class StageMlir:
             tuple(ranks),
         )
         return record, sources
+
+    def _kernels_for(self, machine: Machine) -> Kernels:
+        if machine.is_cpu:
+            return CpuKernels(vector_unit_of(machine))
+        card = Card(machine.record.driver, machine.record.architecture)
+        if not machine.triton:
+            return GpuKernels(card)
+        compiler = self._kernel_compiler(machine.triton)
+        return GpuKernels(card, Embedded(card, FAMILIES[card.architecture], compiler))
 
 
 def _of_expert_devices(
@@ -202,12 +220,6 @@ def _program(
 def vector_unit_of(machine: Machine) -> VectorUnit:
     record = machine.record
     return VectorUnit(machine.lanes, machine.registers, record.features, record.architecture, machine.is_amd)
-
-
-def _kernels_for(machine: Machine) -> Kernels:
-    if machine.is_cpu:
-        return CpuKernels(vector_unit_of(machine))
-    return GpuKernels(Card(machine.record.driver, machine.record.architecture))
 
 
 def _collectives_of_a_call(program: Program) -> Iterator[str]:

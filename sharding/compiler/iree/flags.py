@@ -5,15 +5,18 @@ import re
 import subprocess
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from importlib import metadata
 
 from sharding.bundle import manifest
 from sharding.compiler.iree.diagnostics import flag_error, summary
 from sharding.compiler.iree.driver import compiler_program
+from sharding.compiler.kernels.tensor_cores.tiles import FAMILIES
 from sharding.errors import InputError, ShardcError
 from sharding.targets import AMX_FEATURES, ARM_CPUS, DRIVERS, Target
 
-# IREE has no description of these cards. Their driver translates PTX of an older architecture as it loads.
+# IREE has no description of these cards. Their driver translates the plain kernels' older PTX as it loads.
 _CUDA_STAND_INS = {"sm_90": "sm_80", "sm_100": "sm_80", "sm_103": "sm_80"}
+_TRITON = "3.7"  # `triton_source/__main__.py` calls the stages of this release
 # The first version of PTX that knows an architecture, where IREE's default does not.
 _PTX_VERSIONS = {"sm_89": 78, "sm_120": 87, "sm_121": 88}
 
@@ -46,6 +49,8 @@ class Machine:
     lanes: int = 1  # float32 values in a CPU's vector register
     registers: int = 0  # how many of those it has
     is_amd: bool = False
+    triton: str = ""  # the release that compiles its tensor-core kernels; without one it gets plain kernels
+    warning: str = ""
 
     @property
     def flags(self) -> tuple[str, ...]:
@@ -79,7 +84,7 @@ def resolve_target(target: Target, extra_flags: Sequence[str] = (), dtype: str =
     extra = tuple(extra_flags)
     for flag in extra:
         _check_flag(flag)
-    return _resolve_cpu(target, extra, dtype) if target.kind == "cpu" else _resolve_gpu(target, extra)
+    return _resolve_cpu(target, extra, dtype) if target.kind == "cpu" else _resolve_gpu(target, extra, dtype)
 
 
 def _check_flag(flag: str) -> None:
@@ -97,7 +102,7 @@ def _check_flag(flag: str) -> None:
         )
 
 
-def _resolve_gpu(target: Target, extra: tuple[str, ...]) -> Machine:
+def _resolve_gpu(target: Target, extra: tuple[str, ...], dtype: str) -> Machine:
     driver, architecture = DRIVERS[target.kind], _CUDA_STAND_INS.get(target.name, target.name)
     if target.kind == "metal":
         # Only Apple's tools build a .metallib, so the module holds source, which Metal compiles as it loads.
@@ -109,7 +114,20 @@ def _resolve_gpu(target: Target, extra: tuple[str, ...]) -> Machine:
     all_flags = (f"--iree-hal-target-device={driver}", *flags, *extra)
     if extra:
         _describe(all_flags)
-    return Machine(manifest.Target(str(target), driver, architecture, (), all_flags))
+    machine = Machine(manifest.Target(str(target), driver, architecture, (), all_flags))
+    if target.name not in FAMILIES or dtype == "float32":
+        return machine
+    if not (release := _triton_release()).startswith(f"{_TRITON}."):
+        lack = f"Triton {release} is installed, and not {_TRITON}" if release else "Triton is not installed"
+        remedy = "`pip install 'shardc[gpu]'` and export again"
+        return replace(machine, warning=f"no tensor cores are used, which is slow: {lack}; {remedy}")
+    return replace(machine, record=replace(machine.record, architecture=target.name), triton=release)
+
+
+def _triton_release() -> str:
+    """torch's build for ROCm brings the same package under a name of its own."""
+    found = (it for name in ("triton", "triton-rocm") for it in metadata.distributions(name=name))
+    return next((it.version for it in found), "")
 
 
 def _resolve_cpu(target: Target, extra: tuple[str, ...], dtype: str) -> Machine:

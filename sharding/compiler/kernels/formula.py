@@ -31,6 +31,7 @@ class Formula:
     sections: frozenset[int] = frozenset()  # the columns at which `compute` changes its source
     cost: int = 0  # in operators
     sums_rows: bool = False
+    shifts: int = 0  # its columns and those that it reads differ by multiples of this
 
     @staticmethod
     def of(tensor: Tensor) -> Formula:

@@ -36,6 +36,7 @@ class Attending:
     distance_bias: Tensor | None = None
     last_seen: Tensor | None = None
     held: HeldSlots = WHOLE_PAGES
+    group: int = 0  # the most query heads of one KV head; 0 unless those are known to be neighbours
 
     def result(self, queries: Tensor) -> Tensor:
         """Over a part of the keys it is float32, and its next column is the logarithm of the denominator."""
@@ -223,7 +224,7 @@ class Kernels(Protocol):
 
     lanes: int  # how many float32 values a thread takes at once
     threads_per_row: int  # among how many to share a pass over one long row, of which there may be few
-    takes_formulas: bool  # as operands of matmuls and of `write_cache`; else those must be tensors
+    takes_formulas: bool  # as operands of matmuls; else those must be tensors
 
     def evaluate(self, formula: Formula, result: Tensor) -> Tensor:
         """Fill `result`, which has the formula's shape of one or more dimensions."""

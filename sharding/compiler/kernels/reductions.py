@@ -42,7 +42,7 @@ class Reduction:
             )
 
         shape = (*source.shape[:dim], *[1] * keep, *source.shape[dim + 1 :])
-        return Formula(shape, "f32", compute, source.sections, source.cost + COSTLY)
+        return Formula(shape, "f32", compute, source.sections, source.cost + COSTLY, shifts=source.shifts)
 
     def _loop(self, reader: Reader, source: Formula, first: Place, dim: int) -> Register:
         def step(index: Register, so_far: list[Register]) -> list[Register]:

@@ -1,6 +1,7 @@
 """One MLIR function as it is written: what stands for each value and size of a program."""
 
 from collections import Counter
+from collections.abc import Sequence
 from functools import reduce
 from typing import Any
 
@@ -9,6 +10,7 @@ import torch
 
 from sharding.compiler import mlir
 from sharding.compiler.kernels.formula import Formula, Place
+from sharding.compiler.kernels.gpu.launches import GpuKernels
 from sharding.compiler.kernels.interface import Kernels
 from sharding.compiler.kernels.weight_parts import WeightParts
 from sharding.compiler.lower.calls import Reference
@@ -65,6 +67,7 @@ class Function:
 
     def __init__(self, kernels: Kernels) -> None:
         self.kernels = kernels
+        self.merges_launches = isinstance(kernels, GpuKernels)  # on a card, each costs microseconds
         self.code = Code()
         self.calls_layers = False
         self.shares_layers = False  # with other functions, which must all own what they pass them
@@ -72,6 +75,7 @@ class Function:
         self.uses: Counter[Value] = Counter()
         self.values: dict[Value, Lowered] = {}
         self.references: dict[Value, Reference] = {}
+        self.tables: dict[Value, Sequence[int]] = {}  # the rank's own numbers in a table or an int32 constant
         self.sizes: dict[Size, mlir.Register] = {}
 
     def tensor(self, value: Value, element: str | None = None) -> Tensor:

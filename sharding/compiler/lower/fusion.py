@@ -1,5 +1,6 @@
 """The operators that join a formula, instead of each getting a kernel and a pass over memory."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import accumulate
@@ -20,6 +21,7 @@ from sharding.trace.ops import look_up
 aten = torch.ops.aten
 
 _CHEAP = 4  # operators, which may be computed again for each use
+_HEAD_WIDTH, _HEAD_COST = 256, 24
 
 
 def fuse(function: Function, node: Node) -> Formula | None:
@@ -31,7 +33,10 @@ def fuse(function: Function, node: Node) -> Formula | None:
 
 
 def _operand(function: Function, value: Value, repeated: bool = False) -> Formula:
-    formula = function.formula(value)
+    formula, width = function.formula(value), value.shape[-1] if value.shape else 1
+    is_narrow = isinstance(width, int) and width <= _HEAD_WIDTH and formula.cost <= _HEAD_COST
+    if function.merges_launches and formula.sums_rows and is_narrow and not repeated:
+        return formula  # a head's norm is cheaper to compute again within RoPE than a launch is
     if formula.cost > _CHEAP and (repeated or function.uses[value] > 1) and formula.shape[-1:] != (1,):
         return Formula.of(function.tensor(value))
     return formula
@@ -52,6 +57,7 @@ def _derived(
         frozenset().union(*(source.sections for source in sources)),
         cost + sum(source.cost for source in sources),
         any(source.sums_rows for source in sources),
+        math.gcd(*(source.shifts for source in sources)),
     )
 
 
@@ -170,7 +176,10 @@ def _slice(function: Function, node: Node) -> Formula | None:
         indices = (*place.indices[:dim], place.indices[dim] + start, *place.indices[dim + 1 :])
         return reader.read(source, replace(place, indices=indices))
 
-    return _derived(function, node, [source], compute) if length != 0 else None
+    sliced = _derived(function, node, [source], compute)
+    return (
+        replace(sliced, shifts=math.gcd(sliced.shifts, start if of_columns else 0)) if length != 0 else None
+    )
 
 
 def _concatenate(function: Function, node: Node) -> Formula | None:

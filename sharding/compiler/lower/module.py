@@ -23,8 +23,10 @@ from sharding.compiler.lower.calls import (
 )
 from sharding.compiler.lower.function import Function, Lowered, UnsupportedError, element_of
 from sharding.compiler.lower.fusion import fuse
+from sharding.compiler.lower.merging import PROJECT, merge_launches
 from sharding.compiler.lower.operations import LOWERINGS, constant, shortcut
 from sharding.compiler.lower.parameter_names import loader, parameter_at
+from sharding.compiler.lower.projection import project
 from sharding.compiler.lower.step import Part, StepFunctions, StepProgram
 from sharding.compiler.lower.torch_dialect import lower_with_torch
 from sharding.compiler.mlir import Code, Register, Tensor, quoted
@@ -182,6 +184,9 @@ class _Module:
 
     def _lower(self, function: Function, nodes: Sequence[Node], outputs: Sequence[Value]) -> list[Tensor]:
         code, nodes = function.code, needed_for(outputs, nodes)
+        if function.merges_launches:
+            weights = [value for value, it in function.references.items() if isinstance(it.form, WeightForm)]
+            nodes = needed_for(outputs, merge_launches(nodes, outputs, weights))
         function.calls_layers = any(isinstance(node.op, LayerCall) for node in nodes)
         function.uses.update([*outputs, *(operand for node in nodes for operand in set(node.operands))])
         # Work is not batched across an import, so weights, states and tables are all taken first.
@@ -226,10 +231,15 @@ class _Module:
 
     def _lower_node(self, function: Function, node: Node) -> Sequence[Lowered]:
         op, code = node.op, function.code
+        if op is PROJECT:
+            return project(function, node)
         if isinstance(op, Table):
+            function.tables[node.results[0]] = op.values
             number = self._number(node, Slot(values=op.values), 4 * len(op.values))
             return [parameter_at(code, code.index(number), [len(op.values)], "i32")]
         if isinstance(op, Constant):
+            if op.data.ndim == 1 and element_of(op.data.dtype) == "i32":
+                function.tables[node.results[0]] = op.data.tolist()
             return [constant(code, op)]
         if lowered := shortcut(function, node) or fuse(function, node):
             return [lowered]

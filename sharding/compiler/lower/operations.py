@@ -1,6 +1,7 @@
 """The operators that shardc lowers itself: those on weights and state, reshapes and collectives."""
 
 import math
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import fields, replace
 from functools import partial
@@ -10,6 +11,7 @@ import torch
 from sharding.compiler.kernels import convolution, indexing, recurrent, sampling, selection, serial
 from sharding.compiler.kernels.chunked_scan import Recurrence
 from sharding.compiler.kernels.formula import Formula
+from sharding.compiler.kernels.gpu.launches import GpuKernels
 from sharding.compiler.kernels.held_slots import WHOLE_PAGES, HeldSlots
 from sharding.compiler.kernels.interface import Attending, Indexed, Whole
 from sharding.compiler.kernels.weight_parts import WeightParts
@@ -115,10 +117,10 @@ def _as_rows(function: Function, value: Value) -> Tensor:
     return code.reshape(tensor, (code.product(tensor.shape[:-1]), tensor.shape[-1]))
 
 
-def _pending(function: Function, value: Value) -> Formula | None:
+def _pending(function: Function, value: Value, is_taken: bool = False) -> Formula | None:
     """The value as a formula, if it is still one and the kernel that reads it can compute it."""
     lowered = function.values[value]
-    is_taken = function.kernels.takes_formulas and value.dtype != torch.float64
+    is_taken = (is_taken or function.kernels.takes_formulas) and value.dtype != torch.float64
     return lowered if is_taken and isinstance(lowered, Formula) else None
 
 
@@ -190,7 +192,13 @@ def _held(function: Function, node: Node) -> HeldSlots:
 
 def _write_cache(function: Function, node: Node) -> Tensor:
     written = filter(None, (node.arguments[name] for name in ("keys", "values")))
-    planes = [_pending(function, it) or function.tensor(it) for it in written]
+    planes = [_pending(function, it, function.merges_launches) or function.tensor(it) for it in written]
+    if (queries := node.arguments.get("queries")) and (formula := _pending(function, queries, True)):
+        assert isinstance(function.kernels, GpuKernels)  # `merging.py` adds this argument
+        cache, function.values[queries] = function.kernels.write_cache_and_evaluate(
+            function.tensor(node.arguments["cache"]), planes, _rows(function, node), formula
+        )
+        return cache
     return function.kernels.write_cache(
         function.tensor(node.arguments["cache"]), planes, _rows(function, node), _held(function, node)
     )
@@ -202,7 +210,9 @@ def _attend(function: Function, node: Node) -> Tensor:
     tensors = {
         name: _optional(function, node, name) for name in ("sinks", "key_bias", "distance_bias", "last_seen")
     }
-    given = {**node.arguments, **tensors, "held": _held(function, node)}
+    table = list(function.tables.get(node.arguments["kv_head_of"], ()))
+    group = max(Counter(table).values()) if table and table == sorted(table) else 0
+    given = {**node.arguments, **tensors, "held": _held(function, node), "group": group}
     how = Attending(*(given[field.name] for field in fields(Attending)))
     return function.kernels.attend(queries, cache, kv_head_of, rows, how)
 

@@ -1,16 +1,16 @@
-"""Attention over pages with a running softmax. No score leaves its workgroup."""
+"""Attention over pages without tensor cores, with a running softmax. No score leaves its workgroup."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import reduce
 from operator import add
+from typing import ClassVar
 
 from sharding.compiler.kernels.executable import blocks
 from sharding.compiler.kernels.gpu.indexed_attention import ChosenKeys
 from sharding.compiler.kernels.gpu.matmul import Store, store_sums
-from sharding.compiler.kernels.gpu.matrices import Matrix, read_for
-from sharding.compiler.kernels.gpu.matrix_units import BLOCK, LANES_OF_A_ROW, MatrixUnit, Plain, Sums
-from sharding.compiler.kernels.gpu.tiles import Share, Tile
+from sharding.compiler.kernels.gpu.matrices import Matrix
+from sharding.compiler.kernels.gpu.tiles import BLOCK, LANES_OF_A_ROW, WARP, Share, Sums, Tile
 from sharding.compiler.kernels.gpu.whole_attention import AllKeys
 from sharding.compiler.kernels.gpu.workgroup import Workgroup, power_of_two_from
 from sharding.compiler.kernels.interface import LOWEST, Attending
@@ -32,11 +32,11 @@ class Operands:
 
 
 class Head:
-    """One head of one row, for matmuls in `element`."""
+    """One head of one row."""
 
-    def __init__(self, kernel: Workgroup, given: Operands, row: Row, head: Register, element: str) -> None:
+    def __init__(self, kernel: Workgroup, given: Operands, row: Row, head: Register) -> None:
         self.kernel, self.how, self.number = kernel, given.how, head
-        self._given, self._row, self._element = given, row, element
+        self._given, self._row = given, row
         self.start, self.count = row.start, row.count
         self._kv_head = kernel.buffer(given.kv_head_of)[head,].to_index()
         self.width, self.value_width = static(given.queries.shape[-1]), given.how.value_width
@@ -48,7 +48,7 @@ class Head:
         asked = self.kernel.buffer(self._given.queries)
 
         def read(token: Register, at: Register, lanes: int) -> Register:
-            return read_for(self._element, asked, (0, self._row.offset + token, self.number, at), lanes)
+            return asked.run((0, self._row.offset + token, self.number, at), lanes)
 
         return Matrix(self.kernel, self._row.length, self.width, read, run=self.run)
 
@@ -62,7 +62,7 @@ class Head:
         each = self.how.held.count
         page = self.kernel.buffer(self._given.rows.table)[self._row.number, key // each].to_index()
         place = (page, plane, self._kv_head, key % each, at)
-        return read_for(self._element, self.kernel.buffer(self._given.cache), place, lanes)
+        return self.kernel.buffer(self._given.cache).run(place, lanes)
 
     def last(self, token: Register) -> Register:
         """The last key that it sees. Padding stands for the row's last token."""
@@ -88,19 +88,10 @@ class Head:
 class Blocked:
     """Many tokens. A workgroup takes a tile of queries and a piece of the values' width through the keys."""
 
-    unit: MatrixUnit
     value_width: int
-    most_queries: int = 64
 
-    @property
-    def queries(self) -> int:
-        return min(
-            32 if isinstance(self.unit, Plain) else 64, max(2 * BLOCK, power_of_two_from(self.most_queries))
-        )
-
-    @property
-    def threads(self) -> int:
-        return self.queries // BLOCK * self.unit.lanes
+    queries: ClassVar[int] = 2 * BLOCK
+    threads: ClassVar[int] = 2 * WARP
 
     @property
     def piece(self) -> int:
@@ -115,13 +106,11 @@ class Blocked:
         store_log: Store | None = None,
     ) -> None:
         """`store_log` takes the logarithm of each softmax's denominator."""
-        kernel, code, unit = head.kernel, head.kernel.code, self.unit
-        depth = min(
-            32 if isinstance(unit, Plain) else 128, static(blocks(head.width, unit.depth)) * unit.depth
-        )
-        asked, keys = Tile(kernel, unit, self.queries, depth), Tile(kernel, unit, KEYS, depth)
-        probabilities, values = Tile(kernel, unit, self.queries, KEYS), Tile(kernel, unit, self.piece, KEYS)
-        scoring, mixing = (Share.of(kernel, unit, self.queries, it, 1) for it in (KEYS, self.piece))
+        kernel, code = head.kernel, head.kernel.code
+        depth = min(32, static(blocks(head.width, BLOCK)) * BLOCK)
+        asked, keys = Tile(kernel, self.queries, depth), Tile(kernel, KEYS, depth)
+        probabilities, values = Tile(kernel, self.queries, KEYS), Tile(kernel, self.piece, KEYS)
+        scoring, mixing = (Share.of(kernel, self.queries, it, 1) for it in (KEYS, self.piece))
         score_rows, mixed_rows = list(scoring.rows()), list(mixing.rows())
         height, (oldest, end) = len(score_rows), head.seen(first, first + (self.queries - 1))
         held = Matrix(
@@ -145,25 +134,16 @@ class Blocked:
             coming = values.fetch(held, piece, key)
             products = code.loop(0, head.width, depth, multiply, scoring.zeros())
             scores = [
-                [
-                    [
-                        head.score(it, first + row, key + column + lane, end)
-                        for lane, it in enumerate(products[at].elements())
-                    ]
-                    for at, column in runs
-                ]
-                for row, runs in score_rows
+                [head.score(products[at], first + row, key + column, end) for at, column in sums]
+                for row, sums in score_rows
             ]
-            peaks = [
-                reduce(Register.max, (it for run in row for it in run), old)
-                for row, old in zip(scores, maximum, strict=True)
-            ]
-            peaks = kernel.across(peaks, Register.max, LANES_OF_A_ROW, unit.row_stride)
-            for number, (row, runs) in enumerate(score_rows):
+            peaks = [reduce(Register.max, row, old) for row, old in zip(scores, maximum, strict=True)]
+            peaks = kernel.across(peaks, Register.max, LANES_OF_A_ROW)
+            for number, (row, sums) in enumerate(score_rows):
                 rescale = (maximum[number] - peaks[number]).exp()
-                parts = [[(score - peaks[number]).exp() for score in run] for run in scores[number]]
-                probabilities.put([(row, column, run) for (_, column), run in zip(runs, parts, strict=True)])
-                totals[number] = reduce(add, (it for run in parts for it in run), totals[number] * rescale)
+                own = [(score - peaks[number]).exp() for score in scores[number]]
+                probabilities.put([(row, column, [it]) for (_, column), it in zip(sums, own, strict=True)])
+                totals[number] = reduce(add, own, totals[number] * rescale)
                 for at, _ in mixed_rows[number][1]:
                     mixed[at] *= rescale
             values.put(coming)
@@ -175,7 +155,7 @@ class Blocked:
         after = code.loop(
             oldest // KEYS * KEYS, end.where(first.compare("ult", head.count), 0), KEYS, visit, before
         )
-        totals = kernel.across(after[height : 2 * height], add, LANES_OF_A_ROW, unit.row_stride)
+        totals = kernel.across(after[height : 2 * height], add, LANES_OF_A_ROW)
         mixed = after[2 * height :]
         for (row, runs), peak, total in zip(mixed_rows, after, totals, strict=False):
             if store_log:

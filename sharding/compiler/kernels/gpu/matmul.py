@@ -1,16 +1,15 @@
-"""x times the transpose of a weight: by tiles where x has many rows, and along the depth where it has few."""
+"""x times a weight's transpose, without tensor cores: by tiles for many rows, and along the depth for few."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from operator import add
 
 from sharding.compiler.kernels.executable import blocks
 from sharding.compiler.kernels.gpu.matrices import Matrix
-from sharding.compiler.kernels.gpu.matrix_units import MatrixUnit, Plain, Sums
-from sharding.compiler.kernels.gpu.tiles import Share, Tile
-from sharding.compiler.kernels.gpu.workgroup import Workgroup, joined, power_of_two_from
+from sharding.compiler.kernels.gpu.tiles import BLOCK, Share, Sums, Tile
+from sharding.compiler.kernels.gpu.workgroup import Workgroup, power_of_two_from
 from sharding.compiler.mlir import Register, Size, static
 
 Store = Callable[[Register, Register, Register], None]  # from a row and an output on, these values
@@ -22,41 +21,26 @@ _WIDE = 512  # with fewer outputs, large tiles would leave most of a card idle
 class Tiling:
     rows: int
     outputs: int
-    depth: int
-    warps_down: int
-    warps_across: int
-
-    def threads(self, unit: MatrixUnit) -> int:
-        return self.warps_down * self.warps_across * unit.lanes
 
 
-def tilings(unit: MatrixUnit, outputs: Size) -> list[Tiling]:
-    """From the smallest on. Each fits into 64 KiB of shared memory, or without tensor cores into 32."""
-    if isinstance(unit, Plain):
-        known = [Tiling(32, 32, 16, 2, 2), Tiling(64, 64, 16, 2, 2)]
-    else:
-        known = [Tiling(32, 32, 128, 2, 2), Tiling(64, 128, 64, 2, 4), Tiling(128, 128, 32, 2, 4)]
+def tilings(outputs: Size) -> list[Tiling]:
+    """From the smallest on. Each fits into 32 KiB of shared memory."""
+    known = [Tiling(32, 32), Tiling(64, 64)]
     return known if isinstance(outputs, int) and outputs >= _WIDE else known[:1]
 
 
 def multiply_tile(
-    unit: MatrixUnit,
-    tiling: Tiling,
-    x: Matrix,
-    weight: Matrix,
-    first: tuple[Register, Register],
-    store: Store,
+    tiling: Tiling, x: Matrix, weight: Matrix, first: tuple[Register, Register], store: Store
 ) -> None:
     """While the warps multiply one pair of tiles, the next is on its way from memory."""
     kernel, code, sides = x.kernel, x.kernel.code, (x, weight)
-    tiles = [Tile(kernel, unit, rows, tiling.depth, copies=2) for rows in (tiling.rows, tiling.outputs)]
-    share = Share.of(kernel, unit, tiling.rows, tiling.outputs, tiling.warps_across)
-    steps = code.index(blocks(x.depth, tiling.depth))
+    tiles = [Tile(kernel, rows, BLOCK, copies=2) for rows in (tiling.rows, tiling.outputs)]
+    share = Share.of(kernel, tiling.rows, tiling.outputs, warps_across=2)
+    steps = code.index(blocks(x.depth, BLOCK))
 
     def fill(step: Register, copy: Size, meanwhile: Callable[[], Sums]) -> Sums:
         fetched = [
-            tile.fetch(side, row, step * tiling.depth)
-            for tile, side, row in zip(tiles, sides, first, strict=True)
+            tile.fetch(side, row, step * BLOCK) for tile, side, row in zip(tiles, sides, first, strict=True)
         ]
         sums = meanwhile()
         for tile, part in zip(tiles, fetched, strict=True):
@@ -83,39 +67,38 @@ def store_sums(
 ) -> None:
     """Those within `shape`, of a tile of this `width` that starts at `first`."""
     code, (rows, columns) = kernel.code, shape
-    lanes, is_ragged = (
-        kernel.run_of(share.unit.run, columns),
-        isinstance(columns, Register) or columns % width,
-    )
-    for row, runs in share.rows():
+    is_ragged = isinstance(columns, Register) or columns % width
+    for row, own in share.rows():
         with code.when((row + first[0]).compare("ult", rows)):
-            for at, column in runs:
-                values = sums[at].elements()
-                for start in range(0, len(values), lanes):
-                    place = column + first[1] + start
-                    with code.when(place.compare("ult", columns)) if is_ragged else nullcontext():
-                        store(row + first[0], place, joined(values[start : start + lanes]))
+            for at, column in own:
+                with code.when((column + first[1]).compare("ult", columns)) if is_ragged else nullcontext():
+                    store(row + first[0], column + first[1], sums[at])
 
 
 class ThinMatmul:
     """One row of x. The threads split the depth so that neighbours read neighbours, and add up at the end."""
 
-    def __init__(self, weight: Matrix) -> None:
-        self._weight, threads = weight, weight.kernel.threads
+    def __init__(self, weights: Sequence[Matrix]) -> None:
+        """Several weights, which are stored alike, share the reading of x."""
+        self._weights, weight = weights, weights[0]
+        threads = weight.kernel.threads
         run = weight.kernel.run_of(weight.run)
         if weight.lies_by_rows:
             self._height, self._width = min(run, 8), max(weight.packed, 4)
             self._splits = threads // (4 if run == self._height > 1 else 8 if run > 1 else 32)
         else:
             self._width = min(max(run, weight.packed, 4), 32)
-            self._height = 4 if self._width <= 16 else 2
+            self._height = (4 if self._width <= 16 else 2) // len(weights)
             slots = static(blocks(weight.depth, self._width))
             even = math.gcd(slots, threads // 2)
             self._splits = even if even >= 32 else min(64, power_of_two_from(slots))
         self.outputs = threads // self._splits * self._height  # of a workgroup
 
-    def multiply(self, x: Matrix, row: Register, first: Register, store: Store) -> None:
-        kernel, weight, height, width = x.kernel, self._weight, self._height, self._width
+    def multiply(
+        self, x: Matrix, row: Register, first: Register, store: Callable[[Register, Sums], None]
+    ) -> None:
+        """`store` takes an output, and each weight's sum for it."""
+        kernel, weight, height, width = x.kernel, self._weights[0], self._height, self._width
         code, beside, stride = kernel.code, kernel.threads // self._splits, self._splits * width
         if weight.lies_by_rows:
             split, own = kernel.thread.unravel((self._splits, beside))
@@ -126,16 +109,19 @@ class ThinMatmul:
         def step(start: Register, sums: Sums) -> Sums:
             at, sums = start + split * width, list(sums)
             (inputs,) = x.patch(row, at, 1, width, stride)
-            for below, weights in enumerate(weight.patch(output, at, height, width, stride)):
+            patches = [line for it in self._weights for line in it.patch(output, at, height, width, stride)]
+            for below, weights in enumerate(patches):
                 for a, b in zip(inputs, weights, strict=True):
                     sums[below] = a.times_plus(b, sums[below])
             return sums
 
-        sums = code.loop(0, weight.depth, stride, step, [code.constant(0, "f32")] * height)
+        sums = code.loop(
+            0, weight.depth, stride, step, [code.constant(0, "f32")] * (height * len(self._weights))
+        )
         sums = kernel.across(sums, add, self._splits, beside if weight.lies_by_rows else 1)
-        for below, total in enumerate(sums):
+        for below in range(height):
             with code.when(split.compare("eq", 0) & (output + below).compare("ult", weight.rows)):
-                store(row, output + below, total)
+                store(output + below, sums[below::height])
 
 
 def list_members(

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from sharding.compiler.kernels.buffer import Buffer
-from sharding.compiler.kernels.gpu.workgroup import WIDEST_ACCESS, AlignedBuffer, Workgroup, bytes_of
+from sharding.compiler.kernels.gpu.workgroup import WIDEST_ACCESS, Workgroup, bytes_of
 from sharding.compiler.kernels.weight_parts import Run, WeightParts
 from sharding.compiler.mlir import Register, Size
 
@@ -46,14 +46,7 @@ class Matrix:
         return patch
 
 
-def read_for(element: str, buffer: AlignedBuffer, indices: Sequence[Size], lanes: int) -> Register:
-    """For a matmul in `element`: its very bits where the buffer holds that narrow type, and else float32."""
-    if buffer.element == element != "f32":
-        return buffer.bits(indices, lanes).cast("bitcast", "i16")
-    return buffer.vector(indices, lanes if lanes > 1 else 0)
-
-
-def weight_matrix(kernel: Workgroup, weight: WeightParts, expert: Sequence[Register], element: str) -> Matrix:
+def weight_matrix(kernel: Workgroup, weight: WeightParts, expert: Sequence[Register]) -> Matrix:
     """Its rows are the outputs. A quantized one is expanded in the registers of the thread that reads it."""
     parts = {role: kernel.buffer(part) for role, part in weight.parts.items()}
     # A window may start anywhere among the stored rows.
@@ -66,7 +59,7 @@ def weight_matrix(kernel: Workgroup, weight: WeightParts, expert: Sequence[Regis
     def read(output: Register, at: Register, lanes: int) -> Register:
         indices = (*expert, *(output, at)[::order])
         if not weight.quantization:
-            return read_for(element, parts["values"], indices, lanes)
+            return parts["values"].run(indices, lanes)
         return weight.read(Run(indices, lanes if lanes > 1 else 0, lanes), readable)
 
     side_by_side = values.per_word if values.along == weight.axis else 1

@@ -1,4 +1,7 @@
-"""Tiles of a matmul's operands in shared memory, and a warp's share of their product."""
+"""Tiles of a plain matmul's operands in shared memory, and a warp's share of their product.
+
+A warp sums blocks of 16 x 16, in each of which a lane has two rows and four columns.
+"""
 
 from __future__ import annotations
 
@@ -6,25 +9,25 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import product
 
-from sharding.compiler.kernels.buffer import narrowed
 from sharding.compiler.kernels.executable import blocks
-from sharding.compiler.kernels.formula import spread
 from sharding.compiler.kernels.gpu.matrices import Matrix
-from sharding.compiler.kernels.gpu.matrix_units import BLOCK, MatrixUnit, Slab, Sums
-from sharding.compiler.kernels.gpu.workgroup import Workgroup, joined
+from sharding.compiler.kernels.gpu.workgroup import Workgroup
 from sharding.compiler.mlir import Register, Size, static
 
-_WIDTH = 8  # of what a thread takes along the depth
+BLOCK, WARP = 16, 32
+LANES_OF_A_ROW = 4  # so many share a row of a block's sums
+_WIDTH = 8  # of what a thread fetches along the depth
 
+Sums = list[Register]
 Fetched = list[tuple[Register, Register, list[Register]]]  # values, with their row and depth in the tile
 
 
 class Tile:
     """With several `copies`, one can be filled while another is read."""
 
-    def __init__(self, kernel: Workgroup, unit: MatrixUnit, rows: int, depth: int, copies: int = 1) -> None:
-        self._kernel, self._unit, self._rows, self.depth = kernel, unit, rows, depth
-        self._memory = kernel.shared((copies, depth // unit.depth, rows, unit.pitch), unit.stored)
+    def __init__(self, kernel: Workgroup, rows: int, depth: int, copies: int = 1) -> None:
+        self._kernel, self._rows, self.depth = kernel, rows, depth
+        self.memory = kernel.shared((copies, rows, depth + 1), "f32")  # so that rows start in different banks
 
     def fetch(self, matrix: Matrix, first_row: Size, first: Size) -> Fetched:
         """This thread's part. Neighbouring threads read neighbours in memory."""
@@ -45,56 +48,42 @@ class Tile:
         return fetched
 
     def put(self, fetched: Fetched, copy: Size = 0) -> None:
-        unit = self._unit
         for row, at, values in fetched:
-            lanes = self._kernel.run_of(len(values), unit.pitch)
-            for start in range(0, len(values), lanes):
-                run = joined(values[start : start + lanes])
-                run = narrowed(run, unit.element).cast("bitcast", unit.stored) if run.is_float else run
-                self._memory.put_bits((copy, at // unit.depth, row, at % unit.depth + start), run)
-
-    def slab(self, copy: Size, step: int, first_row: Register) -> Slab:
-        return lambda row, at, lanes: self._memory.bits((copy, step, first_row + row, at), lanes)
+            for further, value in enumerate(values):
+                self.memory[copy, row, at + further] = value
 
 
 @dataclass(frozen=True)
 class Share:
-    """The blocks of a matmul that one warp sums up."""
+    """The sums of a matmul that one lane keeps, row by row."""
 
-    unit: MatrixUnit
-    lane: Register
-    row: Register  # of its first block
-    column: Register
-    down: int  # how many blocks
-    across: int
+    own_rows: list[Register]
+    own_columns: list[Register]
 
     @staticmethod
-    def of(kernel: Workgroup, unit: MatrixUnit, rows: int, columns: int, warps_across: int) -> Share:
-        warp, warps_down = kernel.thread // unit.lanes, kernel.threads // unit.lanes // warps_across
-        height, width = rows // warps_down, columns // warps_across
-        row, column = warp // warps_across * height, warp % warps_across * width
-        return Share(unit, kernel.thread % unit.lanes, row, column, height // BLOCK, width // BLOCK)
+    def of(kernel: Workgroup, rows: int, columns: int, warps_across: int) -> Share:
+        warp, lane = kernel.thread // WARP, kernel.thread % WARP
+        height, width = rows // (kernel.threads // WARP // warps_across), columns // warps_across
+        row = warp // warps_across * height + lane // LANES_OF_A_ROW
+        column = warp % warps_across * width + lane % LANES_OF_A_ROW
+        return Share(
+            [row + it for it in range(0, height, WARP // LANES_OF_A_ROW)],
+            [column + it for it in range(0, width, LANES_OF_A_ROW)],
+        )
 
     def zeros(self) -> Sums:
-        zero = spread(self.lane.code.constant(0, "f32"), self.unit.run if self.unit.run > 1 else 0)
-        return [zero] * (self.down * self.across * BLOCK * BLOCK // self.unit.lanes // self.unit.run)
+        return [self.own_rows[0].code.constant(0, "f32")] * (len(self.own_rows) * len(self.own_columns))
 
     def accumulate(self, left: Tile, right: Tile, sums: Sums, copy: Size = 0) -> Sums:
-        for step in range(left.depth // self.unit.depth):
-            lefts = [left.slab(copy, step, self.row + BLOCK * it) for it in range(self.down)]
-            rights = [right.slab(copy, step, self.column + BLOCK * it) for it in range(self.across)]
-            sums = self.unit.accumulate(self.lane, lefts, rights, sums)
-        return sums
+        def step(at: Register, so_far: Sums) -> Sums:
+            lefts = [left.memory[copy, row, at] for row in self.own_rows]
+            rights = [right.memory[copy, column, at] for column in self.own_columns]
+            pairs = zip(product(lefts, rights), so_far, strict=True)
+            return [a.times_plus(b, total) for (a, b), total in pairs]
+
+        return self.own_rows[0].code.loop(0, left.depth, 1, step, sums)
 
     def rows(self) -> Iterator[tuple[Register, list[tuple[int, Register]]]]:
-        """Each row that this lane has sums of, with the place among the sums and the column of each run."""
-        rows, columns = self.unit.rows(self.lane), self.unit.columns(self.lane)
-        for down, (number, row) in product(range(self.down), enumerate(rows)):
-            runs = [
-                (
-                    ((down * self.across + across) * len(rows) + number) * len(columns) + at,
-                    self.column + column + BLOCK * across,
-                )
-                for across, (at, column) in product(range(self.across), enumerate(columns))
-            ]
-            yield self.row + row + BLOCK * down, runs
+        """Each of its rows, with the place among the sums and the column of each sum in that row."""
+        for number, row in enumerate(self.own_rows):
+            yield row, list(enumerate(self.own_columns, start=number * len(self.own_columns)))

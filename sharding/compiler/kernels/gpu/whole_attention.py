@@ -1,6 +1,6 @@
 """Attention over whole tensors on a GPU, as in an encoder."""
 
-from sharding.compiler.kernels.gpu.matrices import Matrix, read_for
+from sharding.compiler.kernels.gpu.matrices import Matrix
 from sharding.compiler.kernels.gpu.workgroup import Workgroup
 from sharding.compiler.kernels.interface import Whole
 from sharding.compiler.mlir import Register, Tensor, static
@@ -9,14 +9,14 @@ from sharding.compiler.mlir import Register, Tensor, static
 class AllKeys:
     """One head of one item of the batch, as `Blocked` takes it."""
 
-    def __init__(self, kernel: Workgroup, given: Whole, item: Register, head: Register, element: str) -> None:
-        self.kernel, self._given, self._place, self._element = kernel, given, (item, head), element
+    def __init__(self, kernel: Workgroup, given: Whole, item: Register, head: Register) -> None:
+        self.kernel, self._given, self._place = kernel, given, (item, head)
         self.width, self.value_width = (static(it.shape[3]) for it in (given.queries, given.values))
         self.count = kernel.code.index(kernel.size(given.queries.shape[2]))
         self.run = kernel.run_of(8, self.width, self.value_width)
 
     def _read(self, tensor: Tensor, row: Register, at: Register, lanes: int) -> Register:
-        return read_for(self._element, self.kernel.buffer(tensor), (*self._place, row, at), lanes)
+        return self.kernel.buffer(tensor).run((*self._place, row, at), lanes)
 
     def _matrix(self, tensor: Tensor, rows: Register) -> Matrix:
         return Matrix(self.kernel, rows, self.width, lambda *place: self._read(tensor, *place), run=self.run)

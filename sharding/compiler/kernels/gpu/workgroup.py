@@ -21,10 +21,6 @@ _EXCHANGED_AT_ONCE = 4  # values of each thread
 _READ_AT_ONCE = 8  # threads' values
 
 
-def joined(elements: Sequence[Register]) -> Register:
-    return elements[0].code.vector(elements) if elements[1:] else elements[0]
-
-
 def bytes_of(element: str) -> int:
     return max(1, int(element.lstrip("bfi")) // 8)
 
@@ -59,6 +55,10 @@ class AlignedBuffer(Buffer):
     def vector(self, indices: Sequence[Size], lanes: int) -> Register:
         value = widened(self.bits(indices, lanes), self.element)
         return value.broadcast(1) if lanes == 1 else value
+
+    def run(self, indices: Sequence[Size], count: int) -> Register:
+        """So many neighbours; one is a scalar."""
+        return self.vector(indices, count if count > 1 else 0)
 
     def __setitem__(self, indices: tuple[Size, ...], value: Register) -> None:
         self.put_bits(indices, narrowed(value, self.element))

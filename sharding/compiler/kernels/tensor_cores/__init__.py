@@ -1,0 +1,1 @@
+"""Launches of the Triton kernels, and their compilation. Nothing here imports Triton."""
