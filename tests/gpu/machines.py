@@ -60,6 +60,7 @@ class Machine:
     def __init__(self, target, cards=1, *, nccl=True, scratch=None, **variables):
         driver, collectives = libraries(target, scratch) if scratch else libraries(target)
         self._log = (scratch or scratch_folder()) / "log"
+        self._log.write_text("")
         folders = [driver.parent, *[collectives.parent] * nccl]
         self.variables = {
             **os.environ,
@@ -74,7 +75,6 @@ class Machine:
 
     def run(self, *command, processes=({},)):
         """One process for each set of further variables."""
-        self._log.write_text("")
         started = [
             subprocess.Popen(
                 list(map(str, command)),
@@ -90,7 +90,11 @@ class Machine:
         finally:
             for process in started:
                 process.kill()
-        lines = (line.split() for line in self._log.read_text().splitlines())
-        calls = [(int(card), words) for _, card, *words in lines]
         status = max((process.returncode for process in started), key=abs)
-        return Run(status, "".join(stdouts), "".join(stderrs), calls)
+        return Run(status, "".join(stdouts), "".join(stderrs), self.logged().calls)
+
+    def logged(self):
+        """The calls since it was last asked."""
+        lines = [line.split() for line in self._log.read_text().splitlines()]
+        self._log.write_text("")
+        return Run(0, "", "", [(int(card), words) for _, card, *words in lines])

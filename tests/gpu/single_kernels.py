@@ -1,10 +1,14 @@
-"""One operation of the kernels as a module of its own, run on the CPU or on Vulkan."""
+"""One operation of the kernels as a module of its own, run on the CPU, on Vulkan or on an interpreted card."""
 
-import iree.runtime as iree
+from dataclasses import replace
+from functools import cache, partial
+from importlib import metadata
+
 import ml_dtypes
 import numpy as np
 import torch
 
+from sharding.cache import CompileCache
 from sharding.compiler import stage_mlir
 from sharding.compiler.iree import one_submission
 from sharding.compiler.iree.driver import Compiler
@@ -13,12 +17,19 @@ from sharding.compiler.iree.module_builder import FLAGS
 from sharding.compiler.kernels.cpu.launches import CpuKernels
 from sharding.compiler.kernels.gpu.cards import Card
 from sharding.compiler.kernels.gpu.launches import GpuKernels
+from sharding.compiler.kernels.tensor_cores.compiler import KernelCompiler
+from sharding.compiler.kernels.tensor_cores.embedding import Embedded
+from sharding.compiler.kernels.tensor_cores.tiles import FAMILIES
 from sharding.compiler.lower.calls import define_entry
 from sharding.compiler.lower.function import ELEMENTS
 from sharding.compiler.mlir import Code, Tensor
-from sharding.runtime.device.hal import DeviceBinding, Hardware
 from sharding.targets import parse_target
-from tests.gpu.emulation import CARDS, Emulated, load_plugin
+from tests.gpu import interpreted
+
+# Their Triton kernels run in Triton's interpreter, which has no bfloat16, beside the plain kernels of an A100.
+IN_TRITON = ("b200", "mi300x")
+MULTIPROCESSORS = 6  # so that few rows already get the large tiles
+_DTYPES = {"f32": np.float32, "f16": np.float16, "bf16": ml_dtypes.bfloat16}
 
 
 def to_numpy(tensor):
@@ -27,18 +38,31 @@ def to_numpy(tensor):
     return (tensor.view(torch.int8) if tensor.dtype == torch.uint8 else tensor).numpy()
 
 
-def compiled(card, operation, examples, dynamic):
-    """`operation(kernels, *tensors)` as a function of torch tensors, whose result is float32.
+@cache
+def kernel_compiler():
+    return KernelCompiler(metadata.version("triton"), CompileCache())
+
+
+def kernels_for(card):
+    """With the target that they are compiled for."""
+    machine = resolve_target(parse_target({"vulkan": "vulkan:llvmpipe"}.get(card, card)))
+    if machine.is_cpu:
+        return CpuKernels(stage_mlir.vector_unit_of(machine)), machine.record
+    own, compiler = Card(machine.record.driver, machine.record.architecture), kernel_compiler()
+    if not machine.triton:
+        return GpuKernels(own), machine.record
+    family = replace(FAMILIES[own.architecture], multiprocessors=MULTIPROCESSORS)
+    if card in IN_TRITON:
+        own, compiler, machine = Card("cuda", "sm_80"), interpreted.StubCompiler(), resolve_target(parse_target("a100"))
+    return GpuKernels(own, Embedded(own, family, compiler)), machine.record
+
+
+def module_of(kernels, target, operation, examples, dynamic):
+    """Its `main` is `operation(kernels, *tensors)`. It also gives the element types of the results.
 
     `dynamic` names the first tensors' dynamic sizes, with a letter for each leading dimension.
     """
-    on_vulkan, code, sizes, tensors = card == "vulkan", Code(), {}, []
-    if not on_vulkan:
-        load_plugin()
-    if card == "cpu":
-        kernels = CpuKernels(stage_mlir.vector_unit_of(resolve_target(parse_target("cpu"))))
-    else:
-        kernels = GpuKernels(Card("vulkan", "llvmpipe")) if on_vulkan else Emulated(CARDS[card])
+    code, sizes, tensors = Code(), {}, []
     for example, letters in zip(examples, [*dynamic, *[""] * len(examples)], strict=False):
         letters, name = letters.ljust(example.ndim, "."), code.fresh("").name
         new = {it: code.fresh("index") for it in letters if it not in (".", *sizes)}
@@ -48,29 +72,24 @@ def compiled(card, operation, examples, dynamic):
         for letter, size in new.items():
             dim = code.index(letters.index(letter))
             code.line(f"{size.name} = tensor.dim {name}, {dim.name} : {tensors[-1].type}")
-    result = operation(kernels, *tensors)
-    source = kernels.definitions() + define_entry("main", tensors, [result], code)
-    target = resolve_target(parse_target("vulkan:llvmpipe" if on_vulkan else "cpu")).record
-    flags = [*FLAGS, *target.flags]
+    results = operation(kernels, *tensors)
+    results = results if isinstance(results, list) else [results]
+    source, flags = kernels.definitions() + "\n" + define_entry("main", tensors, results, code), [*FLAGS, *target.flags]
     with Compiler(1) as compiler:
-        text = compiler.run(source.encode(), [*flags, *one_submission.FLAGS, "--compile-to=hal"], card)
+        text = compiler.run(source.encode(), [*flags, *one_submission.FLAGS, "--compile-to=hal"], target.name)
         text = one_submission.in_one_submission(text, target.driver)
-        binary = compiler.run(text, [*flags, "--compile-from=hal"], card)
-    hardware, instance = (
-        Hardware(DeviceBinding("vulkan" if on_vulkan else "local-sync", "")),
-        iree.VmInstance(),
-    )
-    module = iree.VmModule.copy_buffer(instance, binary)
-    context = iree.VmContext(instance, [iree.create_hal_module(instance, hardware.device), module])
-    dtype = np.dtype({"f32": np.float32, "f16": np.float16, "bf16": ml_dtypes.bfloat16}[result.element])
+        return compiler.run(text, [*flags, "--compile-from=hal"], target.name), [it.element for it in results]
+
+
+def compiled(card, operation, examples, dynamic):
+    """The operation as a function of torch tensors. Its results are float32, and side by side."""
+    kernels, target = kernels_for(card)
+    binary, elements = module_of(kernels, target, operation, examples, dynamic)
+    run = partial(interpreted.run_module, binary, target.driver, [np.dtype(_DTYPES[it]) for it in elements])
 
     def call(*given):
-        arguments, results = iree.VmVariantList(len(given)), iree.VmVariantList(1)
-        for tensor in given:
-            arguments.push_ref(hardware.upload(to_numpy(tensor)))
-        context.invoke(module.lookup_function("main"), arguments, results)
-        return torch.tensor(
-            hardware.peek(results.get_as_object(0, iree.HalBufferView), dtype).astype(np.float32)
-        )
+        arrays = list(map(to_numpy, given))
+        results = interpreted.card().call(run, arrays) if target.driver == "cuda" else run(arrays)
+        return torch.cat([torch.tensor(it.astype(np.float32)) for it in results], -1)
 
     return call

@@ -1,4 +1,4 @@
-// What the stand-in for NCCL asks of the stand-in for the driver.
+// What the stand-in for NCCL and the interpreter of PTX ask of the stand-in for the driver.
 #include <stddef.h>
 
 // Appends "process card text" to the file that STAND_IN_LOG names.
@@ -11,3 +11,14 @@ int current_card(void);
 int card_of_stream(void *stream);
 int has_faulted(int card);
 int can_reach(int card, const void *address, size_t size);
+
+// Where the bytes of a card's address really lie, and how many follow in its allocation.
+typedef struct { char *bytes; size_t size; } Extent;
+Extent extent_at(const char *address);
+
+typedef struct {
+  const char *image, *name;
+  unsigned grid[3], threads, shared;
+  void **arguments;
+} Launch;
+int computes(void);  // whether kernels are run

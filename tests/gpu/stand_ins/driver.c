@@ -1,4 +1,5 @@
-// A stand-in for libcuda or, with -DHIP, libamdhip64. It copies and fills memory, but runs no kernel.
+// A stand-in for libcuda or, with -DHIP, libamdhip64. It copies and fills memory.
+// It runs kernels only if STAND_IN_INTERPRETER names the library that is built from ptx/.
 // It logs the calls, and refuses those that break a rule of cuda.h or hip_runtime_api.h.
 //
 // STAND_IN_CARDS lists the visible cards, as in "0,1". STAND_IN_BYTES is the memory of each.
@@ -29,7 +30,7 @@ enum { SHARED_BYTES = 232448, FIRST_CONTEXT = 0 };
 #define NEEDS_CONTEXT RULE(context, NO_CONTEXT, "%s without a current context", __func__)
 
 enum { INVALID = 1, NO_MEMORY = 2, NO_DEVICE = 100, NO_CONTEXT = 201, BAD_HANDLE = 400, REGISTERED = 712 };
-enum { ILLEGAL_ADDRESS = 700, MOST_CARDS = 10 };
+enum { ILLEGAL_ADDRESS = 700, MOST_CARDS = 10, MOST_POISONED = 1 << 24 };
 enum { PAGE = 4096, MOST_AREAS = 1 << 16, WRITE_COMBINED = 4 };
 
 // A context, a stream and a pool are each the number of a visible card, plus 1.
@@ -52,17 +53,25 @@ void note(const char *format, ...) {
   close(log);
 }
 
-static long launches[MOST_CARDS];
+static long launches[MOST_CARDS], is_broken[MOST_CARDS];
 
 int has_faulted(int card) {
   int faulty = -1, launch = 0;
   sscanf(getenv("STAND_IN_FAULT") ?: "", "%d,%d", &faulty, &launch);
-  return card == faulty && launches[card] >= launch;
+  return is_broken[card] || (card == faulty && launches[card] >= launch);
 }
 
 // Devices and contexts
 
-SAME(Init)(unsigned flags) { return *visible() ? 0 : NO_DEVICE; }
+static int (*run_kernel)(const Launch *);
+int (*run_stub)(const Launch *);  // a test sets it, for the kernels whose PTX is only a comment
+int computes(void) { return run_kernel != 0; }
+
+SAME(Init)(unsigned flags) {
+  const char *interpreter = getenv("STAND_IN_INTERPRETER");
+  if (interpreter) run_kernel = dlsym(dlopen(interpreter, RTLD_NOW), "run_kernel");
+  return *visible() ? 0 : NO_DEVICE;
+}
 SAME(DeviceGet)(int *device, int index) { return *device = index, 0; }
 SAME(DeviceGetName)(char *name, int size, int device) { return snprintf(name, size, "Stand-in"), 0; }
 SAME(DeviceGetUuid)(char *uuid, int device) { return memset(uuid, 'a' + card_of(device + 1), 16), 0; }
@@ -163,6 +172,7 @@ static char *map(size_t size, int access) {
 static int allocate(char **address, size_t size, int card, int flags) {
   RULE(size, INVALID, "an allocation of no bytes");
   char *bytes = map(size, PROT_READ | PROT_WRITE);
+  if (computes() && size <= MOST_POISONED) memset(bytes, 0xFF, size);
   Area area = {card == -1 ? bytes : map(size, PROT_NONE), bytes, size, card, flags};
   note("%s %zu", card == -1 ? "pin" : "allocate", size);
   return add(area) ?: (*address = area.address, 0);
@@ -220,10 +230,13 @@ CALL(cuMemHostGetDevicePointer, hipHostGetDevicePointer)(char **seen, char *addr
   return *seen = address, 0;
 }
 
-static char *bytes_at(const char *address) {
+Extent extent_at(const char *address) {
   Area area = overlapping(address, 1);
-  return area.address ? area.bytes + (address - area.address) : (char *)address;
+  size_t offset = address - area.address;
+  return area.address ? (Extent){area.bytes + offset, area.size - offset} : (Extent){(char *)address, 0};
 }
+
+char *bytes_at(const char *address) { return extent_at(address).bytes; }
 
 static int copy(char *target, const char *source, size_t size, long stream) {
   int card = card_of_stream((void *)stream), is_plain = !overlapping(source, 1).address;
@@ -255,7 +268,7 @@ SAME(MemcpyHtoDAsync)(char *target, char *source, size_t size, long stream) {
 // Kernels
 
 typedef struct { long context; size_t size; char image[]; } Module;
-typedef struct { long context; int pointers, threads, shared; char name[128]; } Function;
+typedef struct { long context; int pointers, threads, shared; char name[128]; const char *image; } Function;
 
 static int occurrences(const char *start, const char *end, const char *word) {
   const char *found = memmem(start, end - start, word, strlen(word));
@@ -296,8 +309,9 @@ static int describe(Function *function, const Module *module) {
   const char *start = strstr(module->image, entry);
   if (!start) return 0;
   const char *body = strchr(start, '{'), *most = memmem(start, body - start, ".maxntid", 8);
+  most = most ?: memmem(start, body - start, ".reqntid", 8);
   int x = 1024, y = 1, z = 1;
-  if (most) sscanf(most, ".maxntid %d, %d, %d", &x, &y, &z);
+  if (most) sscanf(most + 8, " %d, %d, %d", &x, &y, &z);
   *function = (Function){function->context, occurrences(start, body, ".u64"), x * y * z, 48 * 1024};
   return sscanf(start, ".entry %127[^(]", function->name);
 }
@@ -315,7 +329,7 @@ SAME(ModuleGetFunction)(Function **function, Module *module, const char *name) {
   (*function)->context = module->context;
   snprintf((*function)->name, sizeof (*function)->name, "%s", name);
   RULE(describe(*function, module), INVALID, "the module has no kernel %s", name);
-  return 0;
+  return (*function)->image = module->image, 0;
 }
 
 CALL(cuLaunchKernel, hipModuleLaunchKernel)(Function *function, unsigned x, unsigned y, unsigned z,
@@ -335,6 +349,9 @@ CALL(cuLaunchKernel, hipModuleLaunchKernel)(Function *function, unsigned x, unsi
     RULE(can_reach(current_card(), *arguments[at], 0), INVALID, "%s is given another card's memory", name);
   launches[current_card()]++;
   note("launch %s %u %u %u", name, x, y, z);
+  if (!computes() || has_faulted(current_card())) return 0;
+  Launch launch = {function->image, name, {x, y, z}, across * down * deep, shared, (void **)arguments};
+  is_broken[current_card()] = (strncmp(function->image, ".entry", 6) ? run_kernel : run_stub)(&launch);
   return 0;
 }
 

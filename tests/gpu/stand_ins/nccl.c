@@ -1,5 +1,5 @@
-// A stand-in for NCCL and RCCL. It moves no data. Its ranks, on threads or in processes, meet in a mapped file
-// beside the log, and there hold their calls against one another's.
+// A stand-in for NCCL and RCCL. Its ranks, on threads or in processes, meet in a mapped file beside the log,
+// and there hold their calls against one another's. It moves data only where the driver runs kernels.
 #define _GNU_SOURCE
 #include <fcntl.h>
 #include <stdatomic.h>
@@ -12,9 +12,15 @@
 #include "cards.h"
 
 enum { SYSTEM_ERROR = 2, INVALID_USAGE = 5, MOST_RANKS = 16, PATIENCE_MILLISECONDS = 30000, SUM = 0 };
+enum { FLOAT32 = 7, MOST_BYTES = 1 << 22 };
 
 typedef struct { int process, number; char rest[120]; } Id;
-typedef struct { atomic_long arrivals; char calls[2][MOST_RANKS][64]; int cards[MOST_RANKS]; } Table;
+typedef struct {
+  atomic_long arrivals;
+  char calls[2][MOST_RANKS][64];
+  int cards[MOST_RANKS];
+  float data[2][MOST_RANKS][MOST_BYTES / 4];
+} Table;
 typedef struct { Table *table; int rank, count, card; long turn; } Communicator;
 
 static int meet(Communicator *own, const char *call) {
@@ -66,7 +72,17 @@ static int collective(const char *name, void *given, void *taken, size_t count, 
   if (has_faulted(own->card)) return 0;  // the call only queues a kernel, which never runs
   char call[64];
   sprintf(call, "%s %zu %d", name, count, type);
-  return meet(own, call);
+  if (!computes()) return meet(own, call);
+  RULE(size <= MOST_BYTES && (parts > 1 || type == FLOAT32), INVALID_USAGE, "the stand-in cannot do %s", call);
+  float (*data)[MOST_BYTES / 4] = own->table->data[own->turn % 2];
+  memcpy(data[own->rank], extent_at(given).bytes, size);
+  if (meet(own, call)) return INVALID_USAGE;
+  char *result = extent_at(taken).bytes;
+  for (int rank = 0; rank < own->count; rank++) {
+    if (rank < parts) memcpy(result + rank * size, data[rank], size);
+    else for (size_t at = 0; at < count; at++) ((float *)result)[at] += data[rank][at];
+  }
+  return 0;
 }
 
 int ncclAllReduce(void *given, void *taken, size_t count, int type, int how, Communicator *own, void *stream) {
