@@ -1,7 +1,7 @@
 """A card that computes: IREE's CUDA driver on the stand-in, whose launches go to an interpreter.
 
 It lives in a process of its own, so that no other test finds a card. NVIDIA's PTX up to sm_90 runs as it is
-shipped. For other cards the module holds a stub that names each Triton kernel, which Triton's interpreter runs.
+shipped. For other cards a stub names each Triton kernel, which Triton's own interpreter then runs.
 """
 
 import ctypes
@@ -46,7 +46,9 @@ def computing_machine(cards=2):
 class RemoteCard:
     def __init__(self):
         self.machine = computing_machine()
-        self._process = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _start, [self.machine.variables])
+        self._process = ProcessPoolExecutor(
+            1, multiprocessing.get_context("spawn"), _start, [self.machine.variables]
+        )
 
     def call(self, function, *arguments):
         """In the card's process. After a fault there, the next call gets a new one."""
@@ -96,7 +98,11 @@ def _loaded_module(binary, driver):
     hardware, instance = Hardware(DeviceBinding(driver.replace("task", "sync"), "")), iree.VmInstance()
     with hardware.current():
         module = iree.VmModule.copy_buffer(instance, binary)
-        return hardware, module, iree.VmContext(instance, [iree.create_hal_module(instance, hardware.device), module])
+        return (
+            hardware,
+            module,
+            iree.VmContext(instance, [iree.create_hal_module(instance, hardware.device), module]),
+        )
 
 
 def run_module(binary, driver, dtypes, arrays):

@@ -1,4 +1,4 @@
-"""One operation of the kernels as a module of its own, run on the CPU, on Vulkan or on an interpreted card."""
+"""One operation of the kernels as a module of its own, run on the CPU, on Vulkan or on an interpreter."""
 
 from dataclasses import replace
 from functools import cache, partial
@@ -26,7 +26,7 @@ from sharding.compiler.mlir import Code, Tensor
 from sharding.targets import parse_target
 from tests.gpu import interpreted
 
-# Their Triton kernels run in Triton's interpreter, which has no bfloat16, beside the plain kernels of an A100.
+# Their Triton kernels run in Triton's interpreter, which has no bfloat16, beside an A100's plain kernels.
 IN_TRITON = ("b200", "mi300x")
 MULTIPROCESSORS = 6  # so that few rows already get the large tiles
 _DTYPES = {"f32": np.float32, "f16": np.float16, "bf16": ml_dtypes.bfloat16}
@@ -35,7 +35,7 @@ _DTYPES = {"f32": np.float32, "f16": np.float16, "bf16": ml_dtypes.bfloat16}
 def to_numpy(tensor):
     if tensor.dtype == torch.bfloat16:
         return tensor.view(torch.int16).numpy().view(ml_dtypes.bfloat16)
-    return (tensor.view(torch.int8) if tensor.dtype == torch.uint8 else tensor).numpy()
+    return (tensor.view(torch.int8) if tensor.dtype in (torch.uint8, torch.float8_e4m3fn) else tensor).numpy()
 
 
 @cache
@@ -53,7 +53,11 @@ def kernels_for(card):
         return GpuKernels(own), machine.record
     family = replace(FAMILIES[own.architecture], multiprocessors=MULTIPROCESSORS)
     if card in IN_TRITON:
-        own, compiler, machine = Card("cuda", "sm_80"), interpreted.StubCompiler(), resolve_target(parse_target("a100"))
+        own, compiler, machine = (
+            Card("cuda", "sm_80"),
+            interpreted.StubCompiler(),
+            resolve_target(parse_target("a100")),
+        )
     return GpuKernels(own, Embedded(own, family, compiler)), machine.record
 
 
@@ -74,7 +78,10 @@ def module_of(kernels, target, operation, examples, dynamic):
             code.line(f"{size.name} = tensor.dim {name}, {dim.name} : {tensors[-1].type}")
     results = operation(kernels, *tensors)
     results = results if isinstance(results, list) else [results]
-    source, flags = kernels.definitions() + "\n" + define_entry("main", tensors, results, code), [*FLAGS, *target.flags]
+    source, flags = (
+        kernels.definitions() + "\n" + define_entry("main", tensors, results, code),
+        [*FLAGS, *target.flags],
+    )
     with Compiler(1) as compiler:
         text = compiler.run(source.encode(), [*flags, *one_submission.FLAGS, "--compile-to=hal"], target.name)
         text = one_submission.in_one_submission(text, target.driver)

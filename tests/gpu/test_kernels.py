@@ -1,21 +1,25 @@
 """Each GPU kernel, at sizes that reach all its forms, against the operator's meaning in torch."""
 
 import platform
+from functools import partial
 
 import numpy as np
 import pytest
 import torch
+from torch.nn import functional
 
 from sharding.compiler.kernels.formula import Formula
 from sharding.compiler.kernels.gpu import matmul_launches
+from sharding.compiler.kernels.gpu.projection import Projection
 from sharding.compiler.kernels.interface import Attending, Whole
 from sharding.compiler.kernels.weight_parts import WeightParts
+from sharding.compiler.lower.projection import ACTIVATIONS
 from sharding.ir.batch import Rows
 from sharding.theta import Quantization
 from sharding.theta.formats import FORMATS
 from sharding.trace import ops
 from sharding.trace.ops.attention import FLAT_ENDS
-from tests.gpu.single_kernels import compiled
+from tests.gpu.single_kernels import IN_TRITON, compiled
 from tests.support.amx import use_amx
 
 BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
@@ -53,14 +57,15 @@ def assert_right(got, wanted, dtype):
     ("card", "dtype", "outputs", "inputs", "transposed"),
     [
         ("h100", BF16, 520, 168, False),
-        ("mi300x", BF16, 515, 140, False),
-        ("t4", F16, 70, 256, True),
+        ("a100", F16, 70, 1100, True),
         ("vulkan", BF16, 515, 37, False),
-        slow("h100", F16, 640, 128, True),
+        slow("a100", BF16, 512, 1024, False),
+        slow("mi300x", F16, 515, 140, False),
+        slow("b200", F16, 520, 1024, True),
+        slow("t4", F16, 70, 256, True),
+        slow("rtx4090", F16, 640, 128, True),
         slow("h100", BF16, 33, 2053, False),
         slow("h100", F32, 520, 48, False),
-        slow("mi300x", F16, 520, 2048, True),
-        slow("rx7900xtx", BF16, 50, 40, False),
         slow("vulkan", F32, 77, 300, True),
     ],
 )
@@ -75,6 +80,45 @@ def test_projections(card, dtype, outputs, inputs, transposed):
     for rows in (1, 2, 3, 35, 70, 131):
         x = torch.randn(rows, inputs).to(dtype)
         assert_right(call(x, stored), x.double() @ weight.double().T, dtype)
+
+
+@pytest.mark.parametrize(
+    ("card", "dtype", "outputs", "activation"),
+    [
+        ("a100", BF16, (72, 24, 130), ""),
+        ("mi300x", F16, (40, 40), "silu"),
+        slow("h100", BF16, (264, 264), "silu"),
+        slow("a100", F16, (264, 264), "gelu"),
+        slow("b200", F16, (300, 100, 120), ""),
+        slow("h100", F16, (33,), ""),
+        slow("t4", F16, (33,), ""),
+        slow("t4", F16, (72, 24, 130), ""),
+        slow("h100", BF16, (40, 40), "gelu_tanh"),
+        slow("vulkan", F32, (40, 40), "gelu_tanh"),
+    ],
+)
+def test_several_weights_with_what_follows_them(card, dtype, outputs, activation):
+    """They are deep enough to be split. A single one gets a residual."""
+    stored = [(torch.randn(it, 1024) / 32).to(dtype) for it in outputs]
+    stored += [torch.randn(it).to(dtype) for it in outputs]
+
+    def project(kernels, x, residual, *tensors):
+        weights, biases = tuple(map(WeightParts.of, tensors[: len(outputs)])), tensors[len(outputs) :]
+        ending = ACTIVATIONS.get(activation), residual if len(outputs) == 1 else None
+        return kernels.project(Projection(x, weights, x.element, biases, *ending))
+
+    call = compiled(card, project, [stored[0], stored[0].T, *stored], ["r", "r"])
+    for rows in (1, 3, 20, 131):
+        x, residual = torch.randn(rows, 1024).to(dtype), torch.randn(rows, outputs[0]).to(dtype)
+        wanted = [
+            x.double() @ it.double().T + bias
+            for it, bias in zip(stored, stored[len(outputs) :], strict=False)
+        ]
+        if activation:
+            gelu = partial(functional.gelu, approximate="tanh" if activation == "gelu_tanh" else "none")
+            wanted = [(functional.silu if activation == "silu" else gelu)(wanted[0]) * wanted[1]]
+        wanted = wanted[0] + residual if len(outputs) == 1 else torch.cat(wanted, 1)
+        assert_right(call(x, residual, *stored), wanted, dtype)
 
 
 def random_parts(quantization, shape):
@@ -101,8 +145,9 @@ def random_parts(quantization, shape):
     return {role: it.view(torch.int8) if it.itemsize == 1 else it for role, it in parts.items()}, expanded
 
 
-QUICK = [("h100", "int4", 0), ("mi300x", "awq4", 0), ("h100", "gptq4", 5), ("vulkan", "nvfp4", 0)]
-EVERY = [(card, kind, 0) for card in ("h100", "vulkan") for kind in FORMATS]
+QUICK = [("h100", "int4", 0), ("a100", "float8_e4m3fn", 0), ("mi300x", "awq4", 0), ("vulkan", "nvfp4", 0)]
+EVERY = [(card, kind, 0) for card in ("a100", "h100", "vulkan") for kind in FORMATS]
+EVERY += [("h100", "gptq4", 5), ("b200", "nvfp4", 0), ("t4", "gptq4", 5)]
 
 
 @pytest.mark.parametrize(
@@ -119,15 +164,51 @@ def test_quantized_weights(card, kind, groups):
             x, WeightParts(dict(zip(parts, stored, strict=True)), shape, quantization, by_columns)
         )
 
-    call = compiled(card, linear, [weight.to(BF16), *parts.values()], ["r"])
-    for rows in (2, 37):
-        x = torch.randn(rows, weight.shape[1]).to(BF16)
-        assert_right(call(x, *parts.values()), x.double() @ weight.double().T, BF16)
+    dtype = F16 if card in IN_TRITON else BF16
+    call = compiled(card, linear, [weight.to(dtype), *parts.values()], ["r"])
+    for rows in (2, 7, 37):
+        x = torch.randn(rows, weight.shape[1]).to(dtype)
+        assert_right(call(x, *parts.values()), x.double() @ weight.double().T, dtype)
+
+
+@pytest.mark.matrix
+@pytest.mark.parametrize(
+    ("kind", "block", "groups", "transposed"),
+    [
+        ("float8_e4m3fn", (128, 128), 0, False),
+        ("float8_e4m3fn", (24, 40), 0, True),
+        ("int8", (1, 0), 0, True),
+        ("int4", (1, 128), 0, False),
+        ("awq4", (1, 64), 0, False),
+        ("awq4", (1, 64), 0, True),
+        ("gptq4", (1, 32), 3, True),
+        ("nvfp4", (1, 16), 0, False),
+    ],
+)
+@pytest.mark.parametrize("is_window", [False, True])
+def test_quantized_experts_and_the_rows_of_heads(kind, block, groups, transposed, is_window):
+    """A window is some of each head's rows of one matrix, and need not start at a word or a block."""
+    quantization, stored = Quantization(kind, block, groups), (3 * 536, 512) if is_window else (3, 520, 512)
+    parts, weight = random_parts(quantization, stored)
+    weight = weight.view(3, 536, 512)[:, 12:532] if is_window else weight
+    weight = weight.mT if transposed else weight
+
+    def linear(kernels, x, chosen, *tensors):
+        roles, window = dict(zip(parts, tensors, strict=True)), (536, 12) if is_window else None
+        return kernels.linear_by_expert(
+            x, chosen, WeightParts(roles, (3, 520, 512), quantization, transposed, window), 1
+        )
+
+    call = compiled("h100", linear, [weight[0].to(BF16), torch.zeros(1).int(), *parts.values()], ["r", "r"])
+    for rows in (9, 130):
+        x, chosen = torch.randn(rows, weight.shape[2]).to(BF16), torch.randint(3, (rows,)).int()
+        wanted = ops.linear_by_expert(x[:, None].float(), chosen[:, None], weight)[:, 0]
+        assert_right(call(x, chosen, *parts.values()), wanted, BF16)
 
 
 @pytest.mark.parametrize(
     ("card", "dtype", "outputs", "transposed", "shared_by"),
-    [("h100", BF16, 520, False, 2), ("vulkan", F32, 45, True, 1), slow("mi300x", F16, 516, True, 3)],
+    [("a100", BF16, 520, False, 2), ("vulkan", F32, 45, True, 1), slow("mi300x", F16, 516, True, 3)],
 )
 def test_experts(card, dtype, outputs, transposed, shared_by):
     weight = torch.randn(6, outputs, 40).to(dtype)
@@ -146,7 +227,9 @@ def test_experts(card, dtype, outputs, transposed, shared_by):
         assert_right(call(x, chosen.flatten(), stored)[is_own], wanted[is_own], dtype)
 
 
-@pytest.mark.parametrize(("card", "dtype"), [("h100", BF16), slow("mi300x", F32), slow("vulkan", F16)])
+@pytest.mark.parametrize(
+    ("card", "dtype"), [("h100", BF16), slow("mi300x", F16), slow("a100", F32), slow("vulkan", F16)]
+)
 def test_products_of_activations(card, dtype):
     example = torch.zeros(1, 1, 1, dtype=dtype)
     call = compiled(card, lambda kernels, *sides: kernels.batch_matmul(*sides), [example] * 2, ["bmk", "bkn"])
@@ -165,23 +248,37 @@ PLAIN = {
     "values": None,
     "sinks": False,
     "bias": False,
+    "kv_head_of": [1, 0, 1],
+    "cache": None,
 }
 KINDS = {
     "distances and keys ahead": {"distances": True, "ahead": True},
     "plain": {},
-    "sinks and a window": {"width": 64, "window": 40, "sinks": True},
+    "shared heads": {"kv_head_of": [0, 0, 0, 0, 1, 1, 1, 1]},
+    "uneven groups and a float8 cache": {
+        "width": 96,
+        "kv_head_of": [0, 1, 1, 1],
+        "cache": torch.float8_e4m3fn,
+    },
+    "wide heads": {"width": 256, "kv_head_of": [0] * 20 + [1], "window": 270},
+    "sinks and a window": {"width": 64, "window": 40, "sinks": True, "kv_head_of": [0, 0, 1]},
     "a soft cap and chunks": {"width": 20, "chunk": 48, "soft_cap": 1.5},
     "ALiBi and narrow values": {"width": 24, "bias": True, "values": (2, 0, 16)},
     "a latent": {"width": 176, "values": (1, 16, 144)},
-    "a wide latent": {"width": 576, "values": (1, 0, 512), "distances": True, "ahead": True},
+    "a wide latent": {
+        "width": 576,
+        "values": (1, 0, 512),
+        "distances": True,
+        "ahead": True,
+        "kv_head_of": [0, 0, 1],
+    },
     "an odd width": {"width": 7, "window": 3},
 }
 QUICK_KINDS = [
-    ("h100", BF16, "plain"),
-    ("h100", F16, "a soft cap and chunks"),
-    ("h100", BF16, "a latent"),
-    ("mi300x", BF16, "sinks and a window"),
-    ("h100", F16, "distances and keys ahead"),
+    ("h100", BF16, "shared heads"),
+    ("a100", F16, "uneven groups and a float8 cache"),
+    ("a100", BF16, "a latent"),
+    ("mi300x", F16, "sinks and a window"),
     ("vulkan", F32, "ALiBi and narrow values"),
     ("cpu", BF16, "a soft cap and chunks"),
     ("amx", BF16, "sinks and a window"),
@@ -189,7 +286,15 @@ QUICK_KINDS = [
 ]
 EVERY_KIND = [
     (*card, kind)
-    for card in (("h100", BF16), ("mi300x", F16), ("vulkan", F32), ("cpu", F32), ("amx", BF16))
+    for card in (
+        ("a100", F16),
+        ("h100", BF16),
+        ("mi300x", F16),
+        ("t4", F16),
+        ("vulkan", F32),
+        ("cpu", F32),
+        ("amx", BF16),
+    )
     for kind in KINDS
 ]
 
@@ -201,7 +306,9 @@ EVERY_KIND = [
 )
 def test_attention(card, dtype, kind):
     settings = PLAIN | KINDS[kind]
-    width, kv_head_of = settings["width"], torch.tensor([1, 0, 1], dtype=torch.int32)
+    width, kv_head_of = settings["width"], torch.tensor(settings["kv_head_of"], dtype=torch.int32)
+    heads = len(kv_head_of)
+    group = int(kv_head_of.bincount().max()) if torch.equal(kv_head_of, kv_head_of.sort()[0]) else 0
     planes, value_start, value_width = settings["values"] or (2, 0, width)
     numbers = [
         width**-0.5,
@@ -211,8 +318,8 @@ def test_attention(card, dtype, kind):
         value_start,
         value_width,
     ]
-    optional = {"sinks": torch.randn(3) + 2, "bias": torch.randn(3, 304)}
-    optional["distances"] = torch.randn(3, 41)[:, torch.arange(-FLAT_ENDS, 41 + FLAT_ENDS).clamp(0, 40)]
+    optional = {"sinks": torch.randn(heads) + 2, "bias": torch.randn(heads, 304)}
+    optional["distances"] = torch.randn(heads, 41)[:, torch.arange(-FLAT_ENDS, 41 + FLAT_ENDS).clamp(0, 40)]
     table = torch.randperm(38, dtype=torch.int32).view(2, 19)
 
     def step(start, count, padding=0):
@@ -227,10 +334,10 @@ def test_attention(card, dtype, kind):
             (first + torch.arange(tokens + padding) // 24 * 24 + 23).clamp(max=first + tokens - 1)
             for first, tokens in zip(start, count, strict=True)
         ]
-        queries = torch.randn(1, sum(count) + 2 * padding, 3, width).to(dtype)
+        queries = torch.randn(1, sum(count) + 2 * padding, heads, width).to(dtype)
         return [
             queries,
-            cache,
+            cache.to(settings["cache"] or dtype),
             *rows,
             table,
             kv_head_of,
@@ -250,7 +357,7 @@ def test_attention(card, dtype, kind):
             cache,
             kv_head_of,
             Rows(offsets, start, count, table),
-            Attending(*numbers, *used(further)),
+            Attending(*numbers, *used(further), group=group),
         )
 
     call = compiled(
@@ -262,9 +369,12 @@ def test_attention(card, dtype, kind):
         ((0, 3), (5, 1)),
         ((37, 0), (70, 9)),
         ((7, 9), (1, 6), 2),
+        ((280, 0), (8, 17), 1),
     ]:
         queries, *others = step(*rows)
-        wanted = ops.paged_attention(queries.float(), *others[:6], *numbers, *used(others[6:]))
+        wanted = ops.paged_attention(
+            queries.float(), others[0].float(), *others[1:6], *numbers, *used(others[6:])
+        )
         assert_right(call(queries, *others), wanted, dtype)
 
 
@@ -274,6 +384,10 @@ def test_attention(card, dtype, kind):
         ("cpu", F32, 20, "b.lk"),
         ("amx", BF16, 64, "b..k"),
         ("h100", BF16, 40, ".hlk"),
+        slow("a100", F16, 64, "b.lk"),
+        slow("b200", F16, 80, "b..k"),
+        slow("mi300x", F16, 7, ""),
+        slow("t4", F16, 40, ".hlk"),
         slow("amx", BF16, 32, ".hlk"),
         slow("amx", BF16, 32, "b.lk"),
         slow("cpu", F16, 7, ""),
@@ -301,7 +415,7 @@ def test_attention_over_whole_tensors(card, dtype, width, mask):
     call = compiled(card, attend, inputs(2, 2), ["b.l", "b.k", "b.k", mask.replace("h", ".")])
     for sizes in ((1, 1), (33, 150), (70, 17)):
         given = inputs(*sizes)
-        wanted = torch.nn.functional.scaled_dot_product_attention(
+        wanted = functional.scaled_dot_product_attention(
             *(it.float() if it.is_floating_point() else it for it in given), scale=0.3
         )
         assert_right(call(*given), wanted, dtype)

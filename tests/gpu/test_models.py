@@ -1,9 +1,9 @@
-"""Whole models with the GPU's kernels and host code, on the CPU and on Vulkan, against transformers."""
+"""Whole models with the GPU's kernels and host code, as they are shipped, against transformers."""
 
 import pytest
 
 from sharding.verify.compare import TOLERANCES
-from tests.gpu.emulation import emulate
+from tests.gpu.interpreted import card
 from tests.support.bundles import export
 from tests.support.stepping import largest_error
 from tests.support.tiny_models import write_tiny
@@ -37,11 +37,16 @@ def cases(*quick):
     return [pytest.param(it, marks=[] if it in quick else pytest.mark.matrix) for it in KINDS]
 
 
+@pytest.fixture
+def interpreted(monkeypatch):
+    monkeypatch.setattr("tests.support.stepping.load_pipeline", card().pipeline)
+
+
+@pytest.mark.usefixtures("interpreted")
 @pytest.mark.parametrize("model_type", cases())
-def test_nvidias_kernels_in_float32(tmp_path, monkeypatch, model_type):
+def test_nvidias_plain_kernels_in_float32(tmp_path, model_type):
     model = write_tiny(tmp_path / "model", model_type)
-    bundle = export(tmp_path, "model", parallel=KINDS[model_type], **emulate(monkeypatch, "h100"))
-    assert largest_error(bundle, model) < 1e-4
+    assert largest_error(export(tmp_path, "model", parallel=KINDS[model_type], target="a100"), model) < 1e-4
 
 
 @pytest.mark.parametrize("model_type", cases())
@@ -53,26 +58,24 @@ def test_on_vulkan(tmp_path, model_type):
     )
 
 
+@pytest.mark.usefixtures("interpreted")
 @pytest.mark.parametrize(
-    ("card", "dtype", "model_type"),
+    ("target", "dtype", "model_type", "parallel"),
     [
-        ("h100", "bfloat16", "llama"),
+        ("a100", "bfloat16", "qwen3", TWO),
         *(
             pytest.param(*it, marks=pytest.mark.matrix)
             for it in (
-                ("mi300x", "bfloat16", "gpt_oss"),
-                ("h100", "float16", "deepseek_v3"),
-                ("t4", "float16", "bloom"),
+                ("h100", "bfloat16", "llama", ONE),
+                ("rtx4090", "float16", "qwen2", ONE),
+                ("t4", "float16", "bloom", TWO),
+                *(("a100", "float16", kind, layout) for kind, layout in KINDS.items()),
+                *(("h100", "float16", kind, ONE) for kind in ("deepseek_v3", "qwen3_moe", "olmo2", "cohere")),
             )
         ),
     ],
 )
-def test_on_tensor_cores_for_shardc_and_for_a_host_that_only_calls(
-    tmp_path, monkeypatch, card, dtype, model_type
-):
-    model = write_tiny(tmp_path / "model", model_type, num_hidden_layers=2, **ALL_EXPERTS.get(model_type, {}))
-    bundle = export(tmp_path, "model", parallel=TWO, dtype=dtype, **emulate(monkeypatch, card))
-    error = largest_error(bundle, model)
-    assert error < TOLERANCES[dtype]
-    monkeypatch.setattr("sharding.runtime.device.loaded.Steps", lambda *_: None)
-    assert largest_error(bundle, model) == error
+def test_on_tensor_cores(tmp_path, target, dtype, model_type, parallel):
+    model = write_tiny(tmp_path / "model", model_type, **ALL_EXPERTS.get(model_type, {}))
+    bundle = export(tmp_path, "model", parallel=parallel, dtype=dtype, target=target)
+    assert largest_error(bundle, model) < TOLERANCES[dtype]

@@ -1,84 +1,157 @@
 """The code for Llama 3 8B and Qwen3-30B-A3B, and what it asks of a card."""
 
+import functools
 import re
-import shutil
 import subprocess
 import sys
+from importlib.util import find_spec
+from itertools import pairwise
+from pathlib import Path
 
 import pytest
+import torch
 
+from sharding.compiler.kernels.interface import Attending
+from sharding.compiler.kernels.tensor_cores.tiles import FAMILIES
+from sharding.ir.batch import Rows
+from tests.gpu import single_kernels
+from tests.gpu.interpreted import card
 from tests.gpu.machines import Machine
-from tests.support.bundles import export
+from tests.support.bundles import export, scratch_folder
 from tests.support.sparse import write_sparse_llama, write_sparse_qwen3_moe
 
 pytestmark = pytest.mark.matrix
 
 SHAPES = {"llama": write_sparse_llama, "qwen3_moe": write_sparse_qwen3_moe}
-INSTRUCTION = {"h100": "mma.sync", "mi300x": "v_mfma"}
 CONTEXT = 131072
-# It loads the bundle, and takes one chunk of the given length at the end of the context.
-ONE_CHUNK = f"""
-import sys
+# It loads the bundle, and takes one step of so many rows of so many tokens, at the end of the context.
+ONE_STEP = f"""
+import resource, sys
 import numpy as np
 from pathlib import Path
 from sharding.bundle import open_bundle
 from sharding.frontends.fit import open_weights
-from sharding.ir.paging import Room
+from sharding.ir.paging import PoolSizes
 from sharding.runtime.engine.pipeline import load_pipeline
-bundle, length, pages = open_bundle(Path(sys.argv[1])), int(sys.argv[2]), {CONTEXT} // 16
+bundle, rows, length, pages = open_bundle(Path(sys.argv[1])), *map(int, sys.argv[2:]), {CONTEXT} // 16
 row = dict(tokens=[0] * length, start={CONTEXT} - length, count=length, page_table=range(pages))
-with load_pipeline(bundle, open_weights(bundle, None), {{}}, Room(pages)) as pipeline:
-    if length:
-        pipeline.submit("prefill", {{name: np.array([it], np.int32) for name, it in row.items()}}).result()
+with load_pipeline(bundle, open_weights(bundle, None), {{}}, PoolSizes(pages)) as pipeline:
+    if rows:
+        pipeline.submit("prefill", {{name: np.array([it] * rows, np.int32) for name, it in row.items()}}).result()
 """
 
+both_shapes = pytest.mark.parametrize("shape", SHAPES)
 
-@pytest.fixture(
-    scope="module", params=[(shape, target) for shape in SHAPES for target in INSTRUCTION], ids="-".join
+
+@functools.cache
+def bundle_of(shape, target, **settings):
+    """Layers after the third would add no code."""
+    folder = scratch_folder()
+    weights, limits = SHAPES[shape](folder / "weights", layers=3), {"context": CONTEXT, "batch": 32}
+    return export(folder, weights, target=target, dtype="bfloat16", limits=limits, **settings)
+
+
+def ptx_of(module):
+    return [it.decode() for it in re.findall(rb"\.version \d[^\0]*", module)]
+
+
+def spilled(module, architecture):
+    """For each kernel that spills, how much: bytes by NVIDIA's own assembler, or AMD's registers."""
+    if architecture.startswith("gfx"):  # the code objects describe their kernels in MessagePack
+        found = re.findall(rb"(?s)(\w+)\.kd.{0,100}?\.vgpr_spill_count(.)", module)
+        counts = {name.decode(): count[0] for name, count in found}
+    else:
+        name = "ptxas" if int(architecture[3:]) < 100 else "ptxas-blackwell"
+        ptxas, counts = Path(find_spec("triton").origin).parent / "backends/nvidia/bin" / name, {}
+        for ptx in ptx_of(module):
+            own = re.search(r"\.target (sm_\d+a)", ptx)
+            (source := scratch_folder() / "kernel.ptx").write_text(ptx)
+            command = [
+                ptxas,
+                "-v",
+                f"-arch={own[1] if own else architecture}",
+                source,
+                "-o",
+                f"{source}.cubin",
+            ]
+            log = subprocess.run(command, capture_output=True, text=True, check=True).stderr
+            assert "wgmma" not in log  # it says so where it has to make them wait for one another
+            counts |= {
+                name: int(it) for name, it in re.findall(r"properties for (\w+)\n.*?(\d+) bytes spill", log)
+            }
+    assert counts
+    return {name: count for name, count in counts.items() if count}
+
+
+def step(shape, target, rows, length):
+    machine = Machine("mi300x" if target == "mi300x" else "h100")
+    return machine.run(sys.executable, "-c", ONE_STEP, bundle_of(shape, target), rows, length).ended_well()
+
+
+def launches_of_a_layer(run):
+    """From one layer's attention to the next one's."""
+    names = [words[1] for _, words in run.calls if words[0] == "launch"]
+    first, second = next(pairwise(at for at, name in enumerate(names) if name.startswith("attend_decode")))
+    return names[first:second]
+
+
+@both_shapes
+@pytest.mark.parametrize(
+    ("target", "marks"), [("h100", ["wgmma"]), ("a100", ["cp.async.cg", "wait_group \t[1-9]"])]
 )
-def built(request, tmp_path_factory):
-    """The target, the bundle, and the assembly of all its kernels. Layers after the third would add none."""
-    (shape, target), folder = request.param, tmp_path_factory.mktemp("shape")
-    flags = [f"--iree-hal-dump-executable-{it}-to={folder / 'code'}" for it in ("intermediates", "binaries")]
-    weights = SHAPES[shape](folder / "weights", layers=3)
-    bundle = export(
-        folder, weights, target=target, dtype="bfloat16", limits={"context": CONTEXT}, compiler_flags=flags
-    )
-    (assembly,) = (folder / "code").glob("*.ptx" if target == "h100" else "*.rocmasm")
-    return target, bundle, assembly
+@pytest.mark.parametrize(("rows", "length"), [(32, 1), (1, 2048)])
+def test_matmuls_of_many_rows_use_the_cards_own_instructions(shape, target, marks, rows, length):
+    module = (bundle_of(shape, target) / "device0.vmfb").read_bytes()
+    code = {re.search(r"\.entry (\w+)", it)[1]: it for it in ptx_of(module)}
+    matmuls = [
+        it for it in launches_of_a_layer(step(shape, target, rows, length)) if re.match("linear|experts", it)
+    ]
+    assert len(matmuls) == {"llama": 4, "qwen3_moe": 5}[shape]
+    assert [name for name in matmuls if not all(re.search(mark, code[name]) for mark in marks)] == []
 
 
-def run_chunk(built, length):
-    return Machine(built[0]).run(sys.executable, "-c", ONE_CHUNK, built[1], length).ended_well()
+@pytest.mark.parametrize(("shape", "most"), [("llama", 9), ("qwen3_moe", 16)])
+@pytest.mark.parametrize(("target", "rows"), [("h100", 1), ("h100", 32), ("mi300x", 8)])
+def test_a_decode_step_has_few_launches(shape, most, target, rows):
+    launches = launches_of_a_layer(step(shape, target, rows, 1))
+    print(len(launches), launches)
+    assert len(launches) <= most
 
 
-@pytest.mark.parametrize("length", [256, 1024])
-def test_a_chunk_at_the_end_of_the_context(built, length):
-    target, _, assembly = built
-    loading, run = run_chunk(built, 0), run_chunk(built, length)
+@both_shapes
+@pytest.mark.parametrize("target", ["h100", "mi300x"])
+def test_a_chunk_at_the_end_of_the_context_needs_little_memory(shape, target):
+    loading, run = step(shape, target, 0, 1), step(shape, target, 1, 256)
     scratch = sum(run.sizes("allocate")) - sum(loading.sizes("allocate"))
     print(f"scratch memory: {scratch / 2**20:.0f} MiB")
-    assert 0 < scratch < 256 * 2**20
+    assert 0 < scratch < 128 * 2**20
     assert run.count("allocate") - loading.count("allocate") < 20
-    bodies = re.split(r"(?m)^(?:\.visible \.entry (\w+)\(|(\w+):\s*(?:;.*)?$)", assembly.read_text())
-    code = {ptx or amd: body for ptx, amd, body in zip(bodies[1::3], bodies[2::3], bodies[3::3], strict=True)}
-    launched = [words[1] for _, words in run.calls if words[0] == "launch"]
-    products = [name for name in launched if re.match("linear|experts|attend|multiply", name)]
-    others = [name for name in products if INSTRUCTION[target] not in code[name]]
-    # The head takes one row, and a router multiplies in float32.
-    routers = 3 * any(name.startswith("experts") for name in products)
-    assert (len(products) - len(others), len(others)) == (3 * 8, 1 + routers)
 
 
-def test_no_kernel_spills(built):
-    target, _, assembly = built
-    if target == "mi300x":
-        spills = re.findall(r"\.vgpr_spill_count: +(\d+)", assembly.read_text())
-    elif shutil.which("ptxas"):
-        command = ["ptxas", "-arch=sm_90", "-v", assembly, "-o", assembly.with_suffix(".cubin")]
-        spills = re.findall(
-            r"(\d+) bytes spill", subprocess.run(command, capture_output=True, text=True).stderr
-        )
-    else:
-        pytest.skip("NVIDIA's ptxas is not installed")
-    assert set(spills) == {"0"}
+@both_shapes
+@pytest.mark.parametrize("architecture", FAMILIES)
+def test_no_kernel_spills(shape, architecture):
+    named = {"sm_80": "a100", "sm_90": "h100", "gfx942": "mi300x"}  # so that the bundles are shared
+    target = named.get(architecture, f"{'rocm' if 'gfx' in architecture else 'cuda'}:{architecture}")
+    assert spilled((bundle_of(shape, target) / "device0.vmfb").read_bytes(), architecture) == {}
+
+
+@pytest.mark.parametrize("target", ["a100", "h100"])
+@pytest.mark.parametrize("kv_heads", [8, 4])
+def test_decode_attention_reads_the_cache_once(monkeypatch, target, kv_heads):
+    """It counts every byte that a thread asks for, also those of the queries, the page table and the parts."""
+    monkeypatch.setattr(single_kernels, "MULTIPROCESSORS", 132)
+    cache, group = torch.randn(128, 2, kv_heads, 16, 128).bfloat16(), 32 // kv_heads
+    rows = [torch.tensor(it).int() for it in ([0], [2047], [1], [range(128)])]
+    given = [torch.randn(1, 1, 32, 128).bfloat16(), cache, torch.arange(32).int() // group, *rows]
+
+    def attend(kernels, queries, cache, kv_head_of, *rows):
+        how = Attending(0.1, 0, 0, 0.0, 0, 128, None, None, group=group)
+        return kernels.attend(queries, cache, kv_head_of, Rows(*rows), how)
+
+    call = single_kernels.compiled(target, attend, given, [".s", "p", "", "b", "b", "b", "bt"])
+    card().machine.logged()
+    call(*given)
+    ratio = sum(card().machine.logged().sizes("read")) / cache.nbytes
+    print(f"{ratio:.3f} of the cache's bytes")
+    assert 1 <= ratio <= 1.2

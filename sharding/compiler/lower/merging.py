@@ -160,7 +160,7 @@ class _Merger:
             self._replace(together[start : start + _MOST_WEIGHTS], together[start].nodes[0])
 
     def _take_ending(self, matmul: _Matmul) -> None:
-        """A residual; or the widening for a collective or for the logits, which would be a launch of its own."""
+        """A residual; or the widening for a collective or for the logits, which would be a launch."""
         (result,) = matmul.results
         if (addition := self._addition(result)) and addition[1].shape == result.shape:
             matmul.take(addition[0])

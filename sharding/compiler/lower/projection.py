@@ -30,7 +30,7 @@ def project(function: Function, node: Node) -> Sequence[Lowered]:
     weights = list(map(function.weight, given["weights"]))
     biases = [bias and function.tensor(bias) for bias in given["biases"]]
     x, narrow, chosen = given["x"], given["narrow_x"], given["chosen"]
-    # The products of 16-bit floats are exact in float32, so widening them first would only cost the tensor cores.
+    # The products of 16-bit floats are exact in float32, so they need not be widened first.
     if narrow and all(
         not it.quantization and it.parts["values"].element == element_of(narrow.dtype) for it in weights
     ):

@@ -35,7 +35,7 @@ def write_kernel(card: Card, caller: Code, jobs: Sequence[tuple[Formula, Store]]
 
 
 def _lanes(card: Card, formula: Formula) -> int:
-    """The longest run that starts at a multiple of its length in all that the formula reads; 0 is a scalar."""
+    """The longest run that is aligned in all that the formula reads; 0 is a scalar."""
     if card.is_spirv or isinstance(formula.shape[-1], Register):
         return 0
     lanes = math.gcd(_RUN, formula.shape[-1], formula.shifts, *formula.sections)

@@ -73,7 +73,7 @@ class PlainMatmul:
     def multiply_tiles(
         self, results: Sequence[Tensor], is_done: Register | None, members: Tensor | None
     ) -> list[Tensor]:
-        """A launch for each weight. With `is_done`, the results exist, and stay as they are where that holds."""
+        """A launch for each weight. With `is_done`, the results exist, and are kept where that holds."""
         given, results, exists = self._given, list(results), bool(is_done)
         for number, weight in enumerate(given.weights):
             place = 0 if given.activation else number

@@ -112,10 +112,12 @@ class Embedded:
     def _executable(self, source: Source, binary: Binary) -> str:
         data = f'dense<"0x{binary.image.hex()}"> : vector<{len(binary.image)}xi8>'
         target = f"#hal.executable.target<{_TARGETS[source.driver]}>"
-        objects = f'#hal.executable.objects<{{{target} = [#hal.executable.object<{{path = "{source.name}", data = {data}}}>]}}>'
+        image = f'#hal.executable.object<{{path = "{source.name}", data = {data}}}>'
         return f"""
-"hal.executable.source"() <{{sym_name = "{source.name}", sym_visibility = "private", objects = {objects}}}> ({{
-  "hal.executable.export"() <{{sym_name = "{source.name}", ordinal = 0 : index, layout = {self._layouts[source]},
+"hal.executable.source"() <{{sym_name = "{source.name}", sym_visibility = "private",
+    objects = #hal.executable.objects<{{{target} = [{image}]}}>}}> ({{
+  "hal.executable.export"() <{{sym_name = "{source.name}", ordinal = 0 : index,
+      layout = {self._layouts[source]},
       workgroup_size = [{binary.threads} : index, 1 : index, 1 : index],
       workgroup_local_memory = {binary.shared} : index}}> ({{
   ^bb0(%device: !hal.device, %x: index, %y: index, %z: index):

@@ -13,7 +13,7 @@ PAGE_SIZE = tl.constexpr(paging.PAGE_SIZE)
 
 @triton.jit
 def row_of(number, offsets, batch, per_token: tl.constexpr, tile: tl.constexpr, spare: tl.constexpr):
-    """The last row r whose first number, `offsets[r] * per_token // tile + spare * r`, is at most `number`."""
+    """The last row r for which `offsets[r] * per_token // tile + spare * r` is at most `number`."""
     low, high = number * 0, batch + number * 0
     while high - low > 1:
         middle = (low + high) // 2

@@ -123,14 +123,13 @@ inline void compare(Warp &warp, Lanes lanes, const Instruction &it) {
 
 inline void convert(Warp &warp, Lanes lanes, const Instruction &it) {
   Type to = it.types[0], from = it.types[1];
-  double (*to_whole)(double) = it.has("rzi") ? ::trunc : it.has("rmi") ? ::floor : it.has("rpi") ? ::ceil : ::rint;
   bool is_whole = it.has("rzi") || it.has("rmi") || it.has("rpi") || it.has("rni"), saturates = it.has("sat");
-  Rounding rounding = it.has("rz") ? ToZero : Nearest;
+  Rounding rounding = it.has("rz") || it.has("rzi") ? ToZero : it.has("rmi") ? Down : it.has("rpi") ? Up : Nearest;
   auto one = [&](Bits bits) -> Bits {
     if (!from.is_float() && !to.is_float()) return integer_of(integer_of(bits, from), to);
     double value = from.is_float() ? float_of(bits, from)
                    : from.kind == Type::Signed ? double(int64_t(integer_of(bits, from))) : double(integer_of(bits, from));
-    if (is_whole) value = to_whole(value);
+    if (is_whole) value = rounding == ToZero ? trunc(value) : rounding == Down ? floor(value) : rounding == Up ? ceil(value) : rint(value);
     if (to.is_float()) return bits_of(saturates ? fmin(fmax(value, 0), 1) : value, to, rounding);
     long double most = low_bits(-1, to.bits - (to.kind == Type::Signed));
     return isnan(value) ? 0 : __int128(fminl(fmaxl(value, to.kind == Type::Signed ? -most - 1 : 0), most));
