@@ -4,6 +4,7 @@ It lives in a process of its own, so that no other test finds a card. NVIDIA's P
 shipped. For other cards a stub names each Triton kernel, which Triton's own interpreter then runs.
 """
 
+import atexit
 import ctypes
 import functools
 import itertools
@@ -49,6 +50,7 @@ class RemoteCard:
         self._process = ProcessPoolExecutor(
             1, multiprocessing.get_context("spawn"), _start, [self.machine.variables]
         )
+        atexit.register(self._process.shutdown)
 
     def call(self, function, *arguments):
         """In the card's process. After a fault there, the next call gets a new one."""

@@ -26,7 +26,7 @@ SHAPES = {"llama": write_sparse_llama, "qwen3_moe": write_sparse_qwen3_moe}
 CONTEXT = 131072
 # It loads the bundle, and takes one step of so many rows of so many tokens, at the end of the context.
 ONE_STEP = f"""
-import resource, sys
+import sys
 import numpy as np
 from pathlib import Path
 from sharding.bundle import open_bundle
@@ -44,11 +44,11 @@ both_shapes = pytest.mark.parametrize("shape", SHAPES)
 
 
 @functools.cache
-def bundle_of(shape, target, **settings):
+def bundle_of(shape, target):
     """Layers after the third would add no code."""
     folder = scratch_folder()
     weights, limits = SHAPES[shape](folder / "weights", layers=3), {"context": CONTEXT, "batch": 32}
-    return export(folder, weights, target=target, dtype="bfloat16", limits=limits, **settings)
+    return export(folder, weights, target=target, dtype="bfloat16", limits=limits)
 
 
 def ptx_of(module):
@@ -83,6 +83,7 @@ def spilled(module, architecture):
     return {name: count for name, count in counts.items() if count}
 
 
+@functools.cache
 def step(shape, target, rows, length):
     machine = Machine("mi300x" if target == "mi300x" else "h100")
     return machine.run(sys.executable, "-c", ONE_STEP, bundle_of(shape, target), rows, length).ended_well()

@@ -305,9 +305,15 @@ def _attend_to_chosen(function: Function, node: Node) -> list[Tensor]:
     return function.kernels.attend_to_chosen(given)
 
 
-def _largest(function: Function, node: Node) -> list[Tensor]:
+def _largest(function: Function, node: Node) -> list[Lowered]:
     source, count, *_ = node.arguments.values()
     values, columns = selection.largest(function.kernels, function.tensor(source), count)
+    if function.merges_launches:
+        narrow = Formula.of(columns)
+        return [
+            values,
+            Formula(narrow.shape, "i64", lambda reader, at: reader.read(narrow, at).cast("extsi", "i64")),
+        ]
     return [values, function.code.map([columns], "i64", lambda column: column.cast("extsi", "i64"))]
 
 
@@ -351,7 +357,7 @@ def _view(function: Function, node: Node) -> Tensor:
 
 
 # One that gives None leaves the node to IREE.
-LOWERINGS: dict[Op, Callable[[Function, Node], Tensor | list[Tensor] | None]] = {
+LOWERINGS: dict[Op, Callable[[Function, Node], Tensor | Sequence[Lowered] | None]] = {
     aten.topk.default: _largest,
     aten.convolution.default: _convolution,
     order_of: partial(_along_rows, serial.order_of),

@@ -30,7 +30,7 @@ enum { SHARED_BYTES = 232448, FIRST_CONTEXT = 0 };
 #define NEEDS_CONTEXT RULE(context, NO_CONTEXT, "%s without a current context", __func__)
 
 enum { INVALID = 1, NO_MEMORY = 2, NO_DEVICE = 100, NO_CONTEXT = 201, BAD_HANDLE = 400, REGISTERED = 712 };
-enum { ILLEGAL_ADDRESS = 700, MOST_CARDS = 10, MOST_POISONED = 1 << 24 };
+enum { ILLEGAL_ADDRESS = 700, MOST_CARDS = 10, LARGE = 1 << 22 };
 enum { PAGE = 4096, MOST_AREAS = 1 << 16, WRITE_COMBINED = 4 };
 
 // A context, a stream and a pool are each the number of a visible card, plus 1.
@@ -172,7 +172,7 @@ static char *map(size_t size, int access) {
 static int allocate(char **address, size_t size, int card, int flags) {
   RULE(size, INVALID, "an allocation of no bytes");
   char *bytes = map(size, PROT_READ | PROT_WRITE);
-  if (computes() && size <= MOST_POISONED) memset(bytes, 0xFF, size);
+  if (computes() && size < LARGE) memset(bytes, 0xFF, size);
   Area area = {card == -1 ? bytes : map(size, PROT_NONE), bytes, size, card, flags};
   note("%s %zu", card == -1 ? "pin" : "allocate", size);
   return add(area) ?: (*address = area.address, 0);
@@ -244,6 +244,7 @@ static int copy(char *target, const char *source, size_t size, long stream) {
        "a copy beyond the memory of card %d", card);
   RULE(!(overlapping(target, 1).flags & WRITE_COMBINED), INVALID, "results in write-combined memory");
   note("copy %zu", size);
+  if (size >= LARGE && !computes()) return 0;  // nothing will read such a piece of a weight
   return memcpy(bytes_at(target), bytes_at(source), size), 0;
 }
 

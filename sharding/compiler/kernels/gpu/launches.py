@@ -65,7 +65,10 @@ class GpuKernels:
         self, caller: Code, shape: Sequence[Size]
     ) -> Iterator[tuple[Workgroup, tuple[Register, ...], list[Size]]]:
         """A kernel with a thread for each index; also that index, and the shape of the grid."""
-        kernel, workgroups = Workgroup(self._card, THREADS, caller), [blocks(caller.product(shape), THREADS)]
+        kernel, workgroups = (
+            Workgroup(self._card, THREADS, caller, is_serial=True),
+            [blocks(caller.product(shape), THREADS)],
+        )
         sizes, number = list(map(kernel.size, shape)), kernel.number() * THREADS + kernel.thread
         with kernel.code.when(number.compare("ult", kernel.code.product(sizes))):
             yield kernel, number.unravel(sizes), workgroups

@@ -74,12 +74,14 @@ class SharedBuffer(AlignedBuffer):
 class Workgroup(Kernel):
     """All its threads must reach every `barrier` and `across`."""
 
-    def __init__(self, card: Card, threads: int, caller: Code) -> None:
+    def __init__(self, card: Card, threads: int, caller: Code, is_serial: bool = False) -> None:
         # For SPIR-V, an offset that turns out constant no longer fits the buffers' types.
         super().__init__(caller.opaque_zero if card.is_spirv else 0)
         self.card, self.threads = card, threads
+        # Left to guess how many workgroups should share a multiprocessor, ptxas spills to fit one more.
+        registers = "nvvm.minctasm = 1 : i32, " if is_serial and card.driver == "cuda" else ""
         self.attributes = (
-            "attributes {translation_info = #iree_codegen.translation_info<"
+            f"attributes {{{registers}translation_info = #iree_codegen.translation_info<"
             f"pipeline = #iree_codegen.no_pipeline workgroup_size = [{threads}, 1, 1]>}}"
         )
         self.thread = self.code.value(f"gpu.thread_id x upper_bound {threads}", "index")
