@@ -1,6 +1,6 @@
 """Each prepared model's logits, against those that transformers gave."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -34,11 +34,6 @@ def largest_error(folder: Path, dtype: str) -> float:
     return float((np.abs(got - expected["logits"]).max(-1) / np.abs(expected["logits"]).max(-1)).max())
 
 
-def check(folder: Path, cases: Sequence[tuple[str, str, float]]) -> bool:
-    print("| model | dtype | error | tolerance | |\n|---|---|---|---|---|")
-    results = []
-    for name, dtype, tolerance in cases:
-        error = largest_error(folder / name, dtype)
-        results.append(error <= tolerance)
-        print(f"| {name} | {dtype} | {error:.1e} | {tolerance} | {'right' if results[-1] else 'WRONG'} |")
-    return all(results)
+def check(folder: Path, model: str, dtype: str, tolerance: float) -> Iterator[dict]:
+    error = largest_error(folder / model, dtype)
+    yield {"error": error, "tolerance": tolerance, "is_right": error <= tolerance}

@@ -6,13 +6,17 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import torch
 import transformers
 
-from scripts.gpu_check import CONTEXT, COUNTS, FOLDER, PROMPT
+from scripts.gpu_check import CONTEXT, COUNTS, DECODING_ROWS, FOLDER
+from scripts.gpu_check.kernel_modules import write_kernels
+from sharding.compiler.iree.flags import resolve_target
+from sharding.targets import parse_target
 from sharding.verify.compare import TOLERANCES
 from tests.support.bundles import export
 from tests.support.quantized import write_quantized
@@ -53,13 +57,20 @@ def write_model(folder: Path, model_type: str, sizes: dict, scheme: str | None) 
     np.savez(folder / "expected.npz", tokens=tokens.int().numpy(), logits=logits.numpy())
 
 
-def write_speed_model(folder: Path, target: str, shape: dict) -> None:
-    """Of its weights, only the headers travel."""
+def write_speed_model(folder: Path, target: str, shape: dict, prompt: int) -> dict:
+    """Of its weights, only the headers travel. It gives their config."""
     weights = write_sparse_llama(folder / "weights", **shape)
-    export(folder, "weights", target=target, dtype="bfloat16", limits={"context": 2 * PROMPT})
+    export(
+        folder,
+        "weights",
+        target=target,
+        dtype="bfloat16",
+        limits={"context": 2 * prompt, "batch": max(DECODING_ROWS)},
+    )
     for path in weights.glob("*.safetensors"):
         with open(path, "r+b") as file:
             file.truncate(8 + int.from_bytes(file.read(8), "little"))
+    return json.loads((weights / "config.json").read_text())
 
 
 def download_wheels(folder: Path, python: str, machine: str) -> None:
@@ -67,6 +78,11 @@ def download_wheels(folder: Path, python: str, machine: str) -> None:
     command = [sys.executable, "-m", "pip", "download", "-qq", "--no-deps", "--only-binary=:all:"]
     options = ["--constraint=constraints.txt", f"--python-version={python}", *platforms, f"--dest={folder}"]
     subprocess.run([*command, *options, *WHEELS], check=True)
+
+
+def case(name: str, kind: str, seconds: int, settings: dict) -> dict:
+    """`kind` is the module whose `check` takes the settings."""
+    return {"name": name, "kind": kind, "seconds": seconds, "settings": settings}
 
 
 def main() -> None:
@@ -78,8 +94,9 @@ def main() -> None:
     parser.add_argument(
         "--shape", type=json.loads, default={}, help="JSON that changes Llama 3 8B's settings"
     )
+    parser.add_argument("--prompt", type=int, default=2048, help="its tokens, for the speeds")
     options = parser.parse_args()
-    folder, cases = options.folder.resolve(), []
+    folder, numbers = options.folder.resolve(), []
     if folder.exists():
         parser.error(f"{folder} exists; remove it, or name another")
     download_wheels(folder / "wheels", options.python, options.machine)
@@ -90,10 +107,27 @@ def main() -> None:
             (folder / name / dtype).mkdir()
             settings = {"dtype": dtype, "parallel": {"tensor": ranks}, "limits": {"context": CONTEXT}}
             export(folder / name / dtype, "../weights", target=options.target, **settings)
-            cases.append([name, dtype, TOLERANCES[dtype]])
+            settings = {"model": name, "dtype": dtype, "tolerance": TOLERANCES[dtype]}
+            numbers.append(case(f"{name} in {dtype}", "numbers", 60, settings))
     print("compiling the model for the speeds", file=sys.stderr)
-    write_speed_model(folder / "speed", options.target, options.shape)
-    (folder / "check.json").write_text(json.dumps(cases))
+    config = write_speed_model(folder / "speed", options.target, options.shape, options.prompt)
+    print("compiling the single kernels", file=sys.stderr)
+    kernels = partial(
+        write_kernels, folder, resolve_target(parse_target(options.target)), config, options.prompt
+    )
+    first, *others = sorted(numbers, key=lambda it: it["settings"]["dtype"])
+    cases = [
+        first,  # whether anything runs
+        case("speed", "speed", 240, {"prompt": options.prompt}),
+        *others[: len(MODELS) - 1],
+        *(case(f"kernel {name}", "kernels", 60, settings) for name, settings in kernels(others=False)),
+        *others[len(MODELS) - 1 :],  # float32 has only the plain kernels
+        *(
+            case(f"other tiles for {name}", "kernels", 90, settings)
+            for name, settings in kernels(others=True)
+        ),
+    ]
+    (folder / "check.json").write_text(json.dumps(cases, indent=1))
     size = sum(file.stat().st_size for file in folder.rglob("*") if file.is_file())
     print(f"wrote {size / 2**20:.0f} MiB to {folder}", file=sys.stderr)
     if size >= MOST_BYTES:

@@ -1,117 +1,113 @@
-"""Prefill and decode of one row, by shardc and by eager torch, and the card's bandwidth."""
+"""A whole model through the engine: prefill against torch's matmul rate, and decode against its bandwidth."""
 
 import json
+import math
 import shutil
-import statistics
+import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Iterator
 from pathlib import Path
 
 import ml_dtypes
 import numpy as np
 import torch
-from torch.nn import functional
 
-from scripts.gpu_check import PROMPT
-from scripts.gpu_check.numbers import step
+from scripts.gpu_check import DECODING_ROWS
+from scripts.gpu_check.timing import PEER, noise, seconds
 from sharding.bundle import open_bundle
-from sharding.ir.paging import PoolSizes, pages_for
+from sharding.runtime.engine.capacity import Capacity
+from sharding.runtime.engine.engine import Engine
 from sharding.runtime.engine.pipeline import load_pipeline
+from sharding.runtime.engine.request import Request
+from sharding.runtime.engine.sampling import Sampler, Sampling
 from sharding.theta import load_theta
 
-STEPS = 32
-CHUNKS = (256, PROMPT)  # as `run` cuts a prompt, and whole
-PEER = "cuda" if torch.cuda.is_available() else "cpu"  # torch calls ROCm `cuda` too
+PREFILL_AIM, DECODE_AIM = 0.7, 0.75
+NEW_TOKENS = 48
 
 
-def seconds(work: Callable[[], object]) -> float:
-    """The median of three, after one to warm up."""
-    times = []
-    for _ in range(4):
-        began = time.perf_counter()
-        work()
-        if PEER == "cuda":
-            torch.cuda.synchronize()
-        times.append(time.perf_counter() - began)
-    return statistics.median(times[1:])
-
-
-def fill_with_noise(folder: Path) -> int:
-    """A card multiplies zeros faster than real weights. It gives the bytes that it wrote."""
-    noise = np.random.default_rng(0).normal(0, 0.02, 2**23).astype(ml_dtypes.bfloat16).tobytes()
-    written = 0
+def fill_with_noise(folder: Path) -> dict[str, int]:
+    """A card multiplies zeros faster than real weights. It gives each weight's number of elements."""
+    block, sizes = np.random.default_rng(0).normal(0, 0.02, 2**23).astype(ml_dtypes.bfloat16).tobytes(), {}
     for path in folder.glob("*.safetensors"):
-        header = json.loads(path.read_bytes()[8:])
-        size = max(entry["data_offsets"][1] for key, entry in header.items() if key != "__metadata__")
+        header = {key: it for key, it in json.loads(path.read_bytes()[8:]).items() if key != "__metadata__"}
+        sizes |= {key: math.prod(entry["shape"]) for key, entry in header.items()}
+        size = max(entry["data_offsets"][1] for entry in header.values())
         with open(path, "ab") as file:
-            written += sum(file.write(noise[: size - at]) for at in range(0, size, len(noise)))
-    return written
+            file.writelines(block[: size - at] for at in range(0, size, len(block)))
+    return sizes
 
 
-def time_shardc(bundle: Path, weights: Path) -> tuple[list[float], float]:
-    tokens, table = np.arange(2 * PROMPT)[None] % 100, np.arange(pages_for(2 * PROMPT))[None]
-    with load_pipeline(open_bundle(bundle), load_theta(weights), {}, PoolSizes(table.size, 1)) as pipeline:
-
-        def run(starts: range) -> float:
-            count = np.array([starts.step])
-            return seconds(lambda: [step(pipeline, tokens, np.array([it]), table, count) for it in starts])
-
-        return [run(range(0, PROMPT, it)) for it in CHUNKS], run(range(PROMPT, PROMPT + STEPS)) / STEPS
-
-
-@torch.inference_mode()
-def time_torch(config: dict) -> tuple[float, float]:
-    """The same layers, with torch's own products, norm and attention."""
-    hidden, inner, heads = config["hidden_size"], config["intermediate_size"], config["num_attention_heads"]
-    width, kv_heads = hidden // heads, config["num_key_value_heads"]
-
-    def noise(*shape: int) -> torch.Tensor:
-        return torch.randn(shape, dtype=torch.bfloat16, device=PEER).mul_(0.02)
-
-    shapes = [(hidden, hidden), (kv_heads * width, hidden), (kv_heads * width, hidden), (hidden, hidden)]
-    shapes += [(inner, hidden), (inner, hidden), (hidden, inner), (2, kv_heads, PROMPT + STEPS, width)]
-    layers = [[noise(*shape) for shape in shapes] for _ in range(config["num_hidden_layers"])]
-    head, gain, turns = noise(config["vocab_size"], hidden), noise(hidden), noise(2, PROMPT + STEPS, width)
-
-    def forward(start: int, stop: int) -> torch.Tensor:
-        x, (cos, sin) = head[torch.arange(start, stop, device=PEER) % 100], turns[:, start:stop]
-        for *attending, out, gate, up, down, cache in layers:
-            normed = functional.rms_norm(x, [hidden], gain)
-            q, k, v = ((normed @ it.T).unflatten(-1, (-1, width)).transpose(0, 1) for it in attending)
-            q, k = (it * cos + it.roll(width // 2, -1) * sin for it in (q, k))
-            cache[0, :, start:stop], cache[1, :, start:stop] = k, v
-            keys, values = cache[:, None, :, :stop]
-            mixed = functional.scaled_dot_product_attention(
-                q[None], keys, values, is_causal=not start, enable_gqa=True
-            )
-            x = x + mixed[0].transpose(0, 1).flatten(1) @ out.T
-            normed = functional.rms_norm(x, [hidden], gain)
-            x = x + (functional.silu(normed @ gate.T) * (normed @ up.T)) @ down.T
-        return (functional.rms_norm(x[-1], [hidden], gain) @ head.T).float().cpu()
-
-    decode = seconds(lambda: [forward(at, at + 1) for at in range(PROMPT, PROMPT + STEPS)])
-    return seconds(lambda: forward(0, PROMPT)), decode / STEPS
+def peer_rates(config: dict, prompt: int) -> tuple[float, float]:
+    """torch's operations a second in the MLP's matmul, and the bytes that a large copy reads and writes."""
+    x, weight = (
+        noise(prompt, config["hidden_size"]),
+        noise(config["intermediate_size"], config["hidden_size"]),
+    )
+    operations = 8 * 2 * prompt * weight.numel() / seconds(lambda: [x @ weight.T for _ in range(8)])
+    source, target = torch.ones(2, 8 * weight.nbytes, dtype=torch.uint8, device=PEER)
+    return operations, 2 * 8 * source.nbytes / seconds(lambda: [target.copy_(source) for _ in range(8)])
 
 
-def bandwidth() -> float:
-    """Bytes read and written in a second, by a large copy."""
-    source, target = torch.ones(2, 2**30, dtype=torch.uint8, device=PEER)
-    return 2 * 8 * source.nbytes / seconds(lambda: [target.copy_(source) for _ in range(8)])
+def generate(engine: Engine, prompts: np.ndarray, new: int) -> tuple[float, float]:
+    """The seconds until every row has a token, and those of a step from then on."""
+    for prompt in prompts.tolist():
+        engine.add(Request(prompt, new, Sampler(Sampling(), prompt)))
+    began, times = time.perf_counter(), dict[Request, list[float]]()
+    while engine.is_busy:
+        for event in engine.step():
+            if event.error:
+                raise event.error
+            times.setdefault(event.request, []).append(time.perf_counter())
+    last = max(times.values())
+    return last[0] - began, float(np.median(np.diff(last))) if new > 1 else 0
 
 
-def measure(prepared: Path, weights: Path) -> None:
-    shutil.copytree(prepared / "weights", weights)
-    config = json.loads((weights / "config.json").read_text())
-    hidden, per_head = config["hidden_size"], config["hidden_size"] // config["num_attention_heads"]
-    cache = 2 * config["num_hidden_layers"] * PROMPT * config["num_key_value_heads"] * per_head
-    read = fill_with_noise(weights) + 2 * (cache - config["vocab_size"] * hidden)  # of the embedding, one row
-    prefills, decode = time_shardc(prepared / "bundle", weights)
-    peer_prefill, peer_decode = time_torch(config)
-    peak, name = bandwidth(), torch.cuda.get_device_name() if PEER == "cuda" else "the CPU"
-    print(f"\ntorch {torch.__version__} ran on {name}, and copies {peak / 1e9:.0f} GB/s there.\n")
-    print("| | tokens/s | torch | ratio | aim |\n|---|---|---|---|---|")
-    for chunk, taken in zip(CHUNKS, prefills, strict=True):
-        rates = f"{PROMPT / taken:.0f} | {PROMPT / peer_prefill:.0f} | {peer_prefill / taken:.2f}"
-        print(f"| prefill of {PROMPT} tokens, {chunk} at a time | {rates} | 0.8 |")
-    print(f"| decode after them | {1 / decode:.1f} | {1 / peer_decode:.1f} | {peer_decode / decode:.2f} | |")
-    print(f"| decode as a share of the bandwidth | | | {read / decode / peak:.2f} | 0.7 |")
+def check(folder: Path, prompt: int) -> Iterator[dict]:
+    weights, bundle = Path(tempfile.gettempdir(), "weights"), open_bundle(folder / "speed/bundle")
+    shutil.copytree(folder / "speed/weights", weights)
+    config, sizes = json.loads((weights / "config.json").read_text()), fill_with_noise(weights)
+    operations, bandwidth = peer_rates(config, prompt)
+    name = torch.cuda.get_device_name() if PEER == "cuda" else "the CPU"
+    yield {
+        "torch": torch.__version__,
+        "on": name,
+        "tflops": operations / 1e12,
+        "gb_per_second": bandwidth / 1e9,
+    }
+
+    in_layers, layers = (
+        sum(size for key, size in sizes.items() if ".layers." in key),
+        config["num_hidden_layers"],
+    )
+    cached = (
+        2 * layers * config["hidden_size"] // config["num_attention_heads"] * config["num_key_value_heads"]
+    )
+    random, context = np.random.default_rng(0), prompt // 4
+    capacity = Capacity.of(bundle.manifest, max(DECODING_ROWS) * (context + NEW_TOKENS + 16))
+    began = time.perf_counter()
+    with load_pipeline(bundle, load_theta(weights), {}, capacity.pools) as pipeline:
+        yield {"loading_seconds": time.perf_counter() - began}
+        engine = Engine(pipeline, bundle.manifest.model, capacity, prompts_first=True)
+
+        def fresh(rows: int, length: int) -> np.ndarray:
+            return random.integers(config["vocab_size"], size=(rows, length))
+
+        for rows in DECODING_ROWS:
+            step = generate(engine, fresh(rows, context), NEW_TOKENS)[1]
+            read = 2 * (in_layers + sizes["lm_head.weight"] + rows * (context + NEW_TOKENS // 2) * cached)
+            share = read / step / bandwidth
+            yield {
+                "decoding_rows": rows,
+                "tokens_per_second": rows / step,
+                "of_bandwidth": share,
+                "aim": DECODE_AIM,
+            }
+        taken = min(generate(engine, fresh(1, prompt), 1)[0] for _ in range(3))
+        share = 2 * prompt * (in_layers + layers * prompt * config["hidden_size"]) / taken / operations
+        yield {
+            "prefill": prompt,
+            "tokens_per_second": prompt / taken,
+            "of_matmul_rate": share,
+            "aim": PREFILL_AIM,
+        }

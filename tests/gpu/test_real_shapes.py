@@ -37,7 +37,8 @@ bundle, rows, length, pages = open_bundle(Path(sys.argv[1])), *map(int, sys.argv
 row = dict(tokens=[0] * length, start={CONTEXT} - length, count=length, page_table=range(pages))
 with load_pipeline(bundle, open_weights(bundle, None), {{}}, PoolSizes(pages)) as pipeline:
     if rows:
-        pipeline.submit("prefill", {{name: np.array([it] * rows, np.int32) for name, it in row.items()}}).result()
+        inputs = {{name: np.array([it] * rows, np.int32) for name, it in row.items()}}
+        pipeline.submit("prefill", inputs).result()
 """
 
 both_shapes = pytest.mark.parametrize("shape", SHAPES)
@@ -140,7 +141,7 @@ def test_no_kernel_spills(shape, architecture):
 @pytest.mark.parametrize("target", ["a100", "h100"])
 @pytest.mark.parametrize("kv_heads", [8, 4])
 def test_decode_attention_reads_the_cache_once(monkeypatch, target, kv_heads):
-    """It counts every byte that a thread asks for, also those of the queries, the page table and the parts."""
+    """It counts every byte that a thread asks for, also of the queries, the page table and the parts."""
     monkeypatch.setattr(single_kernels, "MULTIPROCESSORS", 132)
     cache, group = torch.randn(128, 2, kv_heads, 16, 128).bfloat16(), 32 // kv_heads
     rows = [torch.tensor(it).int() for it in ([0], [2047], [1], [range(128)])]

@@ -66,11 +66,12 @@ static bool run_together(const Program &program, Warp &warp, Lanes lanes, int pl
 // The lanes that are furthest behind go first, so that those which have parted meet again.
 static void run_to_barrier(const Program &program, Warp &warp, Memory &memory) {
   for (bool has_arrived = false; warp.live && !has_arrived;) {
-    if (warp.waiting == warp.live) throw Fault{"a warp's lanes wait at different instructions"};
+    bool do_all_wait = warp.waiting == warp.live;
     int place = INT32_MAX;
     Lanes lanes = 0;
-    EACH(lane, warp.live & ~warp.waiting) place = std::min(place, warp.places[lane]);
+    EACH(lane, do_all_wait ? warp.live : warp.live & ~warp.waiting) place = std::min(place, warp.places[lane]);
     EACH(lane, warp.live) lanes |= Lanes(warp.places[lane] == place) << lane;
+    if (do_all_wait && lanes != warp.live) throw Fault{"a warp's lanes wait at different instructions"};
     has_arrived = run_together(program, warp, lanes, place, memory);
   }
 }
