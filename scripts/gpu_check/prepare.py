@@ -17,7 +17,7 @@ from scripts.gpu_check import CONTEXT, COUNTS, DECODING_ROWS, FOLDER
 from scripts.gpu_check.kernel_modules import write_kernels
 from sharding.compiler.iree.flags import resolve_target
 from sharding.targets import parse_target
-from sharding.verify.compare import TOLERANCES
+from sharding.verify.unsharded import TOLERANCES
 from tests.support.bundles import export
 from tests.support.quantized import write_quantized
 from tests.support.sparse import write_sparse_llama

@@ -2,7 +2,7 @@
 
 import pytest
 
-from sharding.verify.compare import TOLERANCES
+from sharding.verify.unsharded import TOLERANCES
 from tests.gpu.interpreted import card
 from tests.support.bundles import export
 from tests.support.stepping import largest_error
@@ -25,6 +25,7 @@ KINDS = {
 # Rounding must not make a router choose otherwise.
 ALL_EXPERTS = {
     "gpt_oss": {
+        "num_hidden_layers": 2,
         "num_local_experts": 3,
         "num_experts_per_tok": 3,
         "layer_types": ["sliding_attention", "full_attention"],
