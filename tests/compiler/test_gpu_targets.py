@@ -76,8 +76,36 @@ def test_the_largest_tiles_fit_every_gpu(tmp_path, target):
     sizes = {"hidden_size": 512, "intermediate_size": 512, "vocab_size": 512, "num_key_value_heads": 4}
     weights = write_sparse_llama(tmp_path / "weights", layers=1, num_attention_heads=4, **sizes)
     bundle = export(tmp_path, weights, target=target, dtype="float16")
-    has_mma = target.startswith("cuda") and int(target.removeprefix("cuda:sm_")) >= 75
+    has_mma = target.startswith("cuda") and int(target.removeprefix("cuda:sm_")) >= 80
     assert (b"mma.sync" in (bundle / "device0.vmfb").read_bytes()) == has_mma
+
+
+@pytest.fixture
+def small_llama(tmp_path):
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "vocab_size": 64, "num_key_value_heads": 2}
+    weights = write_sparse_llama(tmp_path / "weights", layers=2, num_attention_heads=2, **sizes)
+    config = f"weights: {weights}\ntarget: h100\ndtype: bfloat16\nparallel: {{pipeline: 2}}\n"
+    (tmp_path / "plan.yaml").write_text(config)
+
+    def exported_as(name, *flags):
+        result = shardc("export", tmp_path / "plan.yaml", "-o", tmp_path / name, *flags)
+        assert result.exit_code == 0, result.output
+        return result.output, (tmp_path / name / "device0.vmfb").read_bytes()
+
+    return exported_as
+
+
+@pytest.mark.matrix
+def test_without_triton_the_plain_kernels_are_used_and_no_cache_mixes_the_two(small_llama, monkeypatch):
+    output, module = small_llama("first")
+    assert (b".target sm_90a" in module, "warning" in output) == (True, False)
+    with monkeypatch.context() as patch:
+        patch.setattr("sharding.compiler.iree.flags._triton_release", lambda: "")
+        output, plain = small_llama("plain")
+        assert small_llama("plain again", "--no-cache")[1] == plain
+    assert (b"mma" in plain, output.count("warning"), "shardc[gpu]" in output) == (False, 1, True)
+    monkeypatch.setenv("TRITON_DEFAULT_FP_FUSION", "0")
+    assert small_llama("again", "--no-cache")[1] == module
 
 
 def test_vulkan_refuses_tensors_that_32_bits_cannot_address(tmp_path):

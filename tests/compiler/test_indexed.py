@@ -66,20 +66,28 @@ def test_an_indexer_takes_the_first_of_equal_scores(card, heads, is_weighted, si
     assert torch.equal(compiled(card, choose, given, [".s", ".s", "p", *DYNAMIC_ROWS])(*given).int(), wanted)
 
 
-@cards
+@pytest.mark.parametrize(
+    ("card", "dtype", "tolerance"),
+    [
+        ("cpu", torch.float32, 1e-5),
+        ("vulkan", torch.float32, 1e-5),
+        swept("h100", torch.float32, 1e-5),
+        *(swept(card, torch.float16, 2**-10) for card in ("a100", "h100", "mi300x")),
+    ],
+)
 @pytest.mark.parametrize(
     ("kv_head_of", "planes", "group", "is_chosen"),
     [([0] * 40, 1, 24, False), ([0, 1, 1, 1, 1, 1], 2, 1, True)],
 )
-def test_attention_reads_only_the_chosen_keys(card, kv_head_of, planes, group, is_chosen):
+def test_attention_reads_only_the_chosen_keys(card, dtype, tolerance, kv_head_of, planes, group, is_chosen):
     torch.manual_seed(0)
     kv_heads, most = kv_head_of[-1] + 1, kv_head_of.count(kv_head_of[-1])
     positions = torch.cat([ROWS.start[row] + torch.arange(length) for row, length in enumerate((5, 1, 13))])
     chosen = torch.rand(1, STEP, kv_heads, 320).argsort()[..., :70].int()
     chosen[chosen > positions[:, None, None]] = -1
     given = [
-        torch.randn(1, STEP, len(kv_head_of), 24),
-        cache_of(planes, kv_heads, 24, group),
+        torch.randn(1, STEP, len(kv_head_of), 24).to(dtype),
+        cache_of(planes, kv_heads, 24, group).to(dtype),
         *ROWS,
         torch.tensor(kv_head_of).int(),
         chosen,
@@ -93,8 +101,10 @@ def test_attention_reads_only_the_chosen_keys(card, kv_head_of, planes, group, i
         return side_by_side(kernels, kernels.attend_to_chosen(indexed))
 
     got = compiled(card, attend, given, [".s", "p", *DYNAMIC_ROWS, "", ".s"])(*given)
-    mixed, log_weight = ops.indexed_attention(*given[:7], most, chosen if is_chosen else None, *numbers)
-    assert_close(got[..., :-1], mixed, 1e-5)
+    mixed, log_weight = ops.indexed_attention(
+        given[0].float(), *given[1:7], most, chosen if is_chosen else None, *numbers
+    )
+    assert_close(got[..., :-1], mixed, tolerance)
     torch.testing.assert_close(got[..., -1:], log_weight, atol=1e-4, rtol=1e-5)
 
 

@@ -76,7 +76,8 @@ def test_every_listed_target_compiles(target):
 def test_a_card_that_iree_lacks_gets_older_ptx_and_the_record_says_so():
     target = parse_target("h100")
     record = resolve_target(target).record
-    assert (record.name, record.driver, record.architecture) == ("cuda:sm_90", "cuda", "sm_80")
+    assert (record.name, record.driver, record.architecture) == ("cuda:sm_90", "cuda", "sm_90")
+    assert resolve_target(target, dtype="float32").record.architecture == "sm_80"
     assert b".target sm_80" in compile_for(target)
 
 

@@ -13,7 +13,7 @@ import os
 import pickle
 import re
 import subprocess
-from concurrent.futures import Future, ProcessPoolExecutor
+from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager
 from types import SimpleNamespace
 
@@ -47,17 +47,15 @@ def computing_machine(cards=2):
 class RemoteCard:
     def __init__(self):
         self.machine = computing_machine()
-        self._process = ProcessPoolExecutor(
-            1, multiprocessing.get_context("spawn"), _start, [self.machine.variables]
-        )
-        atexit.register(self._process.shutdown)
+        self._pool = multiprocessing.get_context("spawn").Pool(1, _start, [self.machine.variables])
+        atexit.register(self._pool.terminate)
 
     def call(self, function, *arguments):
         """In the card's process. After a fault there, the next call gets a new one."""
         try:
-            return self._process.submit(function, *arguments).result()
+            return self._pool.apply_async(function, arguments).get(timeout=600)
         except Exception as error:
-            self._process.shutdown()
+            self._pool.terminate()
             card.cache_clear()
             error.add_note("\n".join(self.machine.logged().broken_rules))
             raise

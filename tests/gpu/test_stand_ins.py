@@ -55,7 +55,10 @@ def warnings_of(run):
 def test_a_decode_step_waits_once_and_allocates_nothing(target):
     machine = Machine(target, **SLURM)
     short, long = (machine.shardc(*asking(bundle_of(target), tokens)).ended_well() for tokens in (3, 43))
-    assert long.count("launch") - short.count("launch") > 40 * LAYERS
+    names = [words[1] for _, words in long.calls if words[0] == "launch"]
+    *_, before, last = (at for at, name in enumerate(names) if name.startswith("attend_decode"))
+    assert last - before == 8  # for a layer; a long context has one more, which joins the parts of attention
+    assert long.count("launch") - short.count("launch") > 40 * 8 * LAYERS
     assert long.count("wait") - short.count("wait") == 40
     assert [long.count(it) for it in ("allocate", "pin")] == [short.count(it) for it in ("allocate", "pin")]
     assert warnings_of(long) == []
@@ -153,6 +156,7 @@ def test_a_module_of_the_first_release_runs_on_threads(tmp_path):
             "cannot load device 0 (target `cuda:sm_90`) on cuda: it is out of memory",
         ),
         ({"STAND_IN_BYTES": "400000"}, [], 3, "device 0 failed in `step`: it is out of memory"),
+        ({"STAND_IN_OTHER_CARD": "1"}, [], 3, "hint: set `target` to the card that runs it"),
         ({"STAND_IN_CARDS": ""}, [], 3, "but this machine has no cuda device"),
         ({}, ["--device", "cuda://GPU-0"], 2, "cuda://GPU-0, which is not here"),
     ],

@@ -26,6 +26,7 @@ CPU_DRIVERS = ("local-task", "local-sync")
 
 _STATUSES = (RuntimeError, ValueError, IndexError)  # what the bindings make of IREE's errors
 _DRIVER_FAULT = re.compile("CUDA|HIP|hipError|[NR]CCL|could not finish")
+_OTHER_CARD = re.compile("NO_BINARY_FOR_GPU|NoBinaryForGpu|_PTX|of shared memory")
 _REASON_LENGTH = 300
 _NEED_LESS = "ask for fewer or shorter rows, or export for more devices"
 _LEAST_BUFFER = 4096
@@ -70,6 +71,8 @@ def explained(what: str, hint: str | None = None) -> Iterator[None]:
         reason = _reason(status)
         if _is_out_of_memory(status):
             reason, hint = "it is out of memory", _NEED_LESS
+        elif _OTHER_CARD.search(status):
+            hint = "set `target` to the card that runs it; if it is that already, update the card's driver"
         elif sizes := re.search(r"allocation size (\d+) above .* max allocation size (\d+)", status):
             wanted, most = (f"{int(size) / 2**30:.1f} GiB" for size in sizes.groups())
             reason, hint = f"it needs {wanted} in one piece, but its driver gives at most {most}", _NEED_LESS
@@ -79,6 +82,12 @@ def explained(what: str, hint: str | None = None) -> Iterator[None]:
 def _reason(status: str) -> str:
     told = re.split(r"\S*:\d+: [A-Z_]+; ", status.partition("\n")[0], maxsplit=1)[-1]
     return told.partition("; while ")[0].strip("; ")[:_REASON_LENGTH]
+
+
+def _is_fault(status: str) -> bool:
+    return bool(_DRIVER_FAULT.search(status)) and not (
+        _is_out_of_memory(status) or _OTHER_CARD.search(status)
+    )
 
 
 def _is_out_of_memory(status: str) -> bool:
@@ -178,7 +187,7 @@ class Hardware:
             try:
                 yield
             except _STATUSES as error:
-                if _DRIVER_FAULT.search(str(error)) and not _is_out_of_memory(str(error)):
+                if _is_fault(str(error)):
                     self.give_up(f"{failing}: {_reason(str(error))}")
                 raise
 

@@ -30,7 +30,7 @@ enum { SHARED_BYTES = 232448, FIRST_CONTEXT = 0 };
 #define NEEDS_CONTEXT RULE(context, NO_CONTEXT, "%s without a current context", __func__)
 
 enum { INVALID = 1, NO_MEMORY = 2, NO_DEVICE = 100, NO_CONTEXT = 201, BAD_HANDLE = 400, REGISTERED = 712 };
-enum { ILLEGAL_ADDRESS = 700, MOST_CARDS = 10, LARGE = 1 << 22 };
+enum { NO_BINARY = 209, ILLEGAL_ADDRESS = 700, MOST_CARDS = 10, LARGE = 1 << 22 };
 enum { PAGE = 4096, MOST_AREAS = 1 << 16, WRITE_COMBINED = 4 };
 
 // A context, a stream and a pool are each the number of a visible card, plus 1.
@@ -320,6 +320,7 @@ static int describe(Function *function, const Module *module) {
 
 SAME(ModuleLoadDataEx)(Module **module, const char *image, unsigned count, void *options, void *values) {
   NEEDS_CONTEXT;
+  if (getenv("STAND_IN_OTHER_CARD")) return NO_BINARY;
   *module = malloc(sizeof(Module) + image_size(image));
   **module = (Module){context, image_size(image)};
   return memcpy((*module)->image, image, image_size(image)), 0;
@@ -380,6 +381,7 @@ LACKING(hipGraphLaunch) LACKING(hipLaunchKernel) LACKING(hipMemcpy) LACKING(hipM
 LACKING(hipMemset) LACKING(hipMemsetAsync) LACKING(hipModuleGetGlobal) LACKING(hipModuleLoadData)
 #else
 int cuGetErrorName(int error, const char **name) {
+  if (error == NO_BINARY) return *name = "CUDA_ERROR_NO_BINARY_FOR_GPU", 0;
   return *name = error == NO_MEMORY ? "CUDA_ERROR_OUT_OF_MEMORY" : "CUDA_ERROR_UNKNOWN", 0;
 }
 int cuGetErrorString(int error, const char **text) { return *text = error_name(error), 0; }
