@@ -2,11 +2,8 @@
 
 import functools
 import re
-import subprocess
 import sys
-from importlib.util import find_spec
 from itertools import pairwise
-from pathlib import Path
 
 import pytest
 import torch
@@ -17,6 +14,7 @@ from sharding.ir.batch import Rows
 from tests.gpu import single_kernels
 from tests.gpu.interpreted import card
 from tests.gpu.machines import Machine
+from tests.gpu.spills import ptx_of, spilled
 from tests.support.bundles import export, scratch_folder
 from tests.support.sparse import write_sparse_llama, write_sparse_qwen3_moe
 
@@ -50,38 +48,6 @@ def bundle_of(shape, target):
     folder = scratch_folder()
     weights, limits = SHAPES[shape](folder / "weights", layers=3), {"context": CONTEXT, "batch": 32}
     return export(folder, weights, target=target, dtype="bfloat16", limits=limits)
-
-
-def ptx_of(module):
-    return [it.decode() for it in re.findall(rb"\.version \d[^\0]*", module)]
-
-
-def spilled(module, architecture):
-    """For each kernel that spills, how much: bytes by NVIDIA's own assembler, or AMD's registers."""
-    if architecture.startswith("gfx"):  # the code objects describe their kernels in MessagePack
-        found = re.findall(rb"(?s)(\w+)\.kd.{0,100}?\.vgpr_spill_count(.)", module)
-        counts = {name.decode(): count[0] for name, count in found}
-    else:
-        name = "ptxas" if int(architecture[3:]) < 100 else "ptxas-blackwell"
-        ptxas, counts = Path(find_spec("triton").origin).parent / "backends/nvidia/bin" / name, {}
-        for ptx in ptx_of(module):
-            own = re.search(r"\.target (sm_\d+a)", ptx)
-            (source := scratch_folder() / "kernel.ptx").write_text(ptx)
-            command = [
-                ptxas,
-                "-v",
-                f"-arch={own[1] if own else architecture}",
-                source,
-                "-o",
-                f"{source}.cubin",
-            ]
-            log = subprocess.run(command, capture_output=True, text=True, check=True).stderr
-            assert "wgmma" not in log  # it says so where it has to make them wait for one another
-            counts |= {
-                name: int(it) for name, it in re.findall(r"properties for (\w+)\n.*?(\d+) bytes spill", log)
-            }
-    assert counts
-    return {name: count for name, count in counts.items() if count}
 
 
 @functools.cache

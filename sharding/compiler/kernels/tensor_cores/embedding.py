@@ -104,9 +104,12 @@ class Embedded:
         code.line(f"{names(given)} = {call} : ({signature}) -> ({', '.join(returns)})")
         return given
 
+    @property
+    def sources(self) -> list[Source]:
+        return list(self._layouts)
+
     def text(self) -> str:
-        sources = list(self._layouts)
-        executables = map(self._executable, sources, self._compiler.binaries(sources))
+        executables = map(self._executable, self.sources, self._compiler.binaries(self.sources))
         return "\n".join(["", _ARRIVALS if self._arrivals else "", *executables])
 
     def _executable(self, source: Source, binary: Binary) -> str:
