@@ -1,10 +1,12 @@
 """Whole models with the GPU's kernels and host code, as they are shipped, against transformers."""
 
 import pytest
+import transformers
 
 from sharding.verify.unsharded import TOLERANCES
 from tests.gpu.interpreted import card
 from tests.support.bundles import export
+from tests.support.quantized import write_quantized
 from tests.support.stepping import largest_error
 from tests.support.tiny_models import write_tiny
 
@@ -80,3 +82,18 @@ def test_on_tensor_cores(tmp_path, target, dtype, model_type, parallel):
     model = write_tiny(tmp_path / "model", model_type, **ALL_EXPERTS.get(model_type, {}))
     bundle = export(tmp_path, "model", parallel=parallel, dtype=dtype, target=target)
     assert largest_error(bundle, model) < TOLERANCES[dtype]
+
+
+@pytest.mark.matrix
+@pytest.mark.usefixtures("interpreted")
+@pytest.mark.parametrize("scheme", ["int4-asymmetric", "fp8-block"])
+def test_quantized_with_biases(tmp_path, scheme):
+    """With zero points, q, k and v have more buffers than one kernel can take."""
+    sizes = {"hidden_size": 192, "intermediate_size": 128}
+    write_tiny(tmp_path / "source", "qwen2", **sizes)
+    weights, twin = write_quantized(tmp_path / "source", tmp_path, scheme, group=32, block=(32, 32))
+    model = transformers.AutoModelForCausalLM.from_pretrained(twin, dtype="float32")
+    assert (
+        largest_error(export(tmp_path, weights, dtype="float16", target="h100"), model)
+        < TOLERANCES["float16"]
+    )

@@ -67,7 +67,7 @@ class Function:
 
     def __init__(self, kernels: Kernels) -> None:
         self.kernels = kernels
-        self.merges_launches = isinstance(kernels, GpuKernels)  # on a card, each costs microseconds
+        self.merges_launches = isinstance(kernels, GpuKernels) and kernels.merges_launches
         self.code = Code()
         self.calls_layers = False
         self.shares_layers = False  # with other functions, which must all own what they pass them

@@ -7,7 +7,7 @@ from functools import partial
 
 from sharding.compiler.kernels.formula import COSTLY, Formula, Place, Reader
 from sharding.compiler.kernels.gpu.launches import GpuKernels
-from sharding.compiler.kernels.gpu.projection import Activation, Projection, storage_of
+from sharding.compiler.kernels.gpu.projection import Activation, Projection, most_side_by_side, storage_of
 from sharding.compiler.lower import float_functions
 from sharding.compiler.lower.function import Function, Lowered, element_of
 from sharding.compiler.mlir import Register, Tensor
@@ -52,7 +52,11 @@ def project(function: Function, node: Node) -> Sequence[Lowered]:
     for number, (weight, bias) in enumerate(zip(weights, biases, strict=True)):
         alike[storage_of(weight, bias)].append(number)
     activation, results = ACTIVATIONS.get(given["activation"]), dict[int, Tensor]()
+    launches = []
     for numbers in alike.values():
+        most = 2 if activation else most_side_by_side(weights[numbers[0]], biases[numbers[0]])
+        launches += [numbers[start : start + most] for start in range(0, len(numbers), most)]
+    for numbers in launches:
         projection = replace(
             common,
             weights=tuple(weights[it] for it in numbers),

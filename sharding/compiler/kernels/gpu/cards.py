@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+MOST_BUFFERS = 16  # that IREE's CUDA and HIP drivers give one kernel
+
 
 @dataclass(frozen=True)
 class Card:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import reduce
+from operator import add
 
 from sharding.compiler.kernels.executable import blocks
 from sharding.compiler.kernels.formula import Formula, Place, Reader, spread
@@ -21,17 +22,24 @@ _RUN = 8  # elements, which of a 16-bit type are one access
 def write_kernel(card: Card, caller: Code, jobs: Sequence[tuple[Formula, Store]]) -> tuple[Workgroup, Size]:
     """The kernel, and the number of its workgroups. Each formula has a run of those."""
     threads = max([THREADS, *(_threads_per_row(card, it) for it, _ in jobs if it.sums_rows)])
-    kernel, first = Workgroup(card, threads, caller), caller.index(0)
+    kernel = Workgroup(card, threads, caller)
+
+    def workgroups(formula: Formula, code: Code, shape: Sequence[Size]) -> Register:
+        each = (
+            _threads_per_row(card, formula)
+            if formula.sums_rows
+            else shape[-1] // (_lanes(card, formula) or 1)
+        )
+        return code.index(blocks(code.product([*shape[:-1], each]), threads))
+
+    number = kernel.number()
     for formula, store in jobs:
-        *rows, width = formula.shape
-        each = _threads_per_row(card, formula) if formula.sums_rows else width // (_lanes(card, formula) or 1)
-        count = blocks(caller.product([*rows, each]), threads)
-        number = kernel.number() - kernel.size(first)
-        with kernel.code.when(number.compare("ult", kernel.size(count))):
+        count = workgroups(formula, kernel.code, list(map(kernel.size, formula.shape)))
+        with kernel.code.when(number.compare("ult", count)):
             fill = _fill_by_rows if formula.sums_rows else _fill_by_runs
             fill(kernel, number * threads + kernel.thread, formula, store)
-        first += count
-    return kernel, first
+        number -= count
+    return kernel, reduce(add, (workgroups(it, caller, it.shape) for it, _ in jobs))
 
 
 def _lanes(card: Card, formula: Formula) -> int:

@@ -11,7 +11,7 @@ from functools import partial
 from sharding.compiler.kernels.executable import Executables, blocks
 from sharding.compiler.kernels.formula import Formula, Operand
 from sharding.compiler.kernels.gpu import attention, formulas
-from sharding.compiler.kernels.gpu.cards import Card
+from sharding.compiler.kernels.gpu.cards import MOST_BUFFERS, Card
 from sharding.compiler.kernels.gpu.indexed_attention import ChosenKeys
 from sharding.compiler.kernels.gpu.matmul_launches import BUSY, PlainMatmul, into
 from sharding.compiler.kernels.gpu.projection import Projection
@@ -43,6 +43,8 @@ class GpuKernels:
     def __init__(self, card: Card, embedded: Embedded | None = None) -> None:
         """With `embedded`, Triton's kernels take what tensor cores can do."""
         self._card, self.lanes = card, 1 if card.is_spirv else 4
+        # On a card each launch costs microseconds. Vulkan has too few push constants for merged kernels.
+        self.merges_launches = not card.is_spirv
         self._executables, self._embedded = Executables(), embedded
 
     def definitions(self, has_collectives: bool = False) -> str:
@@ -172,6 +174,9 @@ class GpuKernels:
         ]
         jobs += zip(others, map(_into_whole, results), strict=True)
         kernel, count = formulas.write_kernel(self._card, cache.code, jobs)
+        if len(kernel.bindings) > MOST_BUFFERS:
+            apart = [self.evaluate(it, cache.code.fresh_tensor(it.shape, it.element)) for it, _ in jobs]
+            return [self.write_cache(cache, apart[: len(planes)], rows), *apart[len(planes) :]]
         return self._executables.launch_many(
             "write_cache", kernel, grid(cache.code, [count]), [cache, *results], cache
         )

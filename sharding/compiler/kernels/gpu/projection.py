@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from sharding.compiler.kernels.gpu.cards import MOST_BUFFERS
 from sharding.compiler.kernels.weight_parts import WeightParts
 from sharding.compiler.mlir import Register, Size, Tensor
 
@@ -43,6 +44,11 @@ class Projection:
         return [
             self.x.code.fresh_tensor((*self.x.shape[:-2], self.rows, it), self.element) for it in self.widths
         ]
+
+
+def most_side_by_side(weight: WeightParts, bias: Tensor | None) -> int:
+    """Of such weights in one launch, each with its result. It also takes x, and two buffers for split-K."""
+    return (MOST_BUFFERS - 3) // (len(weight.parts) + bool(bias) + 1)
 
 
 def storage_of(weight: WeightParts, bias: Tensor | None) -> Sequence[object]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from sharding.compiler.kernels.gpu.cards import Card
+from sharding.compiler.kernels.gpu.cards import MOST_BUFFERS, Card
 from sharding.compiler.kernels.tensor_cores.compiler import KernelCompiler
 from sharding.compiler.kernels.tensor_cores.sources import Binary, Integer, Pointer, Source
 from sharding.compiler.kernels.tensor_cores.tiles import Family, Schedule
@@ -87,6 +87,7 @@ class Embedded:
         )
         read = tensors[: -len(results)]
         assert tensors[len(read) :] == results
+        assert len(tensors) <= MOST_BUFFERS
         flags = [", ReadOnly"] * len(read) + [""] * len(results)
         bindings = ", ".join(f"#hal.pipeline.binding<storage_buffer{flag}>" for flag in flags)
         self._layouts[source] = f"#hal.pipeline.layout<constants = {len(integers)}, bindings = [{bindings}]>"
