@@ -1,7 +1,7 @@
 """From a plan to the MLIR of each rank: cutting, partitioning and lowering."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import cache, partial
 
 import torch
@@ -87,7 +87,9 @@ class StageMlir:
 
     def of(self, stage: Stage, machine: Machine) -> tuple[StageRecord, list[ModuleText]]:
         if stage.holds_experts:
-            return _of_expert_devices(stage, self._expert_calls[stage.index], machine)
+            return _of_expert_devices(
+                stage, self._expert_calls[stage.index], partial(self._kernels_for, machine)
+            )
         graphs = {name: graph for name, each in self._graphs.items() if (graph := each[stage.index])}
         signatures = {name: _signature(name, graph, stage) for name, graph in graphs.items()}
         if STEP in graphs:
@@ -138,7 +140,7 @@ class StageMlir:
 
 
 def _of_expert_devices(
-    group: Stage, calls: ExpertCalls, machine: Machine
+    group: Stage, calls: ExpertCalls, kernels: Callable[[], Kernels]
 ) -> tuple[StageRecord, list[ModuleText]]:
     """Their modules have a function for each call, and no state."""
     whole, width = calls.graph(), len(group.devices)
@@ -151,7 +153,7 @@ def _of_expert_devices(
         written = [
             Program(it.function, one_call(own.program, at), weights, ()) for at, it in enumerate(routes)
         ]
-        sources.append(write_module(written, (), _kernels_for(machine)))
+        sources.append(write_module(written, (), kernels()))
     signatures = {
         route.function: Signature(specs_of({"rows": call.rows}), specs_of({"rows": call.node.results[0]}))
         for route, call in zip(routes, calls.calls, strict=True)

@@ -97,3 +97,12 @@ def test_quantized_with_biases(tmp_path, scheme):
         largest_error(export(tmp_path, weights, dtype="float16", target="h100"), model)
         < TOLERANCES["float16"]
     )
+
+
+@pytest.mark.matrix
+@pytest.mark.usefixtures("interpreted")
+@pytest.mark.parametrize("model_type", ["gpt_oss", "deepseek_v3"])
+def test_a_cache_that_is_split_by_tokens(tmp_path, model_type):
+    model = write_tiny(tmp_path / "model", model_type, **ALL_EXPERTS[model_type])
+    bundle = export(tmp_path, "model", parallel=TWO | {"context": True}, dtype="float16", target="a100")
+    assert largest_error(bundle, model) < TOLERANCES["float16"]

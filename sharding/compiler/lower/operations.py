@@ -196,7 +196,11 @@ def _write_cache(function: Function, node: Node) -> Tensor:
     if (queries := node.arguments.get("queries")) and (formula := _pending(function, queries, True)):
         assert isinstance(function.kernels, GpuKernels)  # `merging.py` adds this argument
         cache, function.values[queries] = function.kernels.write_cache_and_evaluate(
-            function.tensor(node.arguments["cache"]), planes, _rows(function, node), formula
+            function.tensor(node.arguments["cache"]),
+            planes,
+            _rows(function, node),
+            _held(function, node),
+            formula,
         )
         return cache
     return function.kernels.write_cache(

@@ -151,11 +151,13 @@ class GpuKernels:
         assert isinstance(x, Tensor)
         return self.project(Projection(x, (weight,), element, chosen=chosen, shared_by=shared_by))[0]
 
-    def write_cache(self, cache: Tensor, planes: Sequence[Operand], rows: Rows[Tensor]) -> Tensor:
-        return self.write_cache_and_evaluate(cache, planes, rows)[0]
+    def write_cache(
+        self, cache: Tensor, planes: Sequence[Operand], rows: Rows[Tensor], held: HeldSlots = WHOLE_PAGES
+    ) -> Tensor:
+        return self.write_cache_and_evaluate(cache, planes, rows, held)[0]
 
     def write_cache_and_evaluate(
-        self, cache: Tensor, planes: Sequence[Operand], rows: Rows[Tensor], *others: Formula
+        self, cache: Tensor, planes: Sequence[Operand], rows: Rows[Tensor], held: HeldSlots, *others: Formula
     ) -> list[Tensor]:
         """The cache, and then the other formulas' tensors, from one launch."""
 
@@ -163,9 +165,9 @@ class GpuKernels:
             _, index, head, column = indices
             row, token = row_of_token(kernel, rows, planes[0].shape[1], kernel.code.index(index))
             position = row.start + token
-            with kernel.code.when(token.compare("ult", row.count)):
+            with kernel.code.when(token.compare("ult", row.count) & held.holds(kernel, position)):
                 page = kernel.buffer(rows.table)[row.number, position // PAGE_SIZE].to_index()
-                kernel.buffer(cache)[page, plane, head, position % PAGE_SIZE, column] = values
+                kernel.buffer(cache)[page, plane, head, held.slot(kernel, position), column] = values
 
         results = [cache.code.fresh_tensor(it.shape, it.element) for it in others]
         jobs: list[tuple[Formula, formulas.Store]] = [
@@ -176,7 +178,7 @@ class GpuKernels:
         kernel, count = formulas.write_kernel(self._card, cache.code, jobs)
         if len(kernel.bindings) > MOST_BUFFERS:
             apart = [self.evaluate(it, cache.code.fresh_tensor(it.shape, it.element)) for it, _ in jobs]
-            return [self.write_cache(cache, apart[: len(planes)], rows), *apart[len(planes) :]]
+            return [self.write_cache(cache, apart[: len(planes)], rows, held), *apart[len(planes) :]]
         return self._executables.launch_many(
             "write_cache", kernel, grid(cache.code, [count]), [cache, *results], cache
         )

@@ -11,7 +11,6 @@ from sharding.compiler.kernels.tensor_cores.embedding import Embedded
 from sharding.compiler.kernels.tensor_cores.tiles import AttentionTile, Schedule
 from sharding.compiler.mlir import Register, Size, Tensor, static
 from sharding.ir.batch import Rows
-from sharding.ir.paging import PAGE_SIZE
 
 WIDEST_KEYS, WIDEST_VALUES = 640, 512  # beyond these, a tile does not fit into registers and shared memory
 FEW_TOKENS = 8  # the keys of a row of up to so many are cut into parts, which fill the card
@@ -78,13 +77,13 @@ class TiledAttention:
         few = longest.min(FEW_TOKENS)
 
         tile = self._decode_tile(given.queries, how.value_width, group)
-        seen = code.index(given.rows.table.shape[1]) * PAGE_SIZE
+        seen = code.index(given.rows.table.shape[1]) * how.held.count
         parts = code.index(blocks(seen.min(how.window) if how.window else seen, KEYS_PER_PART))
         parts = (
             parts.min(code.index(4 * self._family.multiprocessors) // (batch * groups)).min(MOST_PARTS).max(1)
         )
         is_cut = parts.compare("ugt", 1)
-        result = code.fresh_tensor((1, step, heads, how.value_width), given.queries.element)
+        result = how.result(given.queries)
         size = batch * few * parts * (static(heads) * _note_width(how.value_width))
         result, notes = self._embedded.launch(
             "attend_decode",
@@ -125,12 +124,14 @@ class TiledAttention:
             few_tokens=FEW_TOKENS,
             takes_short_rows=notes is not None,
             note_width=_note_width(how.value_width),
+            result_width=static(result.shape[3]),
         )
         return {
             "queries": queries,
             "cache": cache,
             "kv_head_of": given.kv_head_of,
             **_row_arguments(given.rows),
+            "first_slot": how.held.first,
             "sinks": how.sinks,
             "key_bias": how.key_bias,
             "distance_bias": how.distance_bias,
@@ -157,7 +158,15 @@ class TiledAttention:
             "batch": batch,
             "longest": few,
             "parts": parts,
-            "form": forms.JoinForm(heads, width, _note_width(width), _JOINED_COLUMNS, MOST_PARTS, FEW_TOKENS),
+            "form": forms.JoinForm(
+                heads,
+                width,
+                _note_width(width),
+                static(result.shape[3]),
+                _JOINED_COLUMNS,
+                MOST_PARTS,
+                FEW_TOKENS,
+            ),
         }
         return self._embedded.launch(
             "join_parts",
@@ -185,6 +194,7 @@ class TiledAttention:
             "cache": cache,
             "kv_head_of": given.kv_head_of,
             **_row_arguments(given.rows),
+            "first_slot": given.held.first,
             "chosen": given.chosen,
             "result": results[0],
             "log_weights": results[1],

@@ -107,6 +107,7 @@ class PagedForm:
     few_tokens: int  # rows of up to so many are the short ones
     takes_short_rows: bool
     note_width: int
+    result_width: int  # see `Attending.result`
 
 
 @dataclass(frozen=True)
@@ -114,6 +115,7 @@ class JoinForm:
     heads: int
     value_width: int
     note_width: int
+    result_width: int
     columns: int  # of a workgroup
     most_parts: int
     few_tokens: int

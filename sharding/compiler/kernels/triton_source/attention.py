@@ -6,9 +6,10 @@ import triton
 import triton.language as tl
 
 from sharding.compiler.kernels.triton_source.paged_cache import (
-    PAGE_SIZE,
     extent_of,
     heads_of,
+    keys_before,
+    position_of,
     row_of,
     score_slots,
 )
@@ -24,6 +25,7 @@ def attend(
     starts,
     counts,
     table,
+    first_slot,
     sinks,
     key_bias,
     distance_bias,
@@ -69,8 +71,12 @@ def attend(
     oldest, _ = _seen_by(tl.minimum(first_pair // group, final_token), start, row, offset, last_seen, form)
     last_token = tl.minimum((first_pair + height - 1) // group, final_token)
     _, newest = _seen_by(last_token, start, row, offset, last_seen, form)
-    first_block = oldest // form.head.keys
-    blocks = tl.where(first_pair // group < count, newest // form.head.keys + 1 - first_block, 0)
+    first_key, end = (
+        keys_before(oldest, first_slot, form.cache),
+        keys_before(newest + 1, first_slot, form.cache),
+    )
+    first_block = first_key // form.head.keys
+    blocks = tl.where(first_pair // group < count, tl.cdiv(end, form.head.keys) - first_block, 0)
     part = tl.program_id(2)
     parts = tl.num_programs(2) if form.takes_short_rows else 1
 
@@ -81,41 +87,45 @@ def attend(
     mixed = tl.zeros((height, form.head.values.padded), tl.float32)
     for block in range(first_block + part * blocks // parts, first_block + (part + 1) * blocks // parts):
         keys = block * form.head.keys + tl.arange(0, form.head.keys)
-        is_key = (keys >= oldest) & (keys <= newest)
-        pages = tl.load(table + row * table_width + keys // PAGE_SIZE, is_key, 0)
-        scores, values = score_slots(
-            asked, cache, pages, kv_head, keys % PAGE_SIZE, is_key, form.head, form.cache
+        is_key, positions = (
+            (keys >= first_key) & (keys < end),
+            position_of(keys, first_slot, form.cache)[None, :],
         )
+        pages = tl.load(table + row * table_width + keys // form.cache.slots, is_key, 0)
+        slots = keys % form.cache.slots
+        scores, values = score_slots(asked, cache, pages, kv_head, slots, is_key, form.head, form.cache)
         if form.soft_cap != 0:
             scores = _tanh(scores * (1 / form.soft_cap)) * form.soft_cap
         is_needed = is_real[:, None] & is_key[None, :]
         if key_bias is not None:
-            scores += tl.load(key_bias + heads[:, None] * bias_width + keys[None, :], is_needed, 0).to(
-                tl.float32
-            )
+            biases = key_bias + heads[:, None] * bias_width + positions
+            scores += tl.load(biases, is_needed, 0).to(tl.float32)
         if distance_bias is not None:
-            distances = keys[None, :] - (start + tokens)[:, None]
-            at = tl.minimum(tl.maximum(distances, -form.reach), form.reach) + form.reach
-            scores += tl.load(distance_bias + heads[:, None] * (2 * form.reach + 1) + at, is_needed, 0).to(
-                tl.float32
-            )
-        is_seen = keys[None, :] <= highest[:, None]
+            distances = tl.minimum(tl.maximum(positions - (start + tokens)[:, None], -form.reach), form.reach)
+            biases = distance_bias + heads[:, None] * (2 * form.reach + 1) + form.reach + distances
+            scores += tl.load(biases, is_needed, 0).to(tl.float32)
+        is_seen = positions <= highest[:, None]
         if form.window != 0 or form.chunk != 0:
-            is_seen &= keys[None, :] >= lowest[:, None]
+            is_seen &= positions >= lowest[:, None]
         maximum, total, mixed = take_keys(tl.where(is_seen, scores, LOWEST), values, maximum, total, mixed)
 
     if form.takes_short_rows:
         if parts > 1:
-            noted = (
-                notes
-                + (((row * longest + tokens) * form.cache.heads + heads) * parts + part) * form.note_width
-            )
+            pair = (row * longest + tokens) * form.cache.heads + heads
+            noted = notes + (pair * parts + part) * form.note_width
             write_values(noted, is_real, mixed, form.head.values)
             tl.store(noted + form.head.values.width, maximum, is_real)
             tl.store(noted + form.head.values.width + 1, total, is_real)
             return
-    mixed = tl.where(is_real[:, None], mixed * (1 / total)[:, None], 0)
-    write_values(result + places * form.head.values.width, is_owned, mixed, form.head.values)
+    total, written = (
+        tl.maximum(total, 1),
+        result + places * form.result_width,
+    )  # it is 0 where no key was seen
+    write_values(
+        written, is_owned, tl.where(is_real[:, None], mixed * (1 / total)[:, None], 0), form.head.values
+    )
+    if first_slot is not None:
+        tl.store(written + form.head.values.width, maximum + tl.log(total), is_owned)
 
 
 @triton.jit
@@ -158,7 +168,10 @@ def join_parts(notes, offsets, counts, result, step, batch, longest, parts, form
     maxima = tl.load(noted + form.value_width, is_part, LOWEST)
     totals = tl.load(noted + form.value_width + 1, is_part, 0)
     mixed = tl.load(noted[:, None] + columns[None, :], is_part[:, None] & is_column[None, :], 0)
-    rescale = tl.exp(maxima - tl.max(maxima, 0))
-    joined = tl.sum(mixed * rescale[:, None], 0) / tl.sum(totals * rescale, 0)
-    place = (offset + token).to(tl.int64) * form.heads + head
-    tl.store(result + place * form.value_width + columns, tl.where(is_real, joined, 0), is_column)
+    maximum = tl.max(maxima, 0)
+    rescale = tl.exp(maxima - maximum)
+    total = tl.maximum(tl.sum(totals * rescale, 0), 1)  # it is 0 where no key was seen
+    written = result + ((offset + token).to(tl.int64) * form.heads + head) * form.result_width
+    tl.store(written + columns, tl.sum(mixed * rescale[:, None], 0) / total, is_column)
+    if form.result_width > form.value_width:
+        tl.store(written + form.value_width, maximum + tl.log(total), tl.program_id(2) == 0)

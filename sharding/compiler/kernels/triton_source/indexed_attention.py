@@ -4,7 +4,14 @@
 import triton
 import triton.language as tl
 
-from sharding.compiler.kernels.triton_source.paged_cache import PAGE_SIZE, heads_of, row_of, score_slots
+from sharding.compiler.kernels.triton_source.paged_cache import (
+    PAGE_SIZE,
+    heads_of,
+    keys_before,
+    position_of,
+    row_of,
+    score_slots,
+)
 from sharding.compiler.kernels.triton_source.softmax import LOWEST, read_queries, take_keys, write_values
 
 
@@ -17,6 +24,7 @@ def attend_to_chosen(
     starts,
     counts,
     table,
+    first_slot,
     chosen,
     result,
     log_weights,
@@ -40,18 +48,25 @@ def attend_to_chosen(
         )
         end = tl.where(token < count, chosen_width, 0)
     else:
-        end = tl.where(token < count, (start + token + 1) // form.tokens_per_entry, 0)
+        complete = (start + token + 1) // form.tokens_per_entry
+        end = tl.where(token < count, keys_before(complete, first_slot, form.cache), 0)
 
     maximum, total = tl.full((height,), LOWEST, tl.float32), tl.full((height,), 1, tl.float32)
     mixed = tl.zeros((height, form.head.values.padded), tl.float32)
     for first in range(0, end, form.head.keys):
         at = first + tl.arange(0, form.head.keys)
-        entries = tl.load(listed + at, at < end, -1) if chosen is not None else tl.where(at < end, at, -1)
+        if chosen is not None:
+            entries = tl.load(listed + at, at < end, -1)
+        else:
+            entries = tl.where(at < end, position_of(at, first_slot, form.cache), -1)
         is_key = entries >= 0
         # An entry lies where the last of its tokens does.
         last = tl.minimum((entries + 1) * form.tokens_per_entry - 1, start + count - 1)
-        pages = tl.load(table + row * table_width + last // PAGE_SIZE, is_key, 0)
         slots = last % PAGE_SIZE // form.tokens_per_entry
+        if first_slot is not None:
+            slots -= tl.load(first_slot)
+            is_key &= (slots >= 0) & (slots < form.cache.slots)
+        pages = tl.load(table + row * table_width + last // PAGE_SIZE, is_key, 0)
         scores, values = score_slots(asked, cache, pages, kv_head, slots, is_key, form.head, form.cache)
         maximum, total, mixed = take_keys(
             tl.where(is_key[None, :], scores, LOWEST), values, maximum, total, mixed

@@ -45,3 +45,23 @@ def score_slots(queries, cache, pages, kv_head, slots, is_key, head: tl.constexp
     plane: tl.constexpr = form.kv_heads * form.slots * form.width
     keys = cache + pages.to(tl.int64) * (form.planes * plane) + (kv_head * form.slots + slots) * form.width
     return scores_and_values(queries, keys, keys + (form.planes - 1) * plane, is_key, head, form.has_float8)
+
+
+# A cache that is split by tokens holds a run of every page's slots. See `held_slots.py`.
+
+
+@triton.jit
+def keys_before(position, first_slot, form: tl.constexpr):
+    if first_slot is not None:
+        within = tl.minimum(tl.maximum(position % PAGE_SIZE - tl.load(first_slot), 0), form.slots)
+        return position // PAGE_SIZE * form.slots + within
+    else:
+        return position
+
+
+@triton.jit
+def position_of(key, first_slot, form: tl.constexpr):
+    if first_slot is not None:
+        return key // form.slots * PAGE_SIZE + tl.load(first_slot) + key % form.slots
+    else:
+        return key
