@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from sharding.errors import InputError
+from sharding.frontends.transformers.layers.attention import Mask
 from sharding.frontends.transformers.layers.step import NO_SUCH_LAYER
 from sharding.trace.sizes import DYNAMIC_HINT
 from sharding.trace.source_locations import MASK_HINT
@@ -22,6 +23,8 @@ def explaining_a_decoder() -> Iterator[None]:
     except InputError as error:
         if error.at and error.message.startswith("cannot export"):
             mechanism = next((it for hint, it in _MECHANISMS.items() if hint in (error.hint or "")), None)
+            if isinstance(getattr(error.__cause__, "obj", None), Mask):
+                mechanism = "it builds on a finished attention mask, as a prefix that sees itself whole does"
             message = f"{error.message.partition(': ')[0]}: {mechanism}" if mechanism else error.message
             raise InputError(message, at=error.at, hint=NO_SUCH_LAYER) from error.__cause__
         raise
