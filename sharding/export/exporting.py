@@ -99,7 +99,9 @@ def build(prepared: Prepared, options: Options, report: Callable[[str], None]) -
         replicas=plan.config.replicas,
     )
     collectives = tuple(record.collectives for record in records)
-    warnings = tuple(dict.fromkeys(_gather_warnings(plan.groups, built)))
+    warnings = tuple(
+        dict.fromkeys([*(it.warning for it in machines if it.warning), *_gather_warnings(plan.groups, built)])
+    )
     return Built(
         described, files, Exported(compiled, collectives, warnings, any(it.from_host for it in machines))
     )

@@ -59,7 +59,7 @@ def build_stages(
         report("tracing the model")
         from sharding.compiler.stage_mlir import StageMlir
 
-        return StageMlir(prepared.front_end.graph, prepared.plan)
+        return StageMlir(prepared.front_end.graph, prepared.plan, store, options.jobs)
 
     threads = sum(len(stage.devices) for stage in stages)  # they only wait; the compiler limits the jobs
     with ThreadPoolExecutor(threads) as pool, Compiler(options.jobs) as compiler:
@@ -138,7 +138,7 @@ def _stage_key(prepared: Prepared, stage: Stage, machine: Machine) -> str:
         (stage.layers.start, stage.layers.stop, len(stage.devices), stage.holds_experts),
         weights,
         repr(stage.states),
-        (machine.flags, machine.lanes, machine.registers),
+        (machine.flags, machine.lanes, machine.registers, machine.triton),
     )
 
 

@@ -154,7 +154,7 @@ EVERY += [("h100", "gptq4", 5), ("b200", "nvfp4", 0), ("t4", "gptq4", 5)]
     ("card", "kind", "groups"), [*QUICK, *(slow(*it) for it in EVERY if it not in QUICK)]
 )
 def test_quantized_weights(card, kind, groups):
-    by_columns = kind == "mxfp4_blocks"  # it is used transposed
+    by_columns = kind.endswith(("mxfp4_blocks", "_transposed"))  # it is used transposed
     quantization, shape = Quantization(kind, (32, 1) if by_columns else (1, 32), groups), (96, 160)
     parts, weight = random_parts(quantization, shape)
     weight = weight.T if by_columns else weight
