@@ -50,6 +50,7 @@ def print_bundle(bundle: "Bundle", as_json: bool) -> None:
         "bundle": f"{facts['bundle']}, by shardc {facts['shardc']} for IREE {facts['iree']}",
         "model": f"{facts['family']}, {facts['layers']} layers, {facts['dtype']}, {limits}",
         "weights": f"{format_bytes(facts['weight_bytes'])}, {held}",
+        "replicas": facts["replicas"] > 1 and f"{facts['replicas']}, each with these weights and devices",
         "checkpoint": weights["location"],
         "adapter": weights["adapter"],
         "quantize": weights["quantize"] and json.dumps(weights["quantize"]).strip('"'),
@@ -61,8 +62,14 @@ def print_bundle(bundle: "Bundle", as_json: bool) -> None:
             out.print(f"{name:<12}{text}")
     figures = ["device", "weights", "module"]
     table = plain_table(["stage", "layers", "target", *figures, "packed"], figures)
-    for index, stage in enumerate(facts["stages"]):
-        about = [str(index), "{}-{}".format(*stage["layers"]), stage["target"]]
+    groups = (
+        (name, group)
+        for index, stage in enumerate(facts["stages"])
+        for name, group in ((str(index), stage), (f"{index}, experts", stage["experts"]))
+        if group
+    )
+    for name, stage in groups:
+        about = [name, "{}-{}".format(*stage["layers"]), stage["target"]]
         for rank, device in enumerate(stage["devices"]):
             sizes = (
                 format_bytes(it) if it else "" for it in (device["weight_bytes"], device["module_bytes"])

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from sharding.bundle import Bundle
-from sharding.bundle.manifest import Device
+from sharding.bundle.manifest import Device, Stage
 from sharding.bundle.reference import carried_reference
 from sharding.bundle.weights import weights_identity
 from sharding.errors import ShardcError
@@ -18,15 +18,6 @@ def bundle_document(bundle: Bundle) -> dict[str, Any]:
     manifest, identity = bundle.manifest, None
     with suppress(ShardcError):  # the checkpoint need not be at hand
         identity = weights_identity(bundle, weights_unless_packed(bundle, None))
-    stages = [
-        {
-            "layers": list(stage.layers),
-            "target": stage.target.name,
-            "architecture": stage.target.architecture,
-            "devices": [_device(bundle, device) for device in stage.devices],
-        }
-        for stage in manifest.stages
-    ]
     return {
         "bundle": bundle.source.location if bundle.source else str(bundle.folder),
         "shardc": manifest.shardc,
@@ -45,7 +36,18 @@ def bundle_document(bundle: Bundle) -> dict[str, Any]:
         "weight_bytes": sum(map(_weight_bytes, manifest.devices)),
         "packed": bundle.packed,
         "reference": carried_reference(bundle) is not None,
-        "stages": stages,
+        "replicas": manifest.replicas,
+        "stages": [_stage(bundle, stage) for stage in manifest.stages],
+    }
+
+
+def _stage(bundle: Bundle, stage: Stage) -> dict[str, Any]:
+    return {
+        "layers": list(stage.layers),
+        "target": stage.target.name,
+        "architecture": stage.target.architecture,
+        "devices": [_device(bundle, device) for device in stage.devices],
+        "experts": stage.experts and _stage(bundle, stage.experts),
     }
 
 

@@ -43,6 +43,8 @@ class _Binder:
     ) -> None:
         self._adapter, self._ties = adapter, ties
         self._stored = {**theta.stored, **{name: theta.stored[key] for name, key in ties.items()}}
+        # A tied weight's name must not lead to its partner's key.
+        held = {key: replace(it, name=None) if it.name in ties else it for key, it in held.items()}
         self._targets = Targets(self._stored, held, str(theta.config.get("model_type")))
         self._knows_layouts = any(it.inputs_first for it in held.values())
         self._changes: dict[str, Change] = defaultdict(Change)

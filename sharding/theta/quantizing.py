@@ -65,10 +65,7 @@ class _Grid:
     known: Array
     served: dict[str, int]  # how many outputs of each part have been read
     lock: threading.Lock = field(default_factory=threading.Lock)
-
-    @property
-    def nbytes(self) -> int:
-        return self.scale.nbytes + self.zero.nbytes + self.known.nbytes
+    nbytes: int = 0  # as last counted. The other outputs' pages are never touched
 
 
 class _Grids:
@@ -79,16 +76,20 @@ class _Grids:
 
     def get(self, key: object, new: _Grid) -> _Grid:
         with self._lock:
-            if key not in self._kept:
-                while self._kept and self._nbytes + new.nbytes > _KEPT_BYTES:
-                    self._nbytes -= self._kept.popitem(last=False)[1].nbytes
-                self._kept[key] = new
-                self._nbytes += new.nbytes
-            return self._kept[key]
+            return self._kept.setdefault(key, new)
 
-    def drop(self, key: object) -> None:
+    def put_back(self, key: object, grid: _Grid) -> None:
+        """It goes once every part has been read, or when it is the oldest and there is no room."""
+        known = int(np.count_nonzero(grid.known))
         with self._lock:
-            self._nbytes -= self._kept.pop(key).nbytes if key in self._kept else 0
+            if key in self._kept:
+                self._nbytes -= self._kept.pop(key).nbytes
+            if min(grid.served.values()) < known:
+                grid.nbytes = grid.known.nbytes + known * (grid.scale[0].nbytes + grid.zero[0].nbytes)
+                self._kept[key] = grid
+                self._nbytes += grid.nbytes
+            while self._nbytes > _KEPT_BYTES:
+                self._nbytes -= self._kept.popitem(last=False)[1].nbytes
 
 
 _grids = _Grids()
@@ -159,8 +160,7 @@ class Quantizer:
             elif role == "zero_point":
                 matrix[...] = rounding.packed(grid.zero[slice(*outputs)].T).T
             grid.served[role] += outputs[1] - outputs[0]
-            if min(grid.served.values()) >= np.count_nonzero(grid.known):
-                _grids.drop(key)
+            _grids.put_back(key, grid)
 
     def _new_grid(self, inputs: Range) -> _Grid:
         shape, dtypes = (
