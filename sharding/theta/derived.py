@@ -8,7 +8,7 @@ from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from typing import TypeVar
 
 import numpy as np
@@ -19,10 +19,11 @@ from sharding.theta.placement import Range
 T = TypeVar("T")
 Box = tuple[Range, ...]
 
-BLOCK = 1 << 17  # elements: few enough for a core's cache, and enough that threads seldom wait for the GIL
-_MAX_HELPERS = 31
+BLOCK = 1 << 18  # elements: enough that threads seldom wait for the GIL
+_MAX_THREADS = 32  # at work at once, which bounds the memory
 
-_helpers = threading.Semaphore(_MAX_HELPERS)
+_helpers = threading.Semaphore(_MAX_THREADS - 1)
+_working = threading.Semaphore(_MAX_THREADS)
 _thread = threading.local()
 
 
@@ -101,7 +102,8 @@ def in_parallel(work: Callable[[T], None], items: Iterable[T]) -> None:
         _thread.is_deriving = True
         try:
             while (item := _taken(pending)) is not None:
-                work(item)
+                with nullcontext() if is_nested else _working:
+                    work(item)
         finally:
             pending.clear()  # after a failure or an interrupt, the others stop too
             _thread.is_deriving = is_nested

@@ -106,13 +106,13 @@ class Merged(DerivedStorage):
 
 def _add_product(matrix: Array, low_rank: LowRank, expert: int, rows: Range, columns: Range) -> None:
     left, right = _factors(low_rank, expert)
-    left = left[low_rank.first_row :][slice(*rows)].astype(np.float64)
-    right, product = right[:, slice(*columns)].astype(np.float64), np.empty(matrix.shape)
-    height = min(len(left), 64)
-    for top, bottom in runs(len(left), height):
-        for start, stop in runs(right.shape[1], max(16, _ONE_THREAD // (height * len(right)))):
-            np.matmul(left[top:bottom], right[:, start:stop], out=product[top:bottom, start:stop])
-    matrix += product.astype(np.float32)
+    left, right = left[low_rank.first_row :][slice(*rows)].astype(np.float64), right[:, slice(*columns)]
+    height, product = min(len(left), 64), np.empty_like(matrix)
+    for start, stop in runs(right.shape[1], max(16, _ONE_THREAD // (height * len(right)))):
+        strip = right[:, start:stop].astype(np.float64)
+        for top, bottom in runs(len(left), height):
+            product[top:bottom, start:stop] = left[top:bottom] @ strip
+    matrix += product
 
 
 @lru_cache(maxsize=4)

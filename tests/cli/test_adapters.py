@@ -9,6 +9,7 @@ import pytest
 import torch
 from safetensors.numpy import load_file, save_file
 
+import sharding
 from sharding.bundle import open_bundle
 from sharding.bundle.weights import weights_identity
 from sharding.export.prepare import prepare
@@ -122,6 +123,9 @@ def test_the_option_needs_no_export_and_pack_keeps_it(tmp_path):
     run = ("--tokens", "5,6,7", "--max-new-tokens", 8, "--ignore-eos")
     answer = shardc("run", bundle, "--adapter", adapter, *run).stdout
     assert shardc("run", tmp_path / "packed", *run).stdout == answer != shardc("run", bundle, *run).stdout
+    with sharding.load(bundle, adapter=adapter) as model:
+        (loaded,) = model.generate([[5, 6, 7]], max_new_tokens=8, ignore_eos=True)
+    assert ",".join(map(str, loaded.tokens)) == answer.strip()
     assert shardc("verify", tmp_path / "packed", "--reference", "transformers").exit_code == 0
     assert shardc("verify", bundle, "--adapter", adapter).exit_code == 0
     assert "+adapter:" in weights_identity(open_bundle(tmp_path / "packed"), None)

@@ -1,6 +1,7 @@
 """`quantize`, from a config to the numbers of really compiled modules."""
 
 import json
+import re
 import shutil
 
 import numpy as np
@@ -8,7 +9,7 @@ import pytest
 import torch
 from safetensors.numpy import load_file, save_file
 
-from sharding.bundle import open_bundle
+from sharding.bundle import open_bundle, progress
 from sharding.export.prepare import prepare
 from sharding.frontends.fit import open_weights
 from sharding.frontends.quantized_variants import quantized_variants
@@ -114,6 +115,13 @@ def test_the_plan_and_the_export_read_no_weight(tmp_path, monkeypatch):
     for device, row in zip(open_bundle(bundle).manifest.devices, planned, strict=True):
         held = (np.prod(it.shape) * np.dtype(it.dtype).itemsize for it in device.parameters if it.pieces)
         assert sum(held) == row["weight_bytes"]
+
+
+def test_a_long_derivation_reports_its_progress(tmp_path, monkeypatch):
+    monkeypatch.setattr(progress, "INTERVAL_SECONDS", 0)
+    said = shardc("pack", quantized(), "-o", tmp_path / "packed").stderr
+    counts = re.findall(r"deriving the weights: (.*) of (.*)", said)
+    assert counts[0][0] != counts[-1][0] == counts[-1][1]
 
 
 def test_70b_fits_four_cards_of_24_gb(tmp_path):
