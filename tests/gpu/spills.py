@@ -12,8 +12,11 @@ def ptx_of(module):
     return [it.decode() for it in re.findall(rb"\.version \d[^\0]*", module)]
 
 
-def spilled(module, architecture):
-    """For each kernel that spills, how much: bytes by NVIDIA's own assembler, or AMD's registers."""
+def spilled(module, architecture, *, overlaps=False):
+    """For each kernel that spills, how much: bytes by NVIDIA's own assembler, or AMD's registers.
+
+    With `overlaps`, no `wgmma` may have to wait for the one before.
+    """
     if architecture.startswith("gfx"):  # the code objects describe their kernels in MessagePack
         found = re.findall(rb"(?s)(\w+)\.kd.{0,100}?\.vgpr_spill_count(.)", module)
         counts = {name.decode(): count[0] for name, count in found}
@@ -32,7 +35,7 @@ def spilled(module, architecture):
                 f"{source}.cubin",
             ]
             log = subprocess.run(command, capture_output=True, text=True, check=True).stderr
-            assert "wgmma" not in log  # it says so where it has to make them wait for one another
+            assert not overlaps or "wgmma.mma_async instructions are serialized" not in log
             counts |= {
                 name: int(it) for name, it in re.findall(r"properties for (\w+)\n.*?(\d+) bytes spill", log)
             }

@@ -101,7 +101,9 @@ def test_a_chunk_at_the_end_of_the_context_needs_little_memory(shape, target):
 def test_no_kernel_spills(shape, architecture):
     named = {"sm_80": "a100", "sm_90": "h100", "gfx942": "mi300x"}  # so that the bundles are shared
     target = named.get(architecture, f"{'rocm' if 'gfx' in architecture else 'cuda'}:{architecture}")
-    assert spilled((bundle_of(shape, target) / "device0.vmfb").read_bytes(), architecture) == {}
+    assert (
+        spilled((bundle_of(shape, target) / "device0.vmfb").read_bytes(), architecture, overlaps=True) == {}
+    )
 
 
 @pytest.mark.parametrize("target", ["a100", "h100"])

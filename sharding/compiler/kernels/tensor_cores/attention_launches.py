@@ -98,6 +98,8 @@ class TiledAttention:
         result = self._join(given, notes, result, few, parts)
 
         tile = self._prefill_tile(given.queries, how.value_width)
+        if given.cache.element != given.queries.element:  # converting the keys takes registers
+            tile = replace(tile, keys=min(tile.keys, 32))
         return self._embedded.launch(
             "attend_prefill",
             "attention.attend",
@@ -211,6 +213,9 @@ class TiledAttention:
         result, mask, (batch, heads, length, width) = given.result(), given.mask, given.queries.shape
         code, values = result.code, _span(0, static(result.shape[3]))
         tile, shape = self._prefill_tile(given.queries, values.width), mask.shape if mask else ()
+        is_by_query = bool(shape and shape[2] != 1)
+        if is_by_query and tile is self._family.prefill:  # a tile of the mask takes registers too
+            tile = self._family.wide_prefill
         arguments = {
             "queries": given.queries,
             "keys": given.keys,
@@ -225,7 +230,9 @@ class TiledAttention:
             )
             or None,
             "form": forms.WholeForm(
-                _head_form(tile, width, values, False, given.scale), bool(mask and mask.element != "i1")
+                _head_form(tile, width, values, False, given.scale),
+                bool(mask and mask.element != "i1"),
+                is_by_query,
             ),
         }
         grid = [code.product([batch, heads, blocks(length, tile.queries)])]

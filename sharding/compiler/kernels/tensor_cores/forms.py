@@ -12,6 +12,7 @@ class Axis:
     per_word: int  # so many numbers have one stored element
     shared: int  # so many of the tile's elements are known to have the same stored element
     is_ragged: bool  # a tile may reach past the weight's end
+    takes_whole_words: bool  # of values that are packed along this axis
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,7 @@ class WeightForm:
     group_count: int  # with activation order
     middle: int
     divides: bool
+    scales_products: bool  # and not the tile, along whose depth each output has just one scale
     is_transposed: bool  # its rows are the inputs
     window_stride: int  # see `WeightParts.window`
     window_first: int
@@ -134,3 +136,4 @@ class IndexedForm:
 class WholeForm:
     head: HeadForm
     is_mask_added: bool
+    is_mask_by_query: bool

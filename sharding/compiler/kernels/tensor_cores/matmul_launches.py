@@ -41,6 +41,8 @@ class TiledMatmul:
 
     def _tiles(self) -> list[MatmulTile]:
         *tiles, largest = self._family.matmuls
+        if self._weight.quantization and self._given.activation:  # expanding two takes more registers
+            tiles[1:] = [replace(it, warps=8) for it in tiles[1:]]
         outputs = reduce(add, (it.outputs for it in self._given.weights))
         if isinstance(outputs, int) and outputs >= _WIDE:
             largest = self._family.quantized if self._weight.quantization else largest
@@ -85,7 +87,9 @@ class TiledMatmul:
             size = count * splits * (tile.rows * tile.outputs * (2 if given.activation else 1))
             partial_sums = [code.fresh_tensor([size.where(wanted & splits.compare("ugt", 1), 1)], "f32")]
         form = MatmulForm(
-            weight=form_of(weights, tile.outputs, tile.depth, self._family.has_float8),
+            weight=form_of(
+                weights, tile.outputs, tile.depth, tile.rows <= SPLIT_ROWS, self._family.has_float8
+            ),
             rows=tile.rows,
             outputs=tile.outputs,
             depth=tile.depth,

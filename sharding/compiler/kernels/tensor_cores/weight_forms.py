@@ -12,7 +12,9 @@ def is_ragged(size: Size, tile: int) -> bool:
     return not isinstance(size, int) or size % tile != 0
 
 
-def form_of(weights: tuple[WeightParts, ...], outputs: int, depth: int, has_float8: bool) -> WeightForm:
+def form_of(
+    weights: tuple[WeightParts, ...], outputs: int, depth: int, has_few_rows: bool, has_float8: bool
+) -> WeightForm:
     """For weights that differ only in their number of outputs, and tiles of these sizes."""
     weight, quantization = weights[0], weights[0].quantization
     tiles = (depth, outputs) if weight.transposed else (outputs, depth)
@@ -24,7 +26,8 @@ def form_of(weights: tuple[WeightParts, ...], outputs: int, depth: int, has_floa
         per_word = part.per_word if part.along == axis else 1
         starts_at = math.gcd(tile, stride, first) if axis == ROWS else tile  # a multiple of this
         shared = math.gcd(step * per_word, starts_at) if step else tile
-        return Axis(tile, step, per_word, shared, any(is_ragged(it.shape[axis - 2], tile) for it in weights))
+        may_end_within = any(is_ragged(it.shape[axis - 2], tile) for it in weights)
+        return Axis(tile, step, per_word, shared, may_end_within, role == "values" and 1 < per_word == shared)
 
     def part_of(role: str) -> PartForm:
         part = weight.part(role)
@@ -41,15 +44,18 @@ def form_of(weights: tuple[WeightParts, ...], outputs: int, depth: int, has_floa
         )
 
     parts = {role: part_of(role) for role in weight.parts}
+    scale = parts.get("scale")
+    is_one_scale = scale and (scale.rows if weight.transposed else scale.columns).shared == depth
     return WeightForm(
         values=parts["values"],
-        scale=parts.get("scale"),
+        scale=scale,
         zero_point=parts.get("zero_point"),
         groups=parts.get("groups"),
         global_scale=parts.get("global_scale"),
         group_count=quantization.groups if quantization else 0,
         middle=quantization.format.middle if quantization else 0,
         divides=bool(quantization and quantization.format.divides),
+        scales_products=bool(has_few_rows and is_one_scale and "groups" not in parts),
         is_transposed=weight.transposed,
         window_stride=stride,
         window_first=first,

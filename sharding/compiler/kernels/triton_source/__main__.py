@@ -19,7 +19,7 @@ from triton.compiler import ASTSource, make_backend
 from sharding.compiler.kernels.tensor_cores.sources import Binary, Integer, Pointer, Source
 
 # The first version of PTX that has all that Triton emits for a generation, and so suits the oldest driver.
-_PTX_VERSIONS = {8: 80, 9: 80, 10: 88, 12: 88}
+_PTX_VERSIONS = {8: 81, 9: 81, 10: 88, 12: 88}
 
 
 def function_of(source: Source):

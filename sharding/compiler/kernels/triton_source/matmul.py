@@ -5,7 +5,7 @@
 import triton
 import triton.language as tl
 
-from sharding.compiler.kernels.triton_source.weights import pick, read_tile
+from sharding.compiler.kernels.triton_source.weights import pick, read_scales, read_tile
 
 
 @triton.jit
@@ -51,7 +51,6 @@ def matmul(
     splits = tl.num_programs(1) if form.may_split else 1
     first_step, last_step = tl.program_id(1) * steps // splits, (tl.program_id(1) + 1) * steps // splits
     x_rows = x + sources.to(tl.int64)[:, None] * inputs
-    element: tl.constexpr = x.dtype.element_ty
     shape: tl.constexpr = (form.outputs, form.rows) if form.weight_goes_first else (form.rows, form.outputs)
     sums, up_sums = tl.zeros(shape, tl.float32), tl.zeros(shape, tl.float32)
     for step in range(first_step, last_step):
@@ -60,15 +59,10 @@ def matmul(
         x_tile = (
             tl.load(x_rows + depths, depths < inputs, 0) if form.is_depth_ragged else tl.load(x_rows + depths)
         )
-        weight = (parts, pitches, sizes, which, expert)
-        sums = _add_product(
-            sums, x_tile, read_tile(weight, first_output, at, width, inputs, element, form.weight), form
-        )
+        place = (first_output, at, width, inputs)
+        sums = _add_product(sums, x_tile, (parts, pitches, sizes, which, expert), place, form)
         if form.activation != "":
-            up = (parts, pitches, sizes, 1, expert)
-            up_sums = _add_product(
-                up_sums, x_tile, read_tile(up, first_output, at, width, inputs, element, form.weight), form
-            )
+            up_sums = _add_product(up_sums, x_tile, (parts, pitches, sizes, 1, expert), place, form)
     if form.weight_goes_first:
         total, up_total = tl.trans(sums), tl.trans(up_sums)
     else:
@@ -123,11 +117,17 @@ def _rows_of_expert(members, choices, tile, form: tl.constexpr):
 
 
 @triton.jit
-def _add_product(sums, x_tile, weight_tile, form: tl.constexpr):
-    if form.weight_goes_first:
-        return tl.dot(weight_tile, tl.trans(x_tile), sums)
+def _add_product(sums, x_tile, weight, place, form: tl.constexpr):
+    output, at, outputs, inputs = place
+    tile = read_tile(weight, output, at, outputs, inputs, x_tile.dtype, form.weight)
+    if form.weight.scales_products:
+        return sums + tl.dot(tile, tl.trans(x_tile)) * read_scales(
+            weight, output, at, outputs, inputs, form.weight
+        )
+    elif form.weight_goes_first:
+        return tl.dot(tile, tl.trans(x_tile), sums)
     else:
-        return tl.dot(x_tile, tl.trans(weight_tile), sums)
+        return tl.dot(x_tile, tl.trans(tile), sums)
 
 
 @triton.jit

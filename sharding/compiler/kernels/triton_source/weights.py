@@ -24,30 +24,42 @@ def read_tile(weight, output, at, outputs, inputs, element: tl.constexpr, form: 
 
     `weight` is the kernel's parts, pitches and sizes, the number of one weight among them, and an expert.
     """
-    first = weight[4] * form.window_stride + form.window_first
-    if form.is_transposed:
-        tile = _expanded(weight, (first + at, output, first + inputs, outputs), form)
-        return tl.trans(tile.to(element))
-    else:
-        return _expanded(weight, (first + output, at, first + outputs, inputs), form).to(element)
+    box = _box(weight, output, at, outputs, inputs, form)
+    tile = _numbers(weight, box, form.values, False, form)
+    if form.scale is not None:
+        if form.zero_point is not None:
+            tile -= _numbers(weight, box, form.zero_point, form.groups is not None, form)
+        elif form.values.numbers == "unsigned":
+            tile -= TWO_TO_23 + form.middle
+        if not form.scales_products:
+            tile *= _scales(weight, box, form)
+    return tl.trans(tile.to(element)) if form.is_transposed else tile.to(element)
 
 
 @triton.jit
-def _expanded(weight, box, form: tl.constexpr):
-    """`box` is the tile's first row and column, and where the weight's rows and columns end."""
-    tile = _numbers(weight, box, form.values, False, form)
-    if form.scale is not None:
-        by_group: tl.constexpr = form.groups is not None
-        if form.zero_point is not None:
-            tile -= _numbers(weight, box, form.zero_point, by_group, form)
-        elif form.values.numbers == "unsigned":
-            tile -= TWO_TO_23 + form.middle
-        scale = _numbers(weight, box, form.scale, by_group, form)
-        if form.global_scale is not None:
-            overall = tl.load(_start_of(weight, form.global_scale))
-            scale *= 1 / overall if form.divides else overall
-        tile = tile.to(tl.float32) * scale
-    return tile
+def read_scales(weight, output, at, outputs, inputs, form: tl.constexpr):
+    """[outputs or 1, 1], for a tile that was read without them."""
+    scales = _scales(weight, _box(weight, output, at, outputs, inputs, form), form)
+    return tl.trans(scales) if form.is_transposed else scales
+
+
+@triton.jit
+def _box(weight, output, at, outputs, inputs, form: tl.constexpr):
+    """The tile's first row and column, and where the weight's rows and columns end."""
+    first = weight[4] * form.window_stride + form.window_first
+    if form.is_transposed:
+        return first + at, output, first + inputs, outputs
+    else:
+        return first + output, at, first + outputs, inputs
+
+
+@triton.jit
+def _scales(weight, box, form: tl.constexpr):
+    scales = _numbers(weight, box, form.scale, form.groups is not None, form)
+    if form.global_scale is not None:
+        overall = tl.load(_start_of(weight, form.global_scale))
+        scales *= 1 / overall if form.divides else overall
+    return scales
 
 
 @triton.jit
@@ -94,6 +106,10 @@ def _numbers(weight, box, part: tl.constexpr, by_group: tl.constexpr, form: tl.c
     words = tl.load(_start_of(weight, part) + offsets, has_row[:, None] & has_column[None, :], 0)
     if part.bits == 0:
         return _spread(_decoded(words, part.numbers, form.has_float8), part)
+    elif part.columns.takes_whole_words:
+        return _decoded(_unpacked(words.to(tl.int32), part, 0, 1), part.numbers, False)
+    elif part.rows.takes_whole_words:
+        return _decoded(tl.trans(_unpacked(tl.trans(words).to(tl.int32), part, 0, 1)), part.numbers, False)
     else:
         if part.rows.per_word > 1:
             inside = _place_in_word(row, part.rows)[:, None]
@@ -103,6 +119,20 @@ def _numbers(weight, box, part: tl.constexpr, by_group: tl.constexpr, form: tl.c
             inside = (part.fields >> inside * 4) & 15
         words = _spread(words.to(tl.int32) + part.lacks, part)
         return _decoded((words >> inside * part.bits) & ((1 << part.bits) - 1), part.numbers, False)
+
+
+@triton.jit
+def _unpacked(words, part: tl.constexpr, first: tl.constexpr, stride: tl.constexpr):
+    """Each word's numbers at these places, side by side. They stay in the thread that has read the word."""
+    if stride == part.rows.per_word * part.columns.per_word:
+        field: tl.constexpr = (part.fields >> 4 * first) & 15 if part.fields != 0 else first
+        return (words >> field * part.bits) & ((1 << part.bits) - 1)
+    else:
+        even, odd = (
+            _unpacked(words, part, first, 2 * stride),
+            _unpacked(words, part, first + stride, 2 * stride),
+        )
+        return tl.interleave(even, odd)
 
 
 @triton.jit

@@ -34,8 +34,11 @@ def attend_to_all(
         scores, tile = scores_and_values(asked, key_rows, value_rows, is_key, head, False)
         if mask is not None:
             plane = mask + matrix // heads * mask_strides[0] + matrix % heads * mask_strides[1]
-            offsets = own.to(tl.int64)[:, None] * mask_strides[2] + at[None, :] * mask_strides[3]
-            masked = tl.load(plane + offsets, is_query[:, None] & is_key[None, :], 0)
+            if form.is_mask_by_query:
+                offsets = own.to(tl.int64)[:, None] * mask_strides[2] + at[None, :] * mask_strides[3]
+                masked = tl.load(plane + offsets, is_query[:, None] & is_key[None, :], 0)
+            else:
+                masked = tl.load(plane + at * mask_strides[3], is_key, 0)[None, :]
             if form.is_mask_added:
                 scores += masked.to(tl.float32)
             else:
