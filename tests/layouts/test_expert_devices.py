@@ -13,6 +13,7 @@ from tests.support.bundles import export
 from tests.support.checkpoints import write_checkpoint
 from tests.support.cli import shardc
 from tests.support.plans import plan_of, write_config
+from tests.support.prediction import write_predicting
 from tests.support.quantized import write_quantized
 from tests.support.running import assert_generates_as_transformers, prompts_of
 from tests.support.stepping import largest_error
@@ -63,9 +64,10 @@ def test_it_is_packed_upgraded_and_verified(experts_apart, tmp_path):
     assert shardc("verify", experts_apart).exit_code == 0
 
 
-def test_a_shared_expert_runs_meanwhile_on_vulkan_beside_cpus(tmp_path):
+@pytest.mark.parametrize("target", ["cpu", swept(VULKAN)])
+def test_a_shared_expert_runs_meanwhile(tmp_path, target):
     model = write_tiny(tmp_path / "model", "qwen2_moe")  # its code computes the shared expert first
-    bundle = export(tmp_path, "model", "--emit-mlir", stages=one_stage(VULKAN, "cpu", 1, 2))
+    bundle = export(tmp_path, "model", "--emit-mlir", stages=one_stage(target, "cpu", 1, 2))
     assert largest_error(bundle, model) < 1e-3
     meanwhile = re.search(
         r"call @comm.to_experts(.*?)call @comm.from_experts", (bundle / "device0.mlir").read_text(), re.S
@@ -105,6 +107,16 @@ def test_quantized_experts(tmp_path):
     weights, twin = write_quantized(source, tmp_path, "fp8-block")
     bundle = export(tmp_path, weights, stages=one_stage("cpu", "cpu", 1, 2))
     assert_generates_as_transformers(bundle, twin, prompts_of(1, 40))
+
+
+@pytest.mark.sweep
+def test_a_prediction_layer_with_them_and_a_split_cache_in_bfloat16(tmp_path):
+    write_predicting(tmp_path / "model", "deepseek_v3")
+    stages = [{"layers": "0-3", "devices": [0, 1], "context": True, "experts": {"devices": [2]}}]
+    bundle = export(tmp_path, "model", stages=stages, draft="mtp", replicas=2, dtype="bfloat16")
+    result = shardc("verify", bundle)
+    assert result.exit_code == 0, result.output
+    assert json.loads(shardc("run", bundle, *ASKED, "--draft-tokens=2", "--json").stdout)["drafted_tokens"]
 
 
 def test_a_card_beside_a_cpu_keeps_the_drivers_rules(tmp_path):
