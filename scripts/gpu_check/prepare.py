@@ -23,7 +23,7 @@ from tests.support.quantized import write_quantized
 from tests.support.sparse import write_sparse_llama
 from tests.support.tiny_models import write_tiny
 
-MOST_BYTES = 60 * 2**20
+MOST_BYTES = 55 * 2**20  # which leaves room for the checkout within 64 MiB
 WHEELS = ["iree-base-runtime", "ml_dtypes", "msgspec", "platformdirs", "psutil", "pyyaml"]
 _SIZES = {"num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 128}
 _SIZES |= {"max_position_embeddings": CONTEXT}

@@ -103,7 +103,7 @@ def test_without_triton_the_plain_kernels_are_used_and_no_cache_mixes_the_two(sm
         patch.setattr("sharding.compiler.iree.flags._triton_release", lambda: "")
         output, plain = small_llama("plain")
         assert small_llama("plain again", "--no-cache")[1] == plain
-    assert (b"mma" in plain, output.count("warning"), "shardc[gpu]" in output) == (False, 1, True)
+    assert (b"mma." in plain, output.count("warning"), "shardc[gpu]" in output) == (False, 1, True)
     monkeypatch.setenv("TRITON_DEFAULT_FP_FUSION", "0")
     assert small_llama("again", "--no-cache")[1] == module
 

@@ -33,7 +33,12 @@ ALL_EXPERTS = {
         "layer_types": ["sliding_attention", "full_attention"],
     },
     "deepseek_v3": {"first_k_dense_replace": 2},
+    "gemma4_text": {"num_experts": 3, "top_k_experts": 3},
+    "llama4_text": {"num_local_experts": 3, "num_experts_per_tok": 3},
+    **{it: {"num_experts": 3, "num_experts_per_tok": 3} for it in ("qwen3_next", "qwen3_moe", "jamba")},
 }
+# Normalizing a key of a few numbers would magnify their rounding.
+ALL_EXPERTS["qwen3_next"] |= {"linear_key_head_dim": 32, "linear_value_head_dim": 32}
 
 
 def cases(*quick):
