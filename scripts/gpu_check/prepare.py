@@ -35,7 +35,7 @@ _RECURRENT |= {"linear_value_head_dim": 32, "layer_types": ["linear_attention", 
 MODELS = {
     "dense": ("llama", _DENSE, None, 1),
     "dense on 2 ranks": ("llama", _SIZES | {"hidden_size": 128}, None, 2),
-    "experts": ("mixtral", _SIZES | {"hidden_size": 128, "intermediate_size": 1024}, None, 1),
+    "experts": ("mixtral", _SIZES | {"hidden_size": 128, "intermediate_size": 512}, None, 1),
     "4-bit": ("llama", _DENSE, "int4-group", 1),
     "recurrent": ("qwen3_next", _RECURRENT, None, 1),
 }
