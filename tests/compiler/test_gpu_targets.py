@@ -108,6 +108,14 @@ def test_without_triton_the_plain_kernels_are_used_and_no_cache_mixes_the_two(sm
     assert small_llama("again", "--no-cache")[1] == module
 
 
+def test_cards_with_the_same_compiler_flags_get_their_own_kernels(tmp_path):
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "vocab_size": 32, "num_key_value_heads": 1}
+    weights = write_sparse_llama(tmp_path / "weights", layers=1, num_attention_heads=1, **sizes)
+    for target in ("h100", "a100"):
+        module = (export(tmp_path, weights, target=target, dtype="bfloat16") / "device0.vmfb").read_bytes()
+        assert (b".target sm_90a" in module) == (target == "h100")
+
+
 def test_vulkan_refuses_tensors_that_32_bits_cannot_address(tmp_path):
     weights = write_sparse_llama(tmp_path / "weights", layers=1, vocab_size=2**19)
     (tmp_path / "large.yaml").write_text(f"weights: {weights}\ntarget: vulkan:rdna3\n")

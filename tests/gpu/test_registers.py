@@ -63,7 +63,16 @@ def encoder(kernels, code):
     kernels.attend_to_all(Whole(*tensors, code.fresh_tensor([1, 1, length, length], "i1"), 0.1))
 
 
+def dense(kernels, code):
+    weights = tuple(WeightParts.of(code.fresh_tensor([14336, 4096], "bf16")) for _ in range(2))
+    x = code.fresh_tensor([code.fresh("index"), 4096], "bf16")
+    kernels.project(Projection(x, weights, "bf16", activation=ACTIVATIONS["silu"]))
+
+
 KINDS = {
+    "Llama's MLP": dense,
+    "Llama's attention": paged(32, 8, 128, 128),
+    "Qwen3's attention": paged(32, 4, 128, 128),
     "int4": gated("int4", (1, 128), {"values": "i32", "scale": "bf16"}),
     "awq": gated("awq4", (1, 128), {"values": "i32", "scale": "f16", "zero_point": "i32"}),
     "gptq": gated("gptq4", (1, 128), {"values": "i32", "scale": "f16", "zero_point": "i32"}),

@@ -49,7 +49,7 @@ class Machine:
     lanes: int = 1  # float32 values in a CPU's vector register
     registers: int = 0  # how many of those it has
     is_amd: bool = False
-    triton: str = ""  # the release that compiles its tensor-core kernels; without one it gets plain kernels
+    triton: str = ""  # the release and architecture of its tensor-core kernels, which no flag shows
     warning: str = ""
 
     @property
@@ -121,7 +121,8 @@ def _resolve_gpu(target: Target, extra: tuple[str, ...], dtype: str) -> Machine:
         lack = f"Triton {release} is installed, and not {_TRITON}" if release else "Triton is not installed"
         remedy = "`pip install 'shardc[gpu]'` and export again"
         return replace(machine, warning=f"no tensor cores are used, which is slow: {lack}; {remedy}")
-    return replace(machine, record=replace(machine.record, architecture=target.name), triton=release)
+    record = replace(machine.record, architecture=target.name)
+    return replace(machine, record=record, triton=f"{release} for {target.name}")
 
 
 def _triton_release() -> str:

@@ -41,16 +41,15 @@ class TiledMatmul:
 
     def _tiles(self) -> list[MatmulTile]:
         *tiles, largest = self._family.matmuls
-        if self._weight.quantization and self._given.activation:  # expanding two takes more registers
-            tiles[1:] = [replace(it, warps=8) for it in tiles[1:]]
+        largest = self._family.quantized if self._weight.quantization else largest
+        if self._given.activation:  # a tile then holds two weights, and the sums of both
+            largest = replace(largest, outputs=min(largest.outputs // 2, self._family.gated_outputs))
+            if self._weight.quantization:
+                tiles[1] = replace(tiles[1], warps=8)
+            else:
+                tiles[0] = replace(tiles[0], depth=tiles[0].depth // 2)
         outputs = reduce(add, (it.outputs for it in self._given.weights))
-        if isinstance(outputs, int) and outputs >= _WIDE:
-            largest = self._family.quantized if self._weight.quantization else largest
-            # A gated tile has the sums of two weights.
-            tiles.append(
-                replace(largest, outputs=largest.outputs // 2) if self._given.activation else largest
-            )
-        return tiles
+        return [*tiles, largest] if isinstance(outputs, int) and outputs >= _WIDE else tiles
 
     def _suits(self, tile: MatmulTile, smaller: MatmulTile) -> Register:
         rows = self._code.index(self._given.rows // self._experts if self._members else self._given.rows)

@@ -2,6 +2,7 @@
 
 The matmuls' are among those that torch's Inductor and Triton's matmul tutorial tune over, and the attention's
 are the defaults of torch's FlexAttention for each card.
+Where one of those spilled, it is halved.
 """
 
 from dataclasses import dataclass, replace
@@ -37,6 +38,7 @@ class Family:
     latent: AttentionTile  # up to 512
     decode: AttentionTile
     has_float8: bool = False  # it converts e4m3 in one instruction
+    gated_outputs: int = 64  # the most of a tile that has the sums of two weights
 
 
 _SMALL, _MEDIUM = MatmulTile(4, 4, 16, 64, 128), MatmulTile(4, 4, 64, 64, 64)
@@ -45,7 +47,7 @@ _AMPERE = Family(
     shared_bytes=163 * 1024,
     matmuls=(_SMALL, _MEDIUM, MatmulTile(8, 3, 128, 256, 64)),
     quantized=MatmulTile(8, 3, 128, 128, 64),
-    prefill=AttentionTile(8, 3, 128, 64),
+    prefill=AttentionTile(8, 3, 128, 32),
     wide_prefill=AttentionTile(8, 2, 64, 32),
     latent=AttentionTile(8, 2, 32, 32),
     decode=AttentionTile(4, 3, 16, 64),
@@ -55,7 +57,6 @@ _CONSUMER = replace(
     multiprocessors=84,
     shared_bytes=99 * 1024,
     matmuls=(_SMALL, _MEDIUM, MatmulTile(8, 3, 128, 128, 64)),
-    prefill=AttentionTile(8, 2, 128, 64),
 )
 _ADA = replace(_CONSUMER, multiprocessors=128, has_float8=True)
 _HOPPER = replace(
@@ -63,8 +64,10 @@ _HOPPER = replace(
     multiprocessors=132,
     shared_bytes=227 * 1024,
     matmuls=(_SMALL, _MEDIUM, MatmulTile(8, 4, 128, 256, 64)),
+    prefill=AttentionTile(8, 3, 128, 64),
     wide_prefill=AttentionTile(4, 3, 64, 32),
     has_float8=True,
+    gated_outputs=128,
 )
 _BLACKWELL = replace(_HOPPER, multiprocessors=148)
 _CDNA = Family(
