@@ -98,7 +98,7 @@ def write_kernels(
         elif work == "attention":
             families = {repr(it): replace(usual, decode=it[0], prefill=it[1]) for it in OTHER_ATTENTION}
         else:
-            families = {repr(it): replace(usual, matmuls=it, quantized=it[-1]) for it in OTHER_MATMULS}
+            families = {repr(it): replace(usual, matmuls=it, narrow=it[-1]) for it in OTHER_MATMULS}
         (operation, dynamic), modules = _OPERATIONS[work], {}
         examples = WORK[work](1, **sizes)[0]
         for number, (tiles, family) in enumerate(families.items(), start=others):

@@ -41,7 +41,7 @@ class TiledMatmul:
 
     def _tiles(self) -> list[MatmulTile]:
         *tiles, largest = self._family.matmuls
-        largest = self._family.quantized if self._weight.quantization else largest
+        largest = self._family.narrow if self._weight.quantization or self._members else largest
         if self._given.activation:  # a tile then holds two weights, and the sums of both
             largest = replace(largest, outputs=min(largest.outputs // 2, self._family.gated_outputs))
             if self._weight.quantization:

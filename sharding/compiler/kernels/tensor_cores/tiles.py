@@ -32,7 +32,7 @@ class Family:
     multiprocessors: int  # of its usual card
     shared_bytes: int  # the most for one workgroup
     matmuls: tuple[MatmulTile, ...]  # by rising rows
-    quantized: MatmulTile  # in place of the last, as expanding a weight takes registers
+    narrow: MatmulTile  # in place of the last, where expanding a weight or finding rows takes registers
     prefill: AttentionTile  # for values up to 128 wide
     wide_prefill: AttentionTile  # up to 256
     latent: AttentionTile  # up to 512
@@ -46,7 +46,7 @@ _AMPERE = Family(
     multiprocessors=108,
     shared_bytes=163 * 1024,
     matmuls=(_SMALL, _MEDIUM, MatmulTile(8, 3, 128, 256, 64)),
-    quantized=MatmulTile(8, 3, 128, 128, 64),
+    narrow=MatmulTile(8, 3, 128, 128, 64),
     prefill=AttentionTile(8, 3, 128, 32),
     wide_prefill=AttentionTile(8, 2, 64, 32),
     latent=AttentionTile(8, 2, 32, 32),
@@ -69,12 +69,12 @@ _HOPPER = replace(
     has_float8=True,
     gated_outputs=128,
 )
-_BLACKWELL = replace(_HOPPER, multiprocessors=148)
+_BLACKWELL = replace(_HOPPER, multiprocessors=148, matmuls=(_SMALL, _MEDIUM, MatmulTile(8, 4, 128, 128, 64)))
 _CDNA = Family(
     multiprocessors=104,
     shared_bytes=64 * 1024,
     matmuls=(MatmulTile(4, 2, 16, 64, 128), MatmulTile(4, 2, 64, 64, 64), MatmulTile(8, 2, 128, 128, 64)),
-    quantized=MatmulTile(8, 2, 128, 128, 64),
+    narrow=MatmulTile(8, 2, 128, 128, 64),
     prefill=AttentionTile(4, 2, 64, 64),
     wide_prefill=AttentionTile(4, 2, 32, 32),
     latent=AttentionTile(4, 1, 16, 16),
