@@ -108,6 +108,8 @@ def in_parallel(work: Callable[[T], None], items: Iterable[T]) -> None:
             pending.clear()  # after a failure or an interrupt, the others stop too
             _thread.is_deriving = is_nested
 
+    # Once glibc has freed an array this large, it stops handing each block's scratch back to the system.
+    np.empty(16 * BLOCK, np.uint8)
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     with ExitStack() as stack:
         pool, helping = stack.enter_context(ThreadPoolExecutor(cores)), []
