@@ -35,10 +35,10 @@ ALL_EXPERTS = {
     "deepseek_v3": {"first_k_dense_replace": 2},
     "gemma4_text": {"num_experts": 3, "top_k_experts": 3},
     "llama4_text": {"num_local_experts": 3, "num_experts_per_tok": 3},
-    **{it: {"num_experts": 3, "num_experts_per_tok": 3} for it in ("qwen3_next", "qwen3_moe", "jamba")},
+    "qwen3_moe": {"num_experts": 3, "num_experts_per_tok": 3},
 }
-# Normalizing a key of a few numbers would magnify their rounding.
-ALL_EXPERTS["qwen3_next"] |= {"linear_key_head_dim": 32, "linear_value_head_dim": 32}
+# These tiny models magnify float16's rounding beyond the tolerance on a CPU too, so they run in float32 only.
+ILL_CONDITIONED = ("qwen3_next", "jamba")
 
 
 def cases(*quick):
@@ -77,7 +77,11 @@ def test_on_vulkan(tmp_path, model_type):
                 ("h100", "bfloat16", "llama", ONE),
                 ("rtx4090", "float16", "qwen2", ONE),
                 ("t4", "float16", "bloom", TWO),
-                *(("a100", "float16", kind, layout) for kind, layout in KINDS.items()),
+                *(
+                    ("a100", "float16", kind, layout)
+                    for kind, layout in KINDS.items()
+                    if kind not in ILL_CONDITIONED
+                ),
                 *(("h100", "float16", kind, ONE) for kind in ("deepseek_v3", "qwen3_moe", "olmo2", "cohere")),
             )
         ),
