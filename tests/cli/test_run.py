@@ -41,7 +41,8 @@ def test_prompts_are_continued_and_streamed_as_text(bundle, chat):
     asked = ["--prompt", prompts[0], "--prompt", prompts[1], *options, *["--chat"] * chat]
     found = run_json(bundle, *asked)
     assert (found.pop("drafted_tokens"), found.pop("accepted_tokens")) == (0, 0)
-    assert set(found) == {"tokens", "text", "prefill_seconds", "decode_tokens_per_second"}
+    of_chats = {"reasoning", "tool_calls"} if chat else set()
+    assert set(found) == {"tokens", "text", "prefill_seconds", "decode_tokens_per_second"} | of_chats
     assert found["text"] == tokenizer.decode(found["tokens"], skip_special_tokens=True)
     assert shardc("run", bundle, *asked).stdout == "\n\n".join(found["text"]) + "\n"
 

@@ -60,7 +60,9 @@ def test_an_indexer_takes_the_first_of_equal_scores(card, heads, is_weighted, si
 
     def choose(kernels, queries, weights, cache, *rows):
         indexer = indexing.Indexer(queries, weights if is_weighted else None, cache, Rows(*rows), *sizes)
-        return side_by_side(kernels, [indexing.choose_keys(kernels, indexer)])
+        return side_by_side(
+            kernels, [indexing.best_keys(kernels, indexer, indexing.score_keys(kernels, indexer))]
+        )
 
     wanted = ops.choose_keys(given[0], given[1] if is_weighted else None, *given[2:], *sizes)
     assert torch.equal(compiled(card, choose, given, [".s", ".s", "p", *DYNAMIC_ROWS])(*given).int(), wanted)

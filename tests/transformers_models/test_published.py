@@ -77,7 +77,7 @@ def test_a_sentence_transformer_gives_its_embeddings(tmp_path, name):
 @pytest.mark.parametrize(
     ("name", "given", "shape", "result"),
     [
-        ("google/vit-base-patch16-224", "pixel_values", (2, 3, 224, 224), "logits"),
+        swept("google/vit-base-patch16-224", "pixel_values", (2, 3, 224, 224), "logits"),
         swept("facebook/dinov2-small", "pixel_values", (2, 3, 224, 224), "last_hidden_state"),
         swept("microsoft/resnet-50", "pixel_values", (2, 3, 224, 224), "logits"),
         swept("facebook/wav2vec2-base-960h", "input_values", (2, 12_345), "logits"),
@@ -97,7 +97,7 @@ ARTICLE = (
 
 
 @pytest.mark.parametrize(
-    "name", ["google-t5/t5-small", swept("google/flan-t5-small"), swept("facebook/bart-large-cnn")]
+    "name", [*map(swept, ["google-t5/t5-small", "google/flan-t5-small", "facebook/bart-large-cnn"])]
 )
 def test_an_encoder_decoder_gives_transformers_tokens_and_beams(tmp_path, name):
     bundle, model = exported(tmp_path, name)
