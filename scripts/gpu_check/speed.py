@@ -20,6 +20,7 @@ from sharding.runtime.engine.engine import Engine
 from sharding.runtime.engine.pipeline import load_pipeline
 from sharding.runtime.engine.request import Request
 from sharding.runtime.engine.sampling import Sampler, Sampling
+from sharding.runtime.engine.timing import token_times
 from sharding.theta import load_theta
 
 PREFILL_AIM, DECODE_AIM = 0.7, 0.75
@@ -53,14 +54,8 @@ def generate(engine: Engine, prompts: np.ndarray, new: int) -> tuple[float, floa
     """The seconds until every row has a token, and those of a step from then on."""
     for prompt in prompts.tolist():
         engine.add(Request(prompt, new, Sampler(Sampling(), prompt)))
-    began, times = time.perf_counter(), dict[Request, list[float]]()
-    while engine.is_busy:
-        for event in engine.step():
-            if event.error:
-                raise event.error
-            times.setdefault(event.request, []).append(time.perf_counter())
-    last = max(times.values())
-    return last[0] - began, float(np.median(np.diff(last))) if new > 1 else 0
+    last = max(token_times(engine))
+    return last[0], float(np.median(np.diff(last))) if new > 1 else 0
 
 
 def check(folder: Path, prompt: int) -> Iterator[dict]:

@@ -1,7 +1,6 @@
 """`shardc bench`: a real bundle's speed, for the very work that its plan estimated."""
 
 import statistics
-import time
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,6 +13,7 @@ from sharding.runtime.engine.engine import Engine
 from sharding.runtime.engine.replicas import Replicas
 from sharding.runtime.engine.request import Request
 from sharding.runtime.engine.sampling import Sampler, Sampling
+from sharding.runtime.engine.timing import token_times
 from sharding.runtime.hosting import Host, Setup, host_job
 
 NEW_TOKENS, REPEATS = 16, 3
@@ -47,15 +47,10 @@ def measure(setup: Setup) -> tuple[Measured, Estimate | None] | None:
             source = random_input(manifest.model, prompt, random) if translates else None
             opening = tokens[:1] if translates else tokens
             engine.add(Request(opening, new, Sampler(Sampling(), opening), source=source))
-        began, times = time.perf_counter(), dict[Request, list[float]]()
-        while engine.is_busy:
-            for event in engine.step():
-                if event.error:
-                    raise event.error
-                times.setdefault(event.request, []).append(time.perf_counter())
-        prefilled = max(own[0] for own in times.values())
-        later = [moment for own in times.values() for moment in own if moment > prefilled]
-        return prefilled - began, len(later) / (max(later) - prefilled)
+        times = token_times(engine)
+        prefilled = max(own[0] for own in times)
+        later = [moment for own in times for moment in own if moment > prefilled]
+        return prefilled, len(later) / (max(later) - prefilled)
 
     def job(host: Host) -> tuple[Measured, Estimate | None]:
         with host.engine(capacity, prompts_first=True) as engine, setup.progress() as report:
