@@ -9,6 +9,7 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
+from sharding.trace.layer_calls import LayerCalls
 from tests.support.bundles import export
 from tests.support.cli import shardc
 from tests.support.running import assert_close, run_forward
@@ -99,6 +100,7 @@ def test_plan_says_which_big_weights_every_rank_holds(tmp_path):
     assert warning.startswith("replicating `model.decoder.embed_positions.weight`")
 
 
+@pytest.mark.sweep
 @torch.no_grad()
 def test_a_reward_model_scores_each_rows_last_token(tmp_path):
     model = write_tiny(
@@ -119,3 +121,16 @@ def test_a_rule_for_bert_may_leave_the_prefix_out(tmp_path):
     write_tiny(tmp_path / "model", "bert", transformers.AutoModelForTokenClassification)
     result = planned(tmp_path, "rules: {'encoder.layer.*.intermediate.dense.weight': {split: 1}}")
     assert result.exit_code == 0, result.output
+
+
+@pytest.mark.parametrize("model_type", ["olmoe", "olmo2", "qwen3_next"])
+def test_more_layers_of_the_same_kinds_take_no_more_tracing(tmp_path, monkeypatch, model_type):
+    traced, trace, counts = [], LayerCalls._trace, []
+    monkeypatch.setattr(LayerCalls, "_trace", lambda *given: traced.append(1) or trace(*given))
+    for layers in (4, 8):
+        kinds = ["linear_attention", "full_attention"] * (layers // 2)
+        settings = {"layer_types": kinds} if model_type == "qwen3_next" else {}
+        write_tiny(tmp_path / f"{layers}/model", model_type, num_hidden_layers=layers, **settings)
+        assert planned(tmp_path / str(layers)).exit_code == 0
+        counts.append(len(traced) - sum(counts))
+    assert 0 < counts[0] == counts[1]

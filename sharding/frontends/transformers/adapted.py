@@ -73,6 +73,7 @@ def adapt(theta: Theta, config: Config, caching: Caching) -> Adapted:
     if prediction := Prediction(model, theta, config) if config.drafts else None:
         recipes |= prediction.recipes
     library.use_implementation(model, _NAME, for_attention=decodes)
+    library.share_kernel_wrappers(model)
     with blaming_the_model():
         refill_at = _adapt_decoder(model) if decodes else None
     for path, module in model.named_modules():

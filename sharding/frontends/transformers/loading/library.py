@@ -71,6 +71,13 @@ def use_implementation(model: nn.Module, name: str, *, for_attention: bool) -> N
             config._attn_implementation_internal = name
 
 
+def share_kernel_wrappers(model: nn.Module) -> None:
+    """Each module gets wrappers of its own, for kernels from the hub. They would tell equal layers apart."""
+    first: dict[type, object] = {}
+    for wrappers in (vars(it).get("_kernel_funcs", {}) for it in model.modules()):
+        wrappers.update({name: first.setdefault(type(it), it) for name, it in wrappers.items()})
+
+
 def gated(experts: Any, projected: torch.Tensor) -> torch.Tensor:
     result: torch.Tensor = experts._apply_gate(projected) if experts.has_gate else experts.act_fn(projected)
     return result
