@@ -20,6 +20,7 @@ from sharding.compiler.kernels.executable import Kernel, blocks
 from sharding.compiler.mlir import Register, Size, static
 
 AHEAD_BYTES = 1024
+STRETCH_CHUNKS = 6  # of x, which for five rows take half of the first cache
 
 
 def many_rows(packing: Packing, has_amx: bool) -> int:
@@ -97,49 +98,79 @@ class Matmul:
 
     def _by_streams(self, turns: Turns) -> None:
         """The rows go in the tallest tiles, and the rest in one more. Two rows are as fast one by one."""
-        code, packing, count = self.kernel.code, self.words.packing, turns.count
-        # The sums of a tile, a vector for each of its columns and one of x fill the registers.
-        width = (4 if packing.unit.registers >= 32 else 2) // (2 if packing.group else 1)
-        total, streams = code.index(self.result.shape[1]), packing.unit.streams
-        apart, tallest = code.index(blocks(total, streams)), self.heights[-1]
+        code, count, streams = self.kernel.code, turns.count, self.words.packing.unit.streams
+        tallest = self.heights[-1]
         tiled = count.where((count % tallest).compare("ugt", 2), count // tallest * tallest)
-
-        def outputs(first: Register, stream: Size, columns: int) -> list[Register]:
-            """Past the end it repeats `first`, which no other workgroup writes."""
-            places = (first + apart * stream + apart * it for it in range(columns))
-            return [place.where(place.compare("ult", total), first) for place in places]
-
         # The weight is cut into a stream for each column, and a workgroup takes its share of every stream.
         with (
             code.when(count.compare("ne", 0)),
             code.each(self.first // streams, blocks(self.last, streams)) as first,
         ):
             with code.each(0, tiled, tallest) as top:
-                own = (count - top).min(tallest).max(self.heights[0])
-                for height in self.heights:
-                    with code.when(own.compare("eq", height)), code.each(0, streams, width) as stream:
-                        rows = [turns.row_of((top + it).min(count - 1)) for it in range(height)]
-                        self._tile(rows, outputs(first, stream, width))
+                self._several_rows(turns, top, first)
             with code.each(tiled, count) as turn:
-                self._tile([turns.row_of(turn)], outputs(first, 0, streams))
+                (source, target), outputs = turns.row_of(turn), self._outputs(first, 0, streams)
+                sums = self._add([source], outputs, 0, self.x.blocks, [self._zero()] * streams)
+                self._write(target, outputs, sums)
 
-    def _tile(self, rows: Sequence[tuple[Register, Register]], outputs: Sequence[Register]) -> None:
-        """Dot products along the weight's rows, with the lanes summed at the end."""
-        code, packing, height = self.kernel.code, self.words.packing, len(rows)
+    def _outputs(self, first: Register, stream: Size, columns: int) -> list[Register]:
+        """Of so many streams. Past the end it repeats `first`, which no other workgroup writes."""
+        total = self.kernel.code.index(self.result.shape[1])
+        apart = self.kernel.code.index(blocks(total, self.words.packing.unit.streams))
+        places = (first + apart * stream + apart * it for it in range(columns))
+        return [place.where(place.compare("ult", total), first) for place in places]
+
+    def _zero(self) -> Register:
+        return self.kernel.code.constant(0, f"vector<{self.words.packing.lanes}xf32>")
+
+    def _write(self, target: Register, outputs: Sequence[Register], sums: Sequence[Register]) -> None:
+        for output, total in zip(outputs, sum_each(sums).elements(), strict=True):
+            self.result[target, output] = total
+
+    def _several_rows(self, turns: Turns, top: Register, first: Register) -> None:
+        """A stretch of the inputs at a time meets every stream, so that x stays in the first cache."""
+        code, packing, count = self.kernel.code, self.words.packing, turns.count
+        # The sums of a tile, a vector for each of its columns and one of x fill the registers.
+        width = (4 if packing.unit.registers >= 32 else 2) // (2 if packing.group else 1)
+        streams, stretch = packing.unit.streams, STRETCH_CHUNKS * packing.blocks_per_chunk
+        held = self.kernel.scratch([self.heights[-1], streams, packing.lanes], "f32")
+        own = (count - top).min(self.heights[-1])
+        with code.each(0, self.heights[-1]) as row, code.each(0, streams) as stream:
+            held[row, stream, 0] = self._zero()
+        for height in self.heights:
+            with code.when(own.max(self.heights[0]).compare("eq", height)):
+                rows = [turns.row_of((top + it).min(count - 1))[0] for it in range(height)]
+                with code.each(0, self.x.blocks, stretch) as begin, code.each(0, streams, width) as stream:
+                    places = [(row, stream + it, 0) for it in range(width) for row in range(height)]
+                    sums = [held.vector(place, packing.lanes) for place in places]
+                    end = (begin + stretch).min(self.x.blocks)
+                    sums = self._add(rows, self._outputs(first, stream, width), begin, end, sums)
+                    for place, total in zip(places, sums, strict=True):
+                        held[place] = total
+        with code.each(0, own) as row:
+            sums = [held.vector((row, stream, 0), packing.lanes) for stream in range(streams)]
+            self._write(turns.row_of(top + row)[1], self._outputs(first, 0, streams), sums)
+
+    def _add(
+        self,
+        rows: Sequence[Register],
+        outputs: Sequence[Register],
+        begin: Size,
+        end: Size,
+        sums: list[Register],
+    ) -> list[Register]:
+        """Dot products along some blocks of the weight's rows. `sums` go by output and then by row."""
+        height = len(rows)
 
         def add_block(block: Register, sums: list[Register]) -> list[Register]:
-            sources, totals = [source for source, _ in rows], []
-            if not packing.group and height > 1:
-                return self._add_floats(sources, outputs, block, sums)
+            if not self.words.packing.group and height > 1:
+                return self._add_floats(rows, outputs, block, sums)
+            totals = []
             for at, output in enumerate(outputs):
-                totals += self._add_block(sources, output, block, sums[at * height :][:height])
+                totals += self._add_block(rows, output, block, sums[at * height :][:height])
             return totals
 
-        zero = code.constant(0, f"vector<{packing.lanes}xf32>")
-        sums = code.loop(0, self.x.blocks, 1, add_block, [zero] * (len(outputs) * height))
-        for at, (_, target) in enumerate(rows):
-            for output, total in zip(outputs, sum_each(sums[at::height]).elements(), strict=True):
-                self.result[target, output] = total
+        return self.kernel.code.loop(begin, end, 1, add_block, sums)
 
     def _words(self, output: Register, block: Register) -> Register:
         packing, start = self.words.packing, self.words.packing.start_of(block)
@@ -179,9 +210,11 @@ class Matmul:
         if not packing.group:
             return [add_plane(total, row, 0) for row, total in zip(rows, sums, strict=True)]
         scale, zero = self.words.scale_and_zero(output, start, packing.lanes)
+        if rows[1:]:  # the zero point then costs less in the weight than in each row's sums
+            steps = [self.words.centred(it, zero) for it in steps]
         results = []
         for row, total in zip(rows, sums, strict=True):
-            whole = x.negated_sums(row, block) * zero
+            whole = words.like(0) if rows[1:] else x.negated_sums(row, block) * zero
             if packing.dot.planes == 2:
                 whole += add_plane(words.like(0), row, 0) << 8
             whole = add_plane(whole, row, packing.dot.planes - 1)
