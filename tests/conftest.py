@@ -1,6 +1,5 @@
 import gc
 import os
-from pathlib import Path
 
 import pytest
 
@@ -13,14 +12,8 @@ os.environ["OMP_NUM_THREADS"] = "1"
 gc.set_threshold(100_000)
 
 
-@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """The longest tests are left to scripts/check-models. The file lists how their ids begin."""
-    longest = tuple((Path(__file__).parent / "support/long_tests.txt").read_text().splitlines())
-    for item in items:
-        if item.nodeid.removeprefix("tests/").startswith(longest):
-            item.add_marker(pytest.mark.sweep)
-    # Vulkan goes last: once opened, Mesa's software device keeps polling on every core.
+    """Vulkan goes last: once opened, Mesa's software device keeps polling on every core."""
     items.sort(key=lambda item: "vulkan" in item.name)
 
 

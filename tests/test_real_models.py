@@ -45,6 +45,7 @@ def test_shipped_smollm2_configs(tmp_path, name):
     assert "Paris" in json.loads(result.stdout)["text"][0]
 
 
+@pytest.mark.sweep
 def test_gpt2(tmp_path):
     bundle = export(tmp_path, "hf://openai-community/gpt2", parallel={"pipeline": 2, "tensor": 2})
     assert_generates_as_transformers(bundle, reference("openai-community/gpt2"), PROMPTS)
@@ -69,6 +70,7 @@ def test_encoders(tmp_path, name):
         assert_close(load_file(tmp_path / "long")["embeddings"], wanted)
 
 
+@pytest.mark.sweep
 @torch.no_grad()
 def test_the_vit_example(tmp_path):
     bundle = export_shipped(tmp_path, "vit/vit-pp2-tp2.yaml", "--allow-code")

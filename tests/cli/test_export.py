@@ -117,6 +117,7 @@ def test_damaged_cache_entries_are_made_again(project, tmp_path, monkeypatch):
     assert contents(project / "bundle") == before
 
 
+@pytest.mark.sweep
 def test_the_same_inputs_give_the_same_bytes_anywhere(tmp_path):
     original = exported(pipeline=2, tensor=2)
     elsewhere = shutil.copytree(original.parent, tmp_path / "a folder/ünter", ignore=lambda *_: ["bundle"])

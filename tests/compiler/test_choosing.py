@@ -75,7 +75,7 @@ def choose(kernels, logits, *others):
 
 @pytest.mark.parametrize(
     ("card", "width"),
-    [("cpu", 9001), ("h100", 9001), ("vulkan", 9001), *(swept(it, 262_144) for it in ("cpu", "vulkan"))],
+    [("cpu", 9001), swept("h100", 9001), ("vulkan", 9001), *(swept(it, 262_144) for it in ("cpu", "vulkan"))],
 )
 def test_the_kernels_take_flat_peaked_tied_sorted_masked_and_non_finite_logits(card, width):
     choices, noise = (

@@ -36,7 +36,8 @@ def assert_matches_transformers(bundle, checkpoint, family, tolerance=1e-3):
         )
 
 
-QUICK = {("llama", "1x1"), ("phi3", "1x4"), *((family, "2x2") for family in FAMILIES)}
+ONLY_SWEPT = ("mistral", "qwen2", "gemma3", "phi3", "qwen3_moe")
+QUICK = {("llama", "1x1"), ("phi3", "1x4"), *((it, "2x2") for it in FAMILIES if it not in ONLY_SWEPT)}
 
 
 @pytest.mark.parametrize(
@@ -87,7 +88,7 @@ def test_random_rules(tmp_path, family, seed):
 @pytest.mark.parametrize(
     ("family", "stored", "dtype", "tolerance"),
     [
-        ("llama", "float16", "float32", 1e-3),
+        swept("llama", "float16", "float32", 1e-3),
         ("qwen3", "bfloat16", "bfloat16", 5e-2),
         ("gpt2", "float32", "float16", 1e-2),
     ],
@@ -109,7 +110,7 @@ def test_dtypes(tmp_path, family, stored, dtype, tolerance):
         swept("llama", "int8-packed-asymmetric", 1),
         ("llama", "int4-group", 2),
         swept("phi3", "int4-asymmetric", 2),
-        ("mixtral", "fp8-block", 2),
+        swept("mixtral", "fp8-block", 2),
     ],
 )
 def test_quantized(tmp_path, family, scheme, tensor):

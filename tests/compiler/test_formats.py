@@ -12,6 +12,7 @@ from tests.support.bundles import export
 from tests.support.cli import shardc
 from tests.support.quantized import write_quantized
 from tests.support.running import assert_generates_as_transformers, prompts_of
+from tests.support.sweeps import swept
 from tests.support.tiny_models import write_tiny
 
 # Four heads and five groups, which three ranks cannot share evenly.
@@ -42,9 +43,9 @@ def stages_of(bundle):
     ("model_type", "scheme"),
     [
         ("llama", "awq"),
-        ("llama", "gptq-ordered"),
+        swept("llama", "gptq-ordered"),
         pytest.param("mixtral", "gptq", marks=pytest.mark.formats),
-        ("starcoder2", "ct-nvfp4"),
+        swept("starcoder2", "ct-nvfp4"),
         *(
             pytest.param("llama", scheme, marks=pytest.mark.formats)
             for scheme in ("gptq-v2", "gptq-8", "gptq-2", "int4-ordered", "fp8-e8m0", "ct-mxfp4", "ct-mxfp8")
@@ -74,6 +75,7 @@ def test_modelopts_settings_may_be_in_their_own_file_and_outlive_an_upgrade(tmp_
     assert_generates_as_transformers(tmp_path / "again", loaded(twin), PROMPTS)
 
 
+@pytest.mark.sweep
 def test_gpt_oss_in_mxfp4(tmp_path):
     sizes = SIZES | {"layer_types": ["sliding_attention", "full_attention"]}
     model, generator = write_tiny(tmp_path / "model", "gpt_oss", **sizes), torch.Generator().manual_seed(0)
@@ -115,6 +117,7 @@ def test_stacked_fp8_experts_that_are_held_transposed(tmp_path):
     assert_generates_as_transformers(export(tmp_path, "model", parallel=UNEVEN), model, PROMPTS)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("scheme", ["fp8-block", pytest.param("awq", marks=pytest.mark.formats)])
 def test_latent_attention_never_expands_its_weight(tmp_path, scheme):
     sizes = {"hidden_size": 64, "kv_lora_rank": 48, "q_lora_rank": 16, "num_hidden_layers": 2}

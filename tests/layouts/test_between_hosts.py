@@ -57,6 +57,7 @@ def test_under_gloo(three_ranks, tmp_path):
     assert_as_in_one_process(three_ranks, tmp_path)
 
 
+@pytest.mark.sweep
 def test_stages_and_expert_devices_under_mpi(experts_apart, tmp_path):
     with mpiexec(6, "run", experts_apart, *ASKED, "--outputs", tmp_path / "many", hosts=2) as launcher:
         _, stderr = launcher.communicate(timeout=PATIENCE)

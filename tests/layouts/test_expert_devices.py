@@ -64,6 +64,7 @@ def test_it_is_packed_upgraded_and_verified(experts_apart, tmp_path):
     assert shardc("verify", experts_apart).exit_code == 0
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("target", ["cpu", swept(VULKAN)])
 def test_a_shared_expert_runs_meanwhile(tmp_path, target):
     model = write_tiny(tmp_path / "model", "qwen2_moe")  # its code computes the shared expert first
@@ -119,6 +120,7 @@ def test_a_prediction_layer_with_them_and_a_split_cache_in_bfloat16(tmp_path):
     assert json.loads(shardc("run", bundle, *ASKED, "--draft-tokens=2", "--json").stdout)["drafted_tokens"]
 
 
+@pytest.mark.sweep
 def test_a_card_beside_a_cpu_keeps_the_drivers_rules(tmp_path):
     write_checkpoint(tmp_path / "model", "mixtral", num_hidden_layers=4)
     bundle = export(tmp_path, "model", stages=one_stage("v100", "cpu", 1))

@@ -36,6 +36,7 @@ def test_windows_and_capped_scores_across_stages(tmp_path, target):
     assert_generates_as_transformers(bundle, weights, prompts_of(1, 150, 7, 18), new_tokens=12)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("model_type", "tensor", "target", "settings"),
     [
@@ -77,6 +78,7 @@ def test_all_ranks_together_hold_one_devices_cache(tmp_path, model, repeats):
     assert cache_bytes(weights, tensor=16, context=True) == whole
 
 
+@pytest.mark.sweep
 def test_where_heads_divide_it_changes_nothing_and_says_so(tmp_path):
     weights = write_checkpoint(tmp_path / "model", "llama")
     plan = plan_of(weights, "parallel: {tensor: 3, context: true}")

@@ -10,9 +10,10 @@ from tests.support.bundles import export
 from tests.support.checkpoints import write_checkpoint
 from tests.support.cli import shardc
 from tests.support.running import assert_generates_as_transformers, prompts_of
+from tests.support.sweeps import swept
 
 
-@pytest.mark.parametrize("implementation", ["builtin", "transformers"])
+@pytest.mark.parametrize("implementation", ["builtin", swept("transformers")])
 def test_rows_go_round_their_rings_several_times(tmp_path, implementation):
     model = write_checkpoint(
         tmp_path / "model", "gemma3_text", max_position_embeddings=1024, sliding_window=40

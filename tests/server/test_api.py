@@ -149,6 +149,7 @@ def test_a_forced_call_fits_its_tool(client, choice):
         jsonschema.validate(json.loads(call.function.arguments), SCHEMA)
 
 
+@pytest.mark.sweep
 def test_many_clients_in_a_small_pool_get_the_answers_that_they_would_alone(client):
     def answer(number):
         asked = {"prompt": "A common opening. " * (number % 3) + str(number), "max_tokens": 70}

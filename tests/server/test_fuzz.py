@@ -63,6 +63,7 @@ def test_damaged_bodies(client, path, data):
     answer_to(client, path, data)
 
 
+@pytest.mark.sweep
 @fuzzed(40, strategies.schemas, st.booleans())
 def test_a_finished_answer_fits_its_schema(client, schema, is_call):
     body = {"messages": [{"role": "user", "content": "a"}], "max_tokens": 60, "seed": 0}

@@ -49,6 +49,7 @@ def is_paused(client):
     return state["requests_waiting"] > state["requests_running"] == state["pages_used"] == 0
 
 
+@pytest.mark.sweep
 def test_a_client_that_stops_reading_pauses_its_own_answer_and_loses_nothing(client, monkeypatch):
     monkeypatch.setattr(reply, "MAX_BACKLOG", 8)
     body = WORDY | {"n": 6, "max_tokens": 150, "seed": 0, "frequency_penalty": 0.5}

@@ -42,7 +42,7 @@ def tokens_of(bundle, *flags):
     return json.loads(result.stdout)["tokens"]
 
 
-@pytest.mark.parametrize("model_type", ["t5", "marian", swept("bart")])
+@pytest.mark.parametrize("model_type", [swept("t5"), "marian", swept("bart")])
 def test_logits_tokens_and_beams(tmp_path, model_type):
     bundle, model = exported(model_type)
     tokens = tokens_of(bundle, "--max-new-tokens", 40, "--outputs", tmp_path / "out.safetensors")

@@ -66,7 +66,7 @@ def as_message(parts):
 
 
 @pytest.mark.parametrize(
-    "model_type", ["llava", "qwen3_vl", *map(swept, ["gemma3", "mistral3", "qwen3_5", *NEWER_CUTS])]
+    "model_type", ["llava", *map(swept, ["qwen3_vl", "gemma3", "mistral3", "qwen3_5", *NEWER_CUTS])]
 )
 def test_two_images_of_different_sizes(tmp_path, model_type):
     bundle, model, processor = seer(model_type)

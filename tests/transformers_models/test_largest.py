@@ -10,7 +10,6 @@ from tests.support.bundles import export
 from tests.support.packers import E2M1
 from tests.support.quantized import write_quantized
 from tests.support.stepping import largest_error
-from tests.support.sweeps import swept
 from tests.support.tiny_models import write_tiny
 
 SIZES = {"hidden_size": 64, "moe_intermediate_size": 64}
@@ -63,13 +62,14 @@ def copy_of_layer(tensors, prefix):
     }
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("model_type", "scheme", "publish", "settings"),
     [
         ("deepseek_v4", "fp8-e8m0", as_deepseek_v4, LAYERS_ONLY | {"mlp_layer_types": ["hash_moe", "moe"]}),
-        swept("deepseek_v32", "fp8-block", as_deepseek_v32, {}),
-        swept("mistral_large4", "fp8-block", as_mistral, {}),
-        swept("qwen4_moe", "fp8-block", as_qwen4, {}),
+        ("deepseek_v32", "fp8-block", as_deepseek_v32, {}),
+        ("mistral_large4", "fp8-block", as_mistral, {}),
+        ("qwen4_moe", "fp8-block", as_qwen4, {}),
     ],
 )
 def test_published_form_gives_its_twins_logits(tmp_path, model_type, scheme, publish, settings):

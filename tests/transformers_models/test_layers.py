@@ -25,7 +25,7 @@ LONG_ROPE = {
     ("model_type", "parallel"),
     [
         pytest.param("gpt_oss", THREE_RANKS, id="sinks, windows, biased and transposed experts"),
-        pytest.param("deepseek_v3", TWO_BY_TWO | {"experts": True}, id="latents, a grouped router"),
+        swept("deepseek_v3", TWO_BY_TWO | {"experts": True}, id="latents, a grouped router"),
         swept("llama4_text", TWO_BY_TWO, id="chunks, layers without RoPE"),
         swept("gemma4_text", TWO_BY_TWO, id="caches that layers share"),
         pytest.param("bloom", THREE_RANKS, id="ALiBi, interleaved heads"),
@@ -45,6 +45,7 @@ def test_chunks_steps_and_rows_used_again(tmp_path, model_type, parallel):
     assert largest_error(bundle, model) < 1e-4
 
 
+@pytest.mark.sweep
 def test_a_row_that_outgrows_its_short_frequencies_starts_over(tmp_path):
     model = write_tiny(
         tmp_path / "model", "phi3", rope_parameters=LONG_ROPE, original_max_position_embeddings=16
@@ -53,6 +54,7 @@ def test_a_row_that_outgrows_its_short_frequencies_starts_over(tmp_path):
     assert_generates_as_transformers(bundle, model, prompts_of(3, 13, 20))
 
 
+@pytest.mark.sweep
 def test_verify_and_upgrade_in_bfloat16(tmp_path):
     write_tiny(tmp_path / "model", "bamba")
     bundle = export(tmp_path, "model", parallel={"tensor": 2}, dtype="bfloat16")

@@ -144,6 +144,7 @@ def test_what_is_not_implemented_gives_no_embeddings(tmp_path, file, settings, c
     assert (result.exit_code, "leaving out `embeddings`" in said, cause in said) == (0, True, True)
 
 
+@pytest.mark.sweep
 def test_a_decoder_is_pooled_with_and_without_its_chat_template(tmp_path):
     folder = write_folder(
         "qwen3",

@@ -38,6 +38,7 @@ def run(bundle, *flags, prompts=(LOOPING,)):
     return json.loads(result.stdout)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     "model_type", ["qwen3_next", *map(swept, ["deepseek_v3", "glm4_moe", "deepseek_v32", "qwen3_5_text"])]
 )
