@@ -15,6 +15,8 @@ from .workbench import Export, Workbench
 
 LARGER = "HuggingFaceTB/SmolLM2-360M-Instruct"
 BFLOAT16, NGRAM, VERIFIED_DRAFTS = {"dtype": "bfloat16"}, ("--speculate", "ngram"), 4
+# Each stage reads as many weights: the last one has the head, and so fewer layers.
+EVEN_STAGES = {"135M": ("0-18", "19-29"), "360M": ("0-17", "18-31")}
 CODE = """def count_words(path, limit=10):
     counts = {}
     with open(path, encoding="utf-8") as file:
@@ -48,9 +50,13 @@ def _beside(bench: Workbench, what: str, goal: float, *subjects: Callable[[], fl
     return Row(what, *(Figure(it, "tokens/s") for it in in_turns(bench.repeats, *subjects)), at_least=goal)
 
 
-def _exports(bench: Workbench, **layout: int) -> dict[str, Export]:
+def _exports(bench: Workbench, *, in_stages: bool = False) -> dict[str, Export]:
+    def settings(size: str) -> dict[str, object]:
+        stages = [{"layers": it, "devices": [at]} for at, it in enumerate(EVEN_STAGES[size])]
+        return BFLOAT16 | ({"stages": stages} if in_stages else {})
+
     models = {"135M": bench.smollm2, "360M": checkpoints.smollm2(LARGER)}
-    return {size: bench.export(it, settings=BFLOAT16, **layout) for size, it in models.items()}
+    return {size: bench.export(it, settings=settings(size)) for size, it in models.items()}
 
 
 def ngram(bench: Workbench) -> Iterator[Row]:
@@ -86,7 +92,8 @@ def draft_bundle(bench: Workbench) -> Iterator[Row]:
 
 
 def drafts_in_stages(bench: Workbench) -> Iterator[Row]:
-    for (size, one), two in zip(_exports(bench).items(), _exports(bench, pipeline=2).values(), strict=True):
+    for size, one in _exports(bench).items():
+        two = _exports(bench, in_stages=True)[size]
         subjects = (
             partial(_decode, it, [REWRITING], *NGRAM) for it in (two.with_a_core_each(2), one.on_one_core())
         )
