@@ -18,8 +18,6 @@ from .speed import NEW_TOKENS
 from .workbench import SHARDC, Export, Speed, Workbench
 
 ROWS, CONTEXT = 8, 512
-# The last stage also computes the head, so it gets fewer layers, as `init` would give it.
-EVEN_STAGES = [{"layers": "0-9", "devices": [0]}, {"layers": "10-15", "devices": [1]}]
 
 
 def _export(bench: Workbench, size: str, batch: int = ROWS, **settings: object) -> Export:
@@ -99,7 +97,8 @@ def mpi(bench: Workbench) -> Iterator[Row]:
 def pipeline(bench: Workbench) -> Iterator[Row]:
     speed = partial(_speed, prompt=bench.prompt(PROMPT_TOKENS), new_tokens=NEW_TOKENS["1B"])
     with ExitStack() as stack:
-        stages = [_serving(stack, bench, _export(bench, "1B", stages=EVEN_STAGES), "--device", "local-sync")]
+        export = _export(bench, "1B", parallel={"pipeline": 2})
+        stages = [_serving(stack, bench, export, "--device", "local-sync")]
         apart = _independent(stack, bench, _export(bench, "1B"))
         runs = in_turns(
             bench.repeats, partial(speed, stages, rows=ROWS), partial(speed, apart, rows=ROWS // 2)
