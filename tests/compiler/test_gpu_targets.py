@@ -47,7 +47,8 @@ def test_family(tmp_path, family, target):
 
 
 def test_stages_may_differ_in_target(tmp_path):
-    stages = [{"layers": "0-1", "devices": [0], "target": "cpu:aarch64"}, {"layers": "2-3", "devices": [1]}]
+    on_arm = {"layers": "0-1", "devices": [0, 1], "target": "cpu:aarch64"}  # two, for Arm's collectives
+    stages = [on_arm, {"layers": "2-3", "devices": [2]}]
     bundle = export(
         tmp_path, write_checkpoint(tmp_path / "checkpoint", "llama"), target="h100", stages=stages
     )
