@@ -31,7 +31,8 @@ def export_shipped(tmp_path, name, *flags):
     return tmp_path / "bundle"
 
 
-@pytest.mark.parametrize(("pipeline", "tensor"), [(1, 1), swept(2, 1), swept(1, 2), swept(1, 4)])
+@pytest.mark.sweep
+@pytest.mark.parametrize(("pipeline", "tensor"), [(1, 1), (2, 1), (1, 2), (1, 4)])
 def test_smollm2(tmp_path, pipeline, tensor):
     bundle = export(tmp_path, f"hf://{SMOL}", parallel={"pipeline": pipeline, "tensor": tensor})
     assert_generates_as_transformers(bundle, reference(SMOL), PROMPTS)

@@ -12,6 +12,7 @@ import pytest
 from sharding.bundle import folder as folder_module
 from sharding.bundle.folder import check_destination, writing
 from sharding.errors import InputError
+from tests.support.sweeps import swept
 
 FILES = ("manifest.json", "device0.vmfb", "device1.vmfb")
 
@@ -115,7 +116,7 @@ def test_a_failure_leaves_the_old_bundle(tmp_path, failure):
     assert os.listdir(tmp_path) == ["out"]
 
 
-@pytest.mark.parametrize("mode", ["one swap", "two renames"])
+@pytest.mark.parametrize("mode", ["one swap", swept("two renames")])
 def test_a_kill_at_any_moment_leaves_a_whole_bundle_and_the_next_writer_cleans_up(tmp_path, mode):
     destination, seen = tmp_path / "out", set()
     for number in range(1, 100):

@@ -136,6 +136,7 @@ def test_whatever_the_keys_folding_loses_nothing(sizes):
     assert Counter(unfold_experts(fold_experts(pieces))) == Counter(pieces)
 
 
+@pytest.mark.sweep
 def test_a_manifest_grows_with_neither_the_experts_nor_much_with_the_layers(tmp_path):
     sizes = []
     for layers, experts in ((2, 4), (12, 40)):

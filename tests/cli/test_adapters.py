@@ -131,6 +131,7 @@ def test_the_option_needs_no_export_and_pack_keeps_it(tmp_path):
     assert "+adapter:" in weights_identity(open_bundle(tmp_path / "packed"), None)
 
 
+@pytest.mark.sweep
 def test_the_option_finds_experts_by_what_the_manifest_holds_and_goes_before_quantize(tmp_path):
     bundle = quantized("mixtral", "int8", implementation="transformers")
     model = write_adapter(

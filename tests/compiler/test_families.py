@@ -121,7 +121,7 @@ def test_quantized(tmp_path, family, scheme, tensor):
     assert_matches_transformers(export(tmp_path, quantized, parallel={"tensor": tensor}), expanded, family)
 
 
-@pytest.mark.parametrize(("family", "tensor"), [swept("gemma2", 3), ("mixtral", 1), ("bert", 1)])
+@pytest.mark.parametrize(("family", "tensor"), [swept("gemma2", 3), ("mixtral", 1), swept("bert", 1)])
 def test_vulkan(tmp_path, family, tensor):
     checkpoint = write_checkpoint(tmp_path / "checkpoint", family, dtype="bfloat16")
     bundle = export(tmp_path, checkpoint, target="vulkan:llvmpipe", parallel={"tensor": tensor})

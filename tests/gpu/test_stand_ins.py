@@ -14,6 +14,7 @@ from tests.runtime.handmade import inputs, write_bundle
 from tests.support.bundles import export, scratch_folder
 from tests.support.checkpoints import write_checkpoint
 from tests.support.processes import LOOPBACK, free_port
+from tests.support.sweeps import swept
 
 LAYERS = 4
 SLURM = {"PMI_SIZE": "2", "OMPI_COMM_WORLD_SIZE": "2", "MPIEXEC_HOSTNAME": "node", "SLURM_NTASKS": "2"}
@@ -64,7 +65,7 @@ def test_a_decode_step_waits_once_and_allocates_nothing(target):
     assert warnings_of(long) == []
 
 
-@both_vendors
+@pytest.mark.parametrize("target", ["h100", swept("mi300x")])
 def test_four_devices_on_two_cards_keep_each_stages_collectives_there(target):
     run = Machine(target, 2).shardc(*asking(bundle_of(target, 2, 2))).ended_well()
     assert run.by_card("connect") == run.by_card("disconnect") == {0: 2, 1: 2}

@@ -13,6 +13,7 @@ from sharding.ir.paging import PoolSizes
 from sharding.runtime.device import collectives, loaded, shared_memory
 from sharding.runtime.device.threaded_stage import load_stage
 from tests.support.bundles import exported
+from tests.support.sweeps import swept
 
 TOKENS = np.arange(3, 3 + 2 * 21, dtype=np.int32).reshape(2, 21)
 INPUTS = {
@@ -33,7 +34,7 @@ def logits(ranks):
         return [stage.call("prefill", INPUTS)["logits"] for _ in range(3)]
 
 
-@pytest.mark.parametrize(("ranks", "slot_bytes"), [(2, shared_memory.SLOT_BYTES), (3, 192)])
+@pytest.mark.parametrize(("ranks", "slot_bytes"), [(2, shared_memory.SLOT_BYTES), (2, 192), swept(3, 192)])
 def test_no_python_runs_between_layers_and_the_bits_are_the_hosts(monkeypatch, ranks, slot_bytes):
     with monkeypatch.context() as patch:
         patch.delattr(os, "memfd_create")

@@ -100,7 +100,7 @@ def test_two_images_of_different_sizes(tmp_path, model_type):
     assert "features" in {it["result"] for it in verdict["checks"]}
 
 
-@pytest.mark.parametrize("model_type", ["gemma3", "qwen3_vl"])
+@pytest.mark.parametrize("model_type", [swept("gemma3"), "qwen3_vl"])
 def test_images_across_chunks_beside_other_rows_and_after_an_equal_text(model_type):
     bundle, model, processor = seer(model_type)
     filler = "x" * 248  # so that an image lies across the end of the first chunk

@@ -36,6 +36,7 @@ def tokenized(name):
     return transformers.AutoTokenizer.from_pretrained(name)(TEXTS, padding=True, return_tensors="pt")
 
 
+@pytest.mark.sweep
 def test_pythia(tmp_path):
     assert_generates_as_transformers(
         *exported(tmp_path, "EleutherAI/pythia-70m"), prompts_of(1, 14, 21, vocabulary=40_000)
