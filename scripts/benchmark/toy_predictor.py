@@ -27,6 +27,8 @@ def train(folder: Path) -> Path:
     config = transformers.Glm4MoeConfig(vocab_size=VOCABULARY, num_hidden_layers=LAYERS, **_SIZES)
     model, text = transformers.Glm4MoeForCausalLM(config), letters()
     layer = MtpModel(model, 1)
+    for matrix in (it for it in layer.layers.parameters() if it.ndim > 1):
+        torch.nn.init.normal_(matrix, std=config.initializer_range)  # its experts would hold stray memory
     optimizer, end = (
         torch.optim.AdamW({*model.parameters(), *layer.parameters()}, 3e-3),
         time.monotonic() + SECONDS,
