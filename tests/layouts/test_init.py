@@ -60,7 +60,7 @@ def init(weights, options):
     result = shardc("init", weights, *options.split(), "-o", config)
     assert result.exit_code == 0, result.output
     plan = json.loads(shardc("plan", config, "--json").stdout)
-    for it in (it for it in plan["devices"] if it["memory_bytes"]):
+    for it in plan["devices"]:
         assert it["weight_bytes"] + it["cache_bytes"] + it["activation_bytes"] <= it["memory_bytes"]
     return result.stderr, plan
 
