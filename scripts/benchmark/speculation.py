@@ -92,8 +92,9 @@ def draft_bundle(bench: Workbench) -> Iterator[Row]:
 
 
 def drafts_in_stages(bench: Workbench) -> Iterator[Row]:
+    in_stages = _exports(bench, in_stages=True)
     for size, one in _exports(bench).items():
-        two = _exports(bench, in_stages=True)[size]
+        two = in_stages[size]
         subjects = (
             partial(_decode, it, [REWRITING], *NGRAM) for it in (two.with_a_core_each(2), one.on_one_core())
         )
