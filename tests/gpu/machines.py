@@ -52,7 +52,7 @@ class Run:
         return [" ".join(words[1:]) for _, words in self.calls if words[0] == "BROKEN"]
 
     def ended_well(self):
-        assert (self.status, self.broken_rules) == (0, []), self.stderr
+        assert (self.status, self.broken_rules) == (0, []), (self.broken_rules, self.stderr)
         return self
 
 

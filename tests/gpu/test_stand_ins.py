@@ -132,6 +132,23 @@ def test_under_srun_where_each_task_sees_one_card_as_its_first(cards, connection
     assert len(run.stdout.splitlines()) == 2  # only the first task prints the two rows
 
 
+DROPPING_ELSEWHERE = """
+import threading, numpy as np
+from sharding.runtime.device.hal import DeviceBinding, Hardware
+card = Hardware(DeviceBinding("cuda", "card"))
+with card.current():
+    read = [card.peek(card.upload(np.ones(size)), np.dtype(float)) for size in (8, 8000)]
+    del card
+dropping = threading.Thread(target=read.clear)
+dropping.start()
+dropping.join()
+"""
+
+
+def test_what_is_read_from_a_card_may_be_dropped_on_any_thread():
+    assert Machine("h100").run(sys.executable, "-c", DROPPING_ELSEWHERE).ended_well().count("unpin") >= 2
+
+
 def test_verify_breaks_no_rule_and_sees_that_nothing_was_computed():
     run = Machine("h100", 2).shardc("verify", bundle_of("h100", 2, 2))
     assert (run.status, run.broken_rules) == (1, []), run.stderr

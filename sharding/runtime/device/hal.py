@@ -223,7 +223,7 @@ class Hardware:
         return iree.HalBufferView(buffer, array.shape, element or element_type(array.dtype))
 
     def peek(self, view: Any, dtype: DType) -> Array:
-        """A buffer view's content, in memory that the module or the next `peek` may write again."""
+        """A buffer view's content, in memory that a CPU's module may write again."""
         if not view.byte_length:
             return np.empty(view.shape, dtype)
         if self.is_cpu:
@@ -232,7 +232,8 @@ class Hardware:
         done = self.device.create_semaphore(0)
         self.device.queue_copy(view.get_buffer(), staging, [], [(done, 1)])
         done.wait(1)
-        return np.ndarray(view.shape, dtype, staging.map())
+        # Any thread may be the last to hold the array, as gloo's is, but not any may free a card's buffer.
+        return np.ndarray(view.shape, dtype, staging.map()).copy()
 
     def zeros(self, shape: Sequence[int], dtype: DType) -> Any:
         view = iree.HalBufferView(
