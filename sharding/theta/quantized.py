@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from sharding.errors import InputError
 from sharding.theta.dense import Assembled, Dense, Tile
@@ -27,7 +28,7 @@ class Quantized(Lazy):
     def quantization(self) -> Quantization:
         return self.encoding
 
-    @property
+    @cached_property
     def nbytes(self) -> int:
         return sum(part.nbytes for _, part in self.members)
 
@@ -90,15 +91,14 @@ class Quantized(Lazy):
 
 def stack(tensors: Sequence[Lazy], name: str) -> Lazy:
     """Tensors of one shape and format, along a new first dimension."""
-    first = tensors[0]
-    expected = _form(first)
-    for other in tensors:
-        if _form(other) != expected:
+    first, parts = tensors[0], [tensor.parts() for tensor in tensors]
+    expected = _form(first, parts[0])
+    for other, own in zip(tensors, parts, strict=True):
+        if _form(other, own) != expected:
             raise InputError(
                 f"`{other.name}` is {_describe(other)}, but `{first.name}` is {_describe(first)}",
                 hint="the experts of a layer must all have one shape, dtype and quantization",
             )
-    parts = [tensor.parts() for tensor in tensors]
     members = tuple((role, stack_dense([each[role] for each in parts], name)) for role in parts[0])
     if first.quantization is None:
         return members[0][1]
@@ -138,8 +138,8 @@ def stack_dense(tensors: Sequence[Dense], name: str) -> Dense:
     return Assembled(name, (len(tensors), *tensors[0].shape), tensors[0].dtype, tiles)
 
 
-def _form(tensor: Lazy) -> object:
-    return tensor.shape, tensor.quantization, [(part.dtype, part.shape) for part in tensor.parts().values()]
+def _form(tensor: Lazy, parts: Mapping[str, Dense]) -> object:
+    return tensor.shape, tensor.quantization, [(part.dtype, part.shape) for part in parts.values()]
 
 
 def _describe(tensor: Lazy) -> str:

@@ -107,6 +107,7 @@ class SymbolicSizes:
         self.fakes = FakeTensorMode(
             shape_env=self._environment, allow_non_fake_inputs=True, static_shapes=True
         )
+        self.fakes.cache_enabled = False  # each kind of layer is traced once, so its keys only cost time
 
     def new_size(self, name: str, example: int) -> Any:
         symbol = self._environment.create_symbol(example, _Named(name), DimDynamic.DYNAMIC)

@@ -21,7 +21,7 @@ from sharding.frontends.protocol import FrontEnd, Reference
 from sharding.frontends.sentence_modules import read_embedder
 from sharding.frontends.transformers.analysis.findings import Analysis
 from sharding.frontends.transformers.loading import PREPROCESSOR
-from sharding.frontends.transformers.loading.recipes import Recipe
+from sharding.frontends.transformers.loading.recipes import Recipe, Views
 from sharding.frontends.unused import check_layers, dropped_biases
 from sharding.frontends.uses import Use
 from sharding.ir.functions import STEP
@@ -77,6 +77,10 @@ class Transformers(FrontEnd):
         )
 
     @cached_property
+    def _views(self) -> Views:
+        return Views(self.theta)
+
+    @cached_property
     def _analysis(self) -> Analysis:
         theta, cache = self.theta, CompileCache(self.use_cache)
         key = key_of(self._identity, [(key, it.shape, it.dtype.char) for key, it in theta.stored.items()])
@@ -84,14 +88,14 @@ class Transformers(FrontEnd):
             return msgspec.json.decode(stored, type=Analysis)
         from sharding.frontends.transformers.analysis.analyze import analyze
 
-        analysis = analyze(self._adapted, self.graph, theta)
+        analysis = analyze(self._adapted, self.graph, self._views)
         cache.put(key, msgspec.json.encode(analysis))
         return analysis
 
     @cached_property
     def outline(self) -> Outline:
         theta, analysis, embedder = self.theta, self._analysis, read_embedder(self.theta.checkpoint)
-        outline = replace(analysis.outline(theta), identity=self._identity, side_files=self._side_files)
+        outline = replace(analysis.outline(self._views), identity=self._identity, side_files=self._side_files)
         check_layers(outline, theta, set(analysis.optional))
         return embedder.added_to(outline, theta) if embedder else outline
 

@@ -18,12 +18,11 @@ from sharding.frontends.transformers.analysis.findings import Analysis, FoundRul
 from sharding.frontends.transformers.encoders import TEXT_DEFAULTS, USUAL_SAMPLES, max_context
 from sharding.frontends.transformers.loading import library
 from sharding.frontends.transformers.loading.building import generates
-from sharding.frontends.transformers.loading.recipes import Recipe
+from sharding.frontends.transformers.loading.recipes import Recipe, Views
 from sharding.ir.graph import LayerCall, ModelGraph, Value
 from sharding.ir.outline import State, StateSplit
 from sharding.ir.programs import programs
 from sharding.ir.stage_assignment import layers_needing
-from sharding.theta import Theta
 from sharding.trace.measures import chosen_experts, largest_values
 from sharding.trace.ops import look_up
 
@@ -41,14 +40,14 @@ _LARGE_TABLE = 2**16  # rows of a layer's own embedding, such as one of n-grams,
 _TOWERS = ("vision", "visual", "audio", "multi_modal")
 
 
-def analyze(adapted: Adapted, graph: ModelGraph, theta: Theta) -> Analysis:
-    model, decodes = adapted.model, generates(adapted.model)
+def analyze(adapted: Adapted, graph: ModelGraph, views: Views) -> Analysis:
+    model, decodes, theta = adapted.model, generates(adapted.model), views.theta
     if decodes:
         check_causality(graph.program)
     paths = {module: path for path, module in model.named_modules()}
     layer_paths = [paths[layer] for layer in adapted.traceable.layers]
     read = {name: value for trace in programs(graph).values() for name, value in trace.weights.items()}
-    weights = tuple(_weights(adapted, read, layers_needing(graph), theta, layer_paths))
+    weights = tuple(_weights(adapted, read, layers_needing(graph), views, layer_paths))
     sizes = _sizes(model.config.get_text_config())
     splits = _Splits(model, graph, weights, layer_paths)
     head = next(
@@ -92,7 +91,7 @@ def _weights(
     adapted: Adapted,
     read: Mapping[str, Value],
     needed_at: Mapping[str, tuple[int, ...]],
-    theta: Theta,
+    views: Views,
     layer_paths: list[str],
 ) -> Iterator[FoundWeight]:
     for name, value in read.items():
@@ -103,11 +102,11 @@ def _weights(
                 name,
                 value.shape,
                 "config.json",
-                nearest(name, [key for key in theta if key not in taken]) or SAME_MODEL,
+                nearest(name, [key for key in views.theta if key not in taken]) or SAME_MODEL,
             )
         if isinstance(recipe, InputError):
             raise recipe
-        tensor = recipe.view(theta, name)
+        tensor = views.of(recipe, name)
         check_shape(tensor, value.shape, "config.json", SAME_MODEL)
         if value.dtype.is_floating_point:
             check_is_float(tensor)

@@ -4,11 +4,10 @@ from dataclasses import dataclass
 from typing import Literal
 
 from sharding.config.types import Rule
-from sharding.frontends.transformers.loading.recipes import Recipe
+from sharding.frontends.transformers.loading.recipes import Recipe, Views
 from sharding.frontends.uses import Use
 from sharding.ir.encoder import Encoder
 from sharding.ir.outline import Outline, State, Weight
-from sharding.theta import Theta
 
 
 @dataclass(frozen=True)
@@ -60,10 +59,11 @@ class Analysis:
     optional: tuple[str, ...]  # the unused keys that transformers loads or expects to pass over
     uses: dict[str, Use]
 
-    def outline(self, theta: Theta) -> Outline:
+    def outline(self, views: Views) -> Outline:
+        theta = views.theta
         weights = tuple(
             Weight(
-                it.name, it.recipe.view(theta, it.name), it.recipe.keys, it.needed_at, it.layer, it.by_expert
+                it.name, views.of(it.recipe, it.name), it.recipe.keys, it.needed_at, it.layer, it.by_expert
             )
             for it in self.weights
         )

@@ -1,6 +1,8 @@
 """How a model's weights are made of a checkpoint's tensors. It imports no torch."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 
 import numpy as np
 
@@ -35,6 +37,14 @@ class Recipe:
     def view(self, theta: Theta, name: str) -> Lazy:
         views = self.views(theta, name)
         return concatenate(views, self.dim, name) if views[1:] else views[0]
+
+
+class Views:
+    """Makes each weight's view once, since stacking tens of thousands of experts takes a while."""
+
+    def __init__(self, theta: Theta) -> None:
+        self.theta = theta
+        self.of: Callable[[Recipe, str], Lazy] = cache(lambda recipe, name: recipe.view(theta, name))
 
 
 @dataclass(frozen=True)
