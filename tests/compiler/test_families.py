@@ -18,7 +18,8 @@ from tests.support.sweeps import swept
 
 # Lengths 1 and 2, one that crosses a page while it decodes, and one past every window and two pages.
 PROMPTS = prompts_of(1, 2, 14, 37)
-LAYOUTS = {"1x1": {}, "2x2": {"pipeline": 2, "tensor": 2}, "1x4": {"tensor": 4}}  # 6 or 9 heads over 4 ranks
+# 6 or 9 heads do not divide by 4 ranks.
+LAYOUTS = {"1x1": {}, "1x2": {"tensor": 2}, "2x2": {"pipeline": 2, "tensor": 2}, "1x4": {"tensor": 4}}
 
 
 def assert_matches_transformers(bundle, checkpoint, family, tolerance=1e-3):
@@ -36,8 +37,8 @@ def assert_matches_transformers(bundle, checkpoint, family, tolerance=1e-3):
         )
 
 
-ONLY_SWEPT = ("mistral", "qwen2", "gemma3", "phi3", "qwen3_moe")
-QUICK = {("llama", "1x1"), ("phi3", "1x4"), *((it, "2x2") for it in FAMILIES if it not in ONLY_SWEPT)}
+QUICK = {("llama", "1x1"), ("phi3", "1x4"), ("gemma3_text", "2x2"), ("bert", "2x2")}
+QUICK |= {(it, "1x2") for it in ("qwen3", "gemma2", "gpt2", "mixtral")}
 
 
 @pytest.mark.parametrize(
@@ -95,7 +96,7 @@ def test_random_rules(tmp_path, family, seed):
 )
 def test_dtypes(tmp_path, family, stored, dtype, tolerance):
     checkpoint = write_checkpoint(tmp_path / "checkpoint", family, dtype=stored)
-    bundle = export(tmp_path, checkpoint, dtype=dtype, parallel={"tensor": 3})
+    bundle = export(tmp_path, checkpoint, dtype=dtype, parallel={"tensor": 2})
     assert_matches_transformers(bundle, checkpoint, family, tolerance)
     assert shardc("verify", bundle).exit_code == 0
 

@@ -29,7 +29,7 @@ LONG_ROPE = {
         swept("llama4_text", TWO_BY_TWO, id="chunks, layers without RoPE"),
         swept("gemma4_text", TWO_BY_TWO, id="caches that layers share"),
         pytest.param("bloom", THREE_RANKS, id="ALiBi, interleaved heads"),
-        pytest.param("qwen3_next", TWO_BY_TWO, id="gated delta nets"),
+        swept("qwen3_next", TWO_BY_TWO, id="gated delta nets"),
         swept("nemotron_h", TWO_BY_TWO, id="Mamba 2"),
         pytest.param("minimax_m3_vl", {"tensor": 2}, id="blocks that each head chooses, in a wrapper"),
         *(swept(it, parallel) for it in LARGEST for parallel in (TWO_BY_TWO, THREE_RANKS)),

@@ -17,6 +17,7 @@ from tests.support.bundles import export, exported, scratch_folder
 from tests.support.cli import shardc
 from tests.support.prediction import predicted_logits, prediction_layer_of, write_predicting
 from tests.support.running import prompts_of
+from tests.support.stepping import largest_error
 from tests.support.sweeps import swept
 from tests.support.tiny_models import write_tiny
 
@@ -70,6 +71,10 @@ def test_the_prediction_layer_guesses_as_transformers_does(monkeypatch, model_ty
     again = shardc("export", bundle.with_name("plan.yaml"), "-o", bundle.with_name("again"), "--json")
     assert not json.loads(again.stdout)["warnings"]
     assert ("draft", "logits") in {(it["function"], it["result"]) for it in verdict["checks"]}
+
+
+def test_beside_its_prediction_layer_a_hybrid_model_gives_transformers_logits():
+    assert largest_error(*predicting("qwen3_next")) < 1e-4
 
 
 def test_plan_counts_the_layer_and_its_cache_on_the_last_stage():

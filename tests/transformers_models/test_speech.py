@@ -1,5 +1,6 @@
-"""whisper-tiny on 2 x 2 devices against transformers, on what espeak-ng says."""
+"""whisper-tiny in two stages against transformers, on what espeak-ng says."""
 
+import functools
 import io
 import json
 import subprocess
@@ -19,6 +20,7 @@ from tests.server.clients import fetch, serving
 from tests.support.bundles import export, scratch_folder
 from tests.support.cli import shardc
 from tests.support.sounds import RATE, as_file, recorded
+from tests.support.sweeps import swept
 
 NAME = "openai/whisper-tiny"
 SHORT = "The weather is very good today, and we are going to the park."
@@ -39,16 +41,21 @@ def spoken(text):
     return soxr.resample(samples, rate, RATE)
 
 
-@pytest.fixture(scope="module")
-def bundle():
-    return export(scratch_folder(), f"hf://{NAME}", parallel={"pipeline": 2, "tensor": 2})
+@pytest.fixture(scope="module", params=[1, swept(2)], ids=["2x1", "2x2"])
+def bundle(request):
+    return export(scratch_folder(), f"hf://{NAME}", parallel={"pipeline": 2, "tensor": request.param})
+
+
+@functools.cache
+def reference():
+    model = transformers.WhisperForConditionalGeneration.from_pretrained(NAME).requires_grad_(False)
+    return model, transformers.WhisperProcessor.from_pretrained(NAME)
 
 
 def heard_by_transformers(samples, **settings):
-    processor = transformers.WhisperProcessor.from_pretrained(NAME)
+    model, processor = reference()
     whole = {"truncation": False, "padding": "longest"} if len(samples) > 30 * RATE else {}
     inputs = processor(samples, sampling_rate=RATE, return_tensors="pt", return_attention_mask=True, **whole)
-    model = transformers.WhisperForConditionalGeneration.from_pretrained(NAME)
     tokens = model.generate(**inputs, **settings)[0].tolist()
     return tokens, processor.decode(tokens, skip_special_tokens=True)
 
@@ -99,7 +106,7 @@ def test_the_server_transcribes(bundle):
         assert transcribed(file, response_format="srt", language="en").startswith(
             "1\n00:00:00,000 --> 00:00:0"
         )
-        before = transformers.WhisperProcessor.from_pretrained(NAME).get_prompt_ids(HINT, "pt")
+        before = reference()[1].get_prompt_ids(HINT, "pt")
         prompted = transcribed(file, prompt=HINT).text
         assert (
             prompted == heard_by_transformers(samples, prompt_ids=before)[1].strip() != transcribed(file).text
@@ -118,7 +125,7 @@ def test_the_server_transcribes(bundle):
 @pytest.mark.hub
 def test_generation_config_may_name_the_language(bundle, tmp_path):
     folder, samples = tmp_path / "french", spoken(SHORT)
-    transformers.WhisperProcessor.from_pretrained(NAME).save_pretrained(folder)
+    reference()[1].save_pretrained(folder)
     for name in ("config.json", "model.safetensors"):
         (folder / name).symlink_to(hf_hub_download(NAME, name))
     settings = json.loads(Path(hf_hub_download(NAME, "generation_config.json")).read_text())
@@ -133,10 +140,9 @@ def test_generation_config_may_name_the_language(bundle, tmp_path):
 
 def quality_by_transformers(samples, tokens):
     """The mean log-probability of English `tokens` and their end, and the probability of no speech."""
-    processor = transformers.WhisperProcessor.from_pretrained(NAME)
+    model, processor = reference()
     id_of = processor.tokenizer.convert_tokens_to_ids
     row = [*id_of(["<|startoftranscript|>", "<|en|>", "<|transcribe|>"]), *tokens, id_of("<|endoftext|>")]
-    model = transformers.WhisperForConditionalGeneration.from_pretrained(NAME).requires_grad_(False)
     inputs = processor(samples, sampling_rate=RATE, return_tensors="pt")
     logprobs = model(**inputs, decoder_input_ids=torch.tensor([row])).logits[0].log_softmax(-1).numpy()
     return logprobs[range(2, len(row) - 1), row[3:]].mean(), np.exp(logprobs[0, id_of("<|nocaptions|>")])
