@@ -42,6 +42,7 @@ class Activations:
         Buffer
     ]  # the words; for an integer dot also the scales, the lanes' sums and the outliers
     blocks: Size
+    rows_ahead: int = 0  # it reads so many rows past the one that is named, which takes no further register
 
     @property
     def words(self) -> Buffer:
@@ -54,6 +55,7 @@ class Activations:
     def place(self, row: Register, block: Register, plane: int, step: int, lane: Size) -> tuple[Size, ...]:
         packing = self.packing
         first = block % packing.blocks_per_chunk * _words_per_block(packing)
+        first += self.rows_ahead * static(self.words.shape[-1])
         return (
             block // packing.blocks_per_chunk,
             row,
@@ -71,7 +73,7 @@ class Activations:
         return self.words.vector(self.place(row, block, 2, 0, lane * 4), 4)
 
     def scale(self, row: Register, block: Register) -> Register:
-        return self.buffers[1][block, row]
+        return self.buffers[1][block, row + self.rows_ahead]
 
     def negated_sums(self, row: Register, block: Register) -> Register:
         """Of each word's inputs. Times a zero point, they take it out of a dot product."""

@@ -20,16 +20,18 @@ from sharding.compiler.kernels.executable import Kernel, blocks
 from sharding.compiler.mlir import Register, Size, static
 
 AHEAD_BYTES = 1024
+_LOWEST_TILE = 3
 STRETCH_CHUNKS = 6  # of x, which for five rows take half of the first cache
+
+
+Row = tuple[Activations, Register]
 
 
 def many_rows(packing: Packing, has_amx: bool) -> int:
     """From so many on, packing pays."""
     if has_amx:
         return 12 if packing.group else 5
-    if not packing.group:
-        return 21
-    return 7 if packing.dot.is_two_instructions else 12
+    return 12 if packing.group else 21
 
 
 @dataclass(frozen=True)
@@ -100,7 +102,7 @@ class Matmul:
         """The rows go in the tallest tiles, and the rest in one more. Two rows are as fast one by one."""
         code, count, streams = self.kernel.code, turns.count, self.words.packing.unit.streams
         tallest = self.heights[-1]
-        tiled = count.where((count % tallest).compare("ugt", 2), count // tallest * tallest)
+        tiled = count.where((count % tallest).compare("uge", _LOWEST_TILE), count // tallest * tallest)
         # The weight is cut into a stream for each column, and a workgroup takes its share of every stream.
         with (
             code.when(count.compare("ne", 0)),
@@ -110,7 +112,7 @@ class Matmul:
                 self._several_rows(turns, top, first)
             with code.each(tiled, count) as turn:
                 (source, target), outputs = turns.row_of(turn), self._outputs(first, 0, streams)
-                sums = self._add([source], outputs, 0, self.x.blocks, [self._zero()] * streams)
+                sums = self._add([(self.x, source)], outputs, 0, self.x.blocks, [self._zero()] * streams)
                 self._write(target, outputs, sums)
 
     def _outputs(self, first: Register, stream: Size, columns: int) -> list[Register]:
@@ -139,7 +141,7 @@ class Matmul:
             held[row, stream, 0] = self._zero()
         for height in self.heights:
             with code.when(own.max(self.heights[0]).compare("eq", height)):
-                rows = [turns.row_of((top + it).min(count - 1))[0] for it in range(height)]
+                rows = self._rows(turns, top, height)
                 with code.each(0, self.x.blocks, stretch) as begin, code.each(0, streams, width) as stream:
                     places = [(row, stream + it, 0) for it in range(width) for row in range(height)]
                     sums = [held.vector(place, packing.lanes) for place in places]
@@ -151,9 +153,15 @@ class Matmul:
             sums = [held.vector((row, stream, 0), packing.lanes) for stream in range(streams)]
             self._write(turns.row_of(top + row)[1], self._outputs(first, 0, streams), sums)
 
+    def _rows(self, turns: Turns, top: Register, height: int) -> list[Row]:
+        if turns.are_neighbours and self.heights[0] == _LOWEST_TILE:  # no tile then has rows to spare
+            first = turns.row_of(top)[0]
+            return [(replace(self.x, rows_ahead=it), first) for it in range(height)]
+        return [(self.x, turns.row_of((top + it).min(turns.count - 1))[0]) for it in range(height)]
+
     def _add(
         self,
-        rows: Sequence[Register],
+        rows: Sequence[Row],
         outputs: Sequence[Register],
         begin: Size,
         end: Size,
@@ -184,40 +192,40 @@ class Matmul:
         return words
 
     def _add_floats(
-        self, rows: Sequence[Register], outputs: Sequence[Register], block: Register, sums: list[Register]
+        self, rows: Sequence[Row], outputs: Sequence[Register], block: Register, sums: list[Register]
     ) -> list[Register]:
         """Step by step and row by row, so that a vector of x needs its register only briefly."""
         packing, words = self.words.packing, [self._words(it, block) for it in outputs]
         for number in range(packing.steps):
             steps = [self.words.steps(it)[number] for it in words]
-            for at, row in enumerate(rows):
-                own = self.x.vector(row, block, 0, number)
+            for at, (x, row) in enumerate(rows):
+                own = x.vector(row, block, 0, number)
                 totals = map(packing.dot.add, sums[at :: len(rows)], repeat(own), steps)
                 sums[at :: len(rows)] = [computed_here(packing.unit, it) for it in totals]
         return sums
 
     def _add_block(
-        self, rows: Sequence[Register], output: Register, block: Register, sums: Sequence[Register]
+        self, rows: Sequence[Row], output: Register, block: Register, sums: Sequence[Register]
     ) -> list[Register]:
-        packing, x, start = self.words.packing, self.x, self.words.packing.start_of(block)
+        packing, start = self.words.packing, self.words.packing.start_of(block)
         steps = self.words.steps(words := self._words(output, block))
 
-        def add_plane(total: Register, row: Register, plane: int) -> Register:
+        def add_plane(total: Register, x: Activations, row: Register, plane: int) -> Register:
             for number, step in enumerate(steps):
                 total = packing.dot.add(total, x.vector(row, block, plane, number), step)
             return total
 
         if not packing.group:
-            return [add_plane(total, row, 0) for row, total in zip(rows, sums, strict=True)]
+            return [add_plane(total, *row, 0) for row, total in zip(rows, sums, strict=True)]
         scale, zero = self.words.scale_and_zero(output, start, packing.lanes)
         if rows[1:]:  # the zero point then costs less in the weight than in each row's sums
             steps = [self.words.centred(it, zero) for it in steps]
         results = []
-        for row, total in zip(rows, sums, strict=True):
+        for (x, row), total in zip(rows, sums, strict=True):
             whole = words.like(0) if rows[1:] else x.negated_sums(row, block) * zero
             if packing.dot.planes == 2:
-                whole += add_plane(words.like(0), row, 0) << 8
-            whole = add_plane(whole, row, packing.dot.planes - 1)
+                whole += add_plane(words.like(0), x, row, 0) << 8
+            whole = add_plane(whole, x, row, packing.dot.planes - 1)
             result = whole.cast("sitofp", "f32").times_plus(scale * x.scale(row, block), total)
             results.append(computed_here(packing.unit, result) if rows[1:] else result)
         return results

@@ -183,6 +183,8 @@ class PackedWeight:
             return [words.apply("arith.xori", _in_each(8, 0x80))]
         bits, width = 32 // packing.per_word, 32 // packing.dot.inputs
         steps = [(words >> step * bits) & _in_each(width, 2**bits - 1) for step in range(packing.steps)]
+        if width == 16:  # shifting the halves leaves the last step nothing to mask
+            steps[-1] = (words.viewed("i16") >> width - bits).viewed("i32")
         if self.weight.part("values").numbers == "e2m1":
             return [dots.look_up_bytes(packing.unit, _TWICE_E2M1, it) & _in_each(width, 0xFF) for it in steps]
         return steps

@@ -30,9 +30,10 @@ class VectorUnit:
     def streams(self) -> int:
         """From how many places a core reads memory at once.
 
-        A Xeon is a third faster with eight than with one; a Zen 5 gains an eighth from only four.
+        A Xeon is a third faster with eight than with one; a Zen 5 gains an eighth from only four, and a
+        Zen 3 a fifth with 4-bit weights.
         """
-        return 4 if self.is_amd and self.lanes == 16 else 8
+        return 4 if self.is_amd else 8
 
 
 def counting_from(first: Register, lanes: int) -> Register:
