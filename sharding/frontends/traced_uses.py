@@ -23,7 +23,7 @@ def traced_uses(model: ModelGraph) -> dict[str, Use]:
 
 
 def _name_of(node: Node) -> str:
-    return str(node.op).split(".")[1] if "." in str(node.op) else ""
+    return str(node.op).partition(".")[2].partition(".")[0]
 
 
 def _uses(graph: Graph, names: Mapping[Value, str]) -> Iterator[tuple[str, Use]]:

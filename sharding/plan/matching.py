@@ -3,6 +3,7 @@
 import fnmatch
 import re
 from collections.abc import Callable, Iterable, Sequence
+from functools import lru_cache
 
 from sharding.config.types import Rule
 from sharding.errors import InputError, did_you_mean
@@ -56,6 +57,7 @@ def _matches_nothing(rule: Rule, outline: Outline) -> InputError:
     return InputError(message, at=rule.at, hint=nearest_keys(rule.pattern, outline.weights))
 
 
+@lru_cache(maxsize=4096)
 def generalise(key: str) -> str:
     """A glob for the same weight in every layer and expert."""
     return re.sub(r"(?<![^.])[0-9]+(?![^.])", "*", key)

@@ -6,6 +6,7 @@ The names of single models' classes and methods are in `quirks.py`.
 import inspect
 import re
 import sys
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -48,6 +49,7 @@ GENERATING_CLASSES = frozenset(
 )
 CAUSAL_TYPES = tuple(modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
 IMAGE_TEXT_TYPES = tuple(modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES)
+_EXPERT_NUMBER = re.compile(r"\.experts\.\d+\.")
 
 
 def build_on_meta(kind: Any, config: Any) -> Any:
@@ -58,6 +60,8 @@ def build_on_meta(kind: Any, config: Any) -> Any:
     for name, buffer in list(model.named_non_persistent_buffers(remove_duplicate=False)):
         path, _, leaf = name.rpartition(".")
         setattr(model.get_submodule(path), leaf, torch.zeros_like(buffer, device="cpu"))
+    for parameter in model.parameters():
+        parameter._is_hf_initialized = True  # as a loaded one is; even drawing on the meta device takes time
     model.initialize_weights()
     return model.eval()
 
@@ -100,13 +104,31 @@ def renamed_keys(
     renamings = [it for it in mapping if isinstance(it, WeightRenaming)]
     converters = [it for it in mapping if isinstance(it, WeightConverter)]
     converter_of = {pattern: it for it in converters for pattern in it.source_patterns}
-    for key in sorted(keys, key=dot_natural_key):
+
+    def renamed(key: str) -> tuple[str, Any]:
         name, pattern = rename_source_key(key, renamings, converters, prefix, wanted)
         if name not in wanted and key in wanted:
-            name, pattern = rename_source_key(key, [], [], prefix, wanted)
-        if name in wanted:
-            converter = converter_of.get(pattern)
-            yield key, name, converter, converter.source_patterns.index(pattern) if converter else 0
+            return rename_source_key(key, [], [], prefix, wanted)
+        return name, pattern
+
+    for own in _by_expert(keys):
+        # Experts that are stacked all get one name, and asking for each of 50,000 would take a second.
+        first = renamed(own[0])
+        are_stacked = not own[1:] or renamed(own[-1]) == first
+        for key in own:
+            name, pattern = first if are_stacked else renamed(key)
+            if name in wanted:
+                converter = converter_of.get(pattern)
+                yield key, name, converter, converter.source_patterns.index(pattern) if converter else 0
+
+
+def _by_expert(keys: Iterable[str]) -> list[list[str]]:
+    """Those that differ only in an expert's number go together. All are in natural order."""
+    groups: dict[tuple[str, ...], list[str]] = defaultdict(list)
+    for key in keys:
+        groups[tuple(_EXPERT_NUMBER.split(key, 1))].append(key)
+    by_number = (sorted(sorted(own), key=len) for own in groups.values())
+    return sorted(by_number, key=lambda own: dot_natural_key(own[0]))
 
 
 def prediction_keys(model: Any, keys: Iterable[str]) -> list[str]:
