@@ -108,7 +108,7 @@ def renamed_keys(
     def renamed(key: str) -> tuple[str, Any]:
         name, pattern = rename_source_key(key, renamings, converters, prefix, wanted)
         if name not in wanted and key in wanted:
-            return rename_source_key(key, [], [], prefix, wanted)
+            name, pattern = rename_source_key(key, [], [], prefix, wanted)
         return name, pattern
 
     for own in _by_expert(keys):
