@@ -137,6 +137,8 @@ class WeightParts:
             place[COLUMNS] = group.max(0).min(self.quantization.groups - 1).to_index()
         inside, place[part.along] = place[part.along] % part.per_word, place[part.along] // part.per_word
         at = (*leading, *(place[::-1] if part.transposed else place))
+        if count == 2 < run.lanes and isinstance(buffer := parts[role], Buffer) and buffer.element == "bf16":
+            return _halves_of(buffer.words(at, 1).elements()[0], by_lane)
         words = cast(Buffer, parts[role]).vector(at, count // together) if count > 1 else parts[role][at]
         if part.bits:
             words = words.cast("extui", "i32")
@@ -174,6 +176,13 @@ class WeightParts:
                 f"{experts}ab->{experts}ba", [values], shape, values.element, lambda _, value: value
             )
         return values
+
+
+def _halves_of(word: Register, by_lane: Sequence[int]) -> Register:
+    """Each lane gets one of its two bfloat16 numbers. A Zen 3 is slow to shuffle across half a vector."""
+    both = word.broadcast(len(by_lane))
+    shifts = word.code.constant([16 - 16 * it for it in by_lane], both.type)
+    return ((both << shifts) & -(2**16)).cast("bitcast", "f32")
 
 
 def _shift_of(inside: Register, part: Part) -> Register:
