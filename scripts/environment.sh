@@ -16,10 +16,12 @@ new_environment() {
     exit 2
   fi
   "$python" -m venv --clear "$folder"
-  local install=("$folder/bin/python" -m pip install -qq --constraint "$root/constraints.txt")
+  local install=("$folder/bin/python" -m pip install -qq --no-compile --constraint "$root/constraints.txt")
   # By its exact version and first, so that pip takes a CPU build where it has been given one.
   "${install[@]}" "$(grep '^torch==' "$root/constraints.txt")"
   "${install[@]}" "$@"
+  # pip would do this on one core. Some packages hold files for newer Pythons, which it passes over too.
+  "$folder/bin/python" -W ignore -m compileall -qq -j 0 "$folder/lib" || true
 }
 
 # use_environment NAME [EXTRA]: put .venvs/NAME, which holds this checkout, on PATH. It is made again only

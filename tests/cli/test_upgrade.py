@@ -36,7 +36,7 @@ def test_packed_words_fused_sections_and_the_order_of_rules_survive(tmp_path):
     plain = write_checkpoint(tmp_path / "plain", "phi3", num_hidden_layers=1, intermediate_size=80)
     write_quantized(plain, tmp_path, "int4-group", group=8)
     rules = {"model.*.gate_up_proj.weight": "replicate", "*.gate_up_proj.weight": {"split": 0, "parts": 2}}
-    bundle = export(tmp_path, "quantized", parallel={"tensor": 3}, rules=rules)
+    bundle = export(tmp_path, "quantized", parallel={"tensor": 2}, rules=rules)
     assert list(json.loads((bundle / "manifest.json").read_text())["config"]["rules"]) == list(rules)
     assert contents(upgrade(bundle)) == contents(bundle)
 

@@ -57,7 +57,8 @@ def stages_of(bundle):
 def test_a_format_gives_its_twins_logits(tmp_path, model_type, scheme):
     write_tiny(tmp_path / "source", model_type, **SIZES)
     quantized, twin = write_quantized(tmp_path / "source", tmp_path, scheme, group=32, block=(32, 32))
-    bundle = export(tmp_path, quantized, parallel=UNEVEN)
+    stages = [{"layers": "0", "devices": [0, 1, 2]}, {"layers": "1", "devices": [3]}]
+    bundle = export(tmp_path, quantized, stages=stages)
     assert stages_of(bundle)[0]["imports"] == ["comm.all_reduce"]
     assert_generates_as_transformers(bundle, loaded(twin), PROMPTS)
 

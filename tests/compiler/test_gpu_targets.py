@@ -24,7 +24,7 @@ MARKS = {
     "metal": b"#include <metal_stdlib>",
     "cpu:aarch64": b"embedded-elf-arm_64",
 }
-SAMPLE = {("gpt2", "rocm:gfx942"), ("llama", "metal")}
+SAMPLE = {("llama", "metal")}  # the tests of tests/gpu compile for CUDA and ROCm
 CASES = {(family, target) for family in FAMILIES for target in ("cuda:sm_90", "rocm:gfx942")} - SAMPLE
 
 

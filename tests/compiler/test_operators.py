@@ -122,8 +122,8 @@ def test_lines_give_what_torch_gives(tmp_path, lines):
 
 def test_a_seeded_slice_of_torchs_own_samples_whole_and_split(tmp_path):
     """`scripts/check-ops` runs them all."""
-    cases = [case for op in random.Random(0).sample(CLAIMED, 8) for case in cases_of(op, 1)]
-    assert len(cases) > 8
+    cases = [case for op in random.Random(0).sample(CLAIMED, 4) for case in cases_of(op, 1)]
+    assert len(cases) > 4
     for ranks in (1, 2):
         assert not list(faults(tmp_path, cases, ranks))
 

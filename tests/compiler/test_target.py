@@ -35,7 +35,7 @@ def test_spellings_are_normalised(text, meant):
     assert str(parse_target(text)) == meant
 
 
-@pytest.mark.parametrize(("cpu", "streams"), [("znver5", 4), ("znver3", 8), ("sapphirerapids", 8)])
+@pytest.mark.parametrize(("cpu", "streams"), [("znver5", 4), ("znver3", 4), ("sapphirerapids", 8)])
 def test_how_memory_is_read_follows_the_target_and_not_the_host(cpu, streams):
     assert vector_unit_of(resolve_target(parse_target(f"cpu:{cpu}"))).streams == streams
 

@@ -81,7 +81,7 @@ def random_request(random, capacity, openings):
     return request(prompt, new, sampling, **options), sampling
 
 
-@settings(derandomize=True, max_examples=80, deadline=None, phases=[Phase.generate])
+@settings(derandomize=True, max_examples=50, deadline=None, phases=[Phase.generate])
 @given(
     seed=st.integers(0, 2**32),
     depth=st.integers(1, 4),

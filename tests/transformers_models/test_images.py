@@ -33,12 +33,15 @@ CUTS |= NEWER_CUTS
 
 
 @functools.cache
-def seer(model_type):
+def seer(model_type, ranks=2):
     folder, cut = scratch_folder(), CUTS[model_type]
     model, processor = write_seer(folder / "model", model_type)
     # Llava's projector does not read the tower's last layer.
     last = model.config.text_config.num_hidden_layers + (1 if model_type == "llava" else 2)
-    stages = [{"layers": f"0-{cut - 1}", "devices": [0, 1]}, {"layers": f"{cut}-{last}", "devices": [2, 3]}]
+    stages = [
+        {"layers": f"0-{cut - 1}", "devices": [0, 2][:ranks]},
+        {"layers": f"{cut}-{last}", "devices": [1, 3][:ranks]},
+    ]
     return export(folder, "model", inputs=["text", "image"], stages=stages), model, processor
 
 
@@ -102,7 +105,7 @@ def test_two_images_of_different_sizes(tmp_path, model_type):
 
 @pytest.mark.parametrize("model_type", [swept("gemma3"), "qwen3_vl"])
 def test_images_across_chunks_beside_other_rows_and_after_an_equal_text(model_type):
-    bundle, model, processor = seer(model_type)
+    bundle, model, processor = seer(model_type, ranks=1)
     filler = "x" * 248  # so that an image lies across the end of the first chunk
     asked = [[filler, FILES[0], "a", FILES[1]], ["No image"], [filler, noise_image(49, 30), "a", FILES[1]]]
     with sharding.load(bundle) as loaded:
@@ -187,7 +190,7 @@ def claiming_size(width, height):
 
 def test_images_are_bounded_by_the_values_that_the_processor_makes(monkeypatch):
     monkeypatch.setattr(images, "MAX_PIXEL_VALUES", 5000)
-    with sharding.load(seer("qwen3_vl")[0]) as loaded:
+    with sharding.load(seer("qwen3_vl", ranks=1)[0]) as loaded:
         # A picture of 8 x 8 pixels is 4 patches of 96 values. That of 64 x 64 is never decoded.
         assert loaded.chat(as_message([noise_image(8, 8)]), max_new_tokens=1).tokens
         with pytest.raises(sharding.InputError, match="would make 24,576 pixel values"):
