@@ -9,12 +9,22 @@ import pytest
 
 from sharding.compiler.iree.flags import resolve_target
 from sharding.compiler.kernels.cpu import dots
+from sharding.compiler.kernels.cpu.packing import choose_packing
 from sharding.compiler.kernels.cpu.vectors import VectorUnit
+from sharding.compiler.mlir import Code
 from sharding.compiler.stage_mlir import vector_unit_of
 from sharding.runtime.device.hal import DeviceBinding, Hardware
 from sharding.targets import parse_target
 from tests.support.amx import AMX, on_x86, use_amx
-from tests.support.matmuls import Weight, activations, error_of, module_of, stored_arrays, with_outliers
+from tests.support.matmuls import (
+    Weight,
+    activations,
+    error_of,
+    module_of,
+    parts_of,
+    stored_arrays,
+    with_outliers,
+)
 from tests.support.plain_instructions import plain_instruction
 
 ROWS = (1, 3, 4, 6, 13, 40)  # a stream, small tiles of each height, and panels with a remainder
@@ -94,7 +104,8 @@ def test_products(tmp_path, monkeypatch, unit, weights, dtype):
         return hardware.peek(results.get_as_object(0, iree.HalBufferView), np.dtype(np.float32)).copy()
 
     for number, (weight, (tensor, exact)) in enumerate(zip(weights, loaded, strict=True)):
-        least = 12 if tensor.quantization and "fp8" not in weight.scheme and weight not in ODD else 5
+        is_by_integers = choose_packing(unit, parts_of(Code(), tensor, weight.transposed), "bf16").group
+        least = 12 if is_by_integers else 5
         for rows in ROWS:
             x, matrix, allowed = (
                 activations(rows, exact.shape[1], dtype),

@@ -54,6 +54,14 @@ def stored_arrays(tensor):
     return arrays
 
 
+def parts_of(code, tensor, transposed):
+    parts = {
+        role: code.fresh_tensor(it.shape, _ELEMENTS.get(it.dtype.name, f"i{8 * it.itemsize}"))
+        for role, it in stored_arrays(tensor).items()
+    }
+    return WeightParts(parts, tensor.shape, tensor.quantization, transposed)
+
+
 def module_of(unit, flags, tensors, element):
     """Function `project<i>` takes x and the parts of tensor i. Each comes with whether it is transposed."""
     kernels, functions = CpuKernels(unit), []
@@ -62,12 +70,9 @@ def module_of(unit, flags, tensors, element):
         rows = code.fresh("index")
         x = Tensor(code, code.fresh("").name, (rows, tensor.shape[not transposed]), element, "outside")
         code.line(f"{rows.name} = tensor.dim {x.name}, {code.index(0).name} : {x.type}")
-        parts = {
-            role: code.fresh_tensor(it.shape, _ELEMENTS.get(it.dtype.name, f"i{8 * it.itemsize}"))
-            for role, it in stored_arrays(tensor).items()
-        }
-        result = kernels.linear(x, WeightParts(parts, tensor.shape, tensor.quantization, transposed))
-        functions.append(define_entry(f"linear{number}", [x, *parts.values()], [result], code))
+        weight = parts_of(code, tensor, transposed)
+        result = kernels.linear(x, weight)
+        functions.append(define_entry(f"linear{number}", [x, *weight.parts.values()], [result], code))
     with Compiler(1) as compiler:
         return compiler.run(
             "\n".join([kernels.definitions(), *functions]).encode(), [*FLAGS, *flags], "products"
