@@ -77,7 +77,7 @@ class Activations:
 
     def negated_sums(self, row: Register, block: Register) -> Register:
         """Of each word's inputs. Times a zero point, they take it out of a dot product."""
-        return self.buffers[2].vector((block, row, 0), self.packing.lanes)
+        return self.buffers[2].vector((block, row + self.rows_ahead, 0), self.packing.lanes)
 
     def write(self, row: Register, block: Register, values: Register) -> None:
         packing, dot = self.packing, self.packing.dot

@@ -20,7 +20,7 @@ from sharding.compiler.kernels.executable import Kernel, blocks
 from sharding.compiler.mlir import Register, Size, static
 
 AHEAD_BYTES = 1024
-_LOWEST_TILE = 3
+LOWEST_TILE = 3  # fewer rows are as fast one by one
 STRETCH_CHUNKS = 6  # of x, which for five rows take half of the first cache
 
 
@@ -99,10 +99,10 @@ class Matmul:
                     self.result[target, output] += code.sum(count, product)
 
     def _by_streams(self, turns: Turns) -> None:
-        """The rows go in the tallest tiles, and the rest in one more. Two rows are as fast one by one."""
+        """The rows go in the tallest tiles, and the rest in one more or one by one."""
         code, count, streams = self.kernel.code, turns.count, self.words.packing.unit.streams
         tallest = self.heights[-1]
-        tiled = count.where((count % tallest).compare("uge", _LOWEST_TILE), count // tallest * tallest)
+        tiled = count.where((count % tallest).compare("uge", LOWEST_TILE), count // tallest * tallest)
         # The weight is cut into a stream for each column, and a workgroup takes its share of every stream.
         with (
             code.when(count.compare("ne", 0)),
@@ -154,7 +154,7 @@ class Matmul:
             self._write(turns.row_of(top + row)[1], self._outputs(first, 0, streams), sums)
 
     def _rows(self, turns: Turns, top: Register, height: int) -> list[Row]:
-        if turns.are_neighbours and self.heights[0] == _LOWEST_TILE:  # no tile then has rows to spare
+        if turns.are_neighbours and self.heights[0] == LOWEST_TILE:  # no tile then has rows to spare
             first = turns.row_of(top)[0]
             return [(replace(self.x, rows_ahead=it), first) for it in range(height)]
         return [(self.x, turns.row_of((top + it).min(turns.count - 1))[0]) for it in range(height)]

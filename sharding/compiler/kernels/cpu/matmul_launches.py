@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from sharding.compiler.kernels.buffer import Buffer
 from sharding.compiler.kernels.cpu.activations import Activations, lay_out
-from sharding.compiler.kernels.cpu.matmul import Matmul, many_rows
+from sharding.compiler.kernels.cpu.matmul import LOWEST_TILE, Matmul, many_rows
 from sharding.compiler.kernels.cpu.outliers import reduced
 from sharding.compiler.kernels.cpu.packing import PackedWeight, Packing, amx_packing, choose_packing
 from sharding.compiler.kernels.cpu.panel import panel_width
@@ -179,6 +179,6 @@ class MatmulLaunches:
         words = PackedWeight(packing, weight, parts, expert, math.gcd(outputs, self._unit.lanes))
         x = laid_out[packing], laid_out[paired] if paired else None
         # Each height lengthens a compilation by a twentieth, which float32, the default, is spared.
-        heights = range(4, 5) if product.x.element == "f32" else range(3, 6)
+        heights = range(4, 5) if product.x.element == "f32" else range(LOWEST_TILE, 6)
         matmul = Matmul(kernel, words, *x, target, partial, min(outputs, width), first, last, heights)
         return matmul, results, (caller.index(outputs) // share).max(1)
