@@ -33,7 +33,7 @@ CUTS |= NEWER_CUTS
 
 
 @functools.cache
-def seer(model_type, ranks=2):
+def seer(model_type, ranks):
     folder, cut = scratch_folder(), CUTS[model_type]
     model, processor = write_seer(folder / "model", model_type)
     # Llava's projector does not read the tower's last layer.
@@ -72,7 +72,7 @@ def as_message(parts):
     "model_type", ["llava", *map(swept, ["qwen3_vl", "gemma3", "mistral3", "qwen3_5", *NEWER_CUTS])]
 )
 def test_two_images_of_different_sizes(tmp_path, model_type):
-    bundle, model, processor = seer(model_type)
+    bundle, model, processor = seer(model_type, 2)
     flags = [
         f"--image={tmp_path / str(at)}"
         for at, file in enumerate(FILES)
@@ -103,9 +103,9 @@ def test_two_images_of_different_sizes(tmp_path, model_type):
     assert "features" in {it["result"] for it in verdict["checks"]}
 
 
-@pytest.mark.parametrize("model_type", [swept("gemma3"), "qwen3_vl"])
-def test_images_across_chunks_beside_other_rows_and_after_an_equal_text(model_type):
-    bundle, model, processor = seer(model_type, ranks=1)
+@pytest.mark.parametrize(("model_type", "ranks"), [swept("gemma3", 2), swept("qwen3_vl", 2), ("qwen3_vl", 1)])
+def test_images_across_chunks_beside_other_rows_and_after_an_equal_text(model_type, ranks):
+    bundle, model, processor = seer(model_type, ranks)
     filler = "x" * 248  # so that an image lies across the end of the first chunk
     asked = [[filler, FILES[0], "a", FILES[1]], ["No image"], [filler, noise_image(49, 30), "a", FILES[1]]]
     with sharding.load(bundle) as loaded:
@@ -116,7 +116,7 @@ def test_images_across_chunks_beside_other_rows_and_after_an_equal_text(model_ty
 
 
 def test_the_server_takes_data_urls_and_fetches_nothing():
-    bundle, model, processor = seer("llava")
+    bundle, model, processor = seer("llava", 2)
     wanted = model.generate(**processed(processor, [FILES[0], "a"]), max_new_tokens=6, eos_token_id=None)
     settings = {"model": "tiny", "max_tokens": 6, "temperature": 0, "extra_body": {"ignore_eos": True}}
     with serving(bundle) as (_, client):
@@ -129,7 +129,7 @@ def test_the_server_takes_data_urls_and_fetches_nothing():
 
 
 def test_a_tools_result_is_the_same_text_with_and_without_images(tmp_path):
-    bundle, model, processor = seer("llava")
+    bundle, model, processor = seer("llava", 2)
     shutil.copytree(bundle.parent / "model", tmp_path / "model")
     (tmp_path / "model/chat_template.jinja").write_text(
         "{% for m in messages %}<s>{% if m.role == 'tool' %}{{ m.content }}{% else %}"
@@ -190,7 +190,7 @@ def claiming_size(width, height):
 
 def test_images_are_bounded_by_the_values_that_the_processor_makes(monkeypatch):
     monkeypatch.setattr(images, "MAX_PIXEL_VALUES", 5000)
-    with sharding.load(seer("qwen3_vl", ranks=1)[0]) as loaded:
+    with sharding.load(seer("qwen3_vl", 1)[0]) as loaded:
         # A picture of 8 x 8 pixels is 4 patches of 96 values. That of 64 x 64 is never decoded.
         assert loaded.chat(as_message([noise_image(8, 8)]), max_new_tokens=1).tokens
         with pytest.raises(sharding.InputError, match="would make 24,576 pixel values"):
@@ -204,7 +204,7 @@ def test_refusals():
             "content": [{"type": "image_url", "image_url": {"url": "https://example.invalid/a"}}],
         }
     ]
-    with sharding.load(seer("llava")[0]) as loaded:
+    with sharding.load(seer("llava", 2)[0]) as loaded:
         for messages, cause in (
             (url, "not a data URL"),
             (as_message([b"text"]), "format is unknown"),
