@@ -9,12 +9,11 @@ from pathlib import Path
 import pytest
 
 from sharding.compiler.iree import flags
-from sharding.compiler.kernels.cpu import dots
 from sharding.compiler.kernels.cpu.vectors import VectorUnit
 from sharding.targets import AMX_FEATURES, host_features
 from tests.gpu.machines import build
 from tests.support.bundles import scratch_folder
-from tests.support.plain_instructions import plain_instruction
+from tests.support.plain_instructions import use_plain_instructions
 
 AMX = VectorUnit(16, 32, ("avx512bw", "avx512vnni", "avx512bf16", *AMX_FEATURES))
 on_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="AMX is x86's")
@@ -37,7 +36,7 @@ def use_amx(monkeypatch):
 
     _library().catch_tile_instructions()
     monkeypatch.setattr(flags, "_ask_about_cpu", with_amx)
-    monkeypatch.setattr(dots, "instruction", plain_instruction)
+    use_plain_instructions(monkeypatch)
     monkeypatch.setattr("sharding.compiler.stage_mlir.vector_unit_of", lambda _: AMX)
     monkeypatch.setattr("sharding.runtime.device.assignment.check_cpu", lambda *_: None)
     return lambda: ctypes.c_long.in_dll(_library(), "products").value

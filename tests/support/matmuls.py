@@ -1,7 +1,7 @@
 """The CPU's products as a module of their own, for weights of every layout."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import ml_dtypes
 import numpy as np
@@ -26,19 +26,21 @@ class Weight:
     scheme: str  # of `write_quantized`, or a dtype
     shape: tuple[int, int] = (104, 352)  # neither is a whole number of tiles
     transposed: bool = False
+    group: int = 32
+    seed: int = 0
 
     def load(self, folder):
         """Its lazy tensor, and the float32 matrix as [outputs, inputs]."""
-        folder = folder / f"{self.scheme}-{self.shape}-{self.transposed}"
+        folder = folder / f"{self.scheme}-{self.shape}-{self.transposed}-{self.group}-{self.seed}"
         (folder / "source").mkdir(parents=True)
-        matrix = torch.randn(self.shape, generator=torch.Generator().manual_seed(0)) + 0.3
+        matrix = torch.randn(self.shape, generator=torch.Generator().manual_seed(self.seed)) + 0.3
         save_file(
             {KEY: matrix.to(getattr(torch, self.scheme, torch.bfloat16))}, folder / "source/model.safetensors"
         )
         (folder / "source/config.json").write_text(json.dumps({"model_type": "llama"}))
         both = [folder / "source"] * 2
         if self.scheme not in _ELEMENTS:
-            both = write_quantized(folder / "source", folder, self.scheme, group=32, block=(32, 32))
+            both = write_quantized(folder / "source", folder, self.scheme, group=self.group, block=(32, 32))
         stored, twin = (load_theta(it)[KEY] for it in both)
         numbers = twin.read().astype(np.float32)
         return stored, numbers.T if self.transposed else numbers
@@ -73,10 +75,25 @@ def module_of(unit, flags, tensors, element):
         weight = parts_of(code, tensor, transposed)
         result = kernels.linear(x, weight)
         functions.append(define_entry(f"linear{number}", [x, *weight.parts.values()], [result], code))
+    return _compiled(kernels, functions, flags)
+
+
+def experts_module(unit, flags, tensor, experts):
+    """Function `experts` takes x, a choice for each row, and the stacked parts of weights like this one."""
+    kernels, code = CpuKernels(unit), Code()
+    rows, one = code.fresh("index"), parts_of(code, tensor, False)
+    x = Tensor(code, code.fresh("").name, (rows, tensor.shape[1]), "bf16", "outside")
+    chosen = Tensor(code, code.fresh("").name, (rows,), "i32", "outside")
+    code.line(f"{rows.name} = tensor.dim {x.name}, {code.index(0).name} : {x.type}")
+    parts = {role: code.fresh_tensor((experts, *it.shape), it.element) for role, it in one.parts.items()}
+    result = kernels.linear_by_expert(x, chosen, replace(one, parts=parts, shape=(experts, *one.shape)), 1)
+    return _compiled(kernels, [define_entry("experts", [x, chosen, *parts.values()], [result], code)], flags)
+
+
+def _compiled(kernels, functions, flags):
+    source = "\n".join([kernels.definitions(), *functions]).encode()
     with Compiler(1) as compiler:
-        return compiler.run(
-            "\n".join([kernels.definitions(), *functions]).encode(), [*FLAGS, *flags], "products"
-        )
+        return compiler.run(source, [*FLAGS, *flags], "products")
 
 
 def activations(rows, inputs, dtype=ml_dtypes.bfloat16):

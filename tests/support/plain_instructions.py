@@ -1,6 +1,7 @@
 """What the dot instructions compute, by their manuals, in operations that any CPU has."""
 
 from sharding.compiler.kernels.buffer import narrowed
+from sharding.compiler.kernels.cpu import dots, stream_sums
 
 
 def _lanes(vector, count):
@@ -35,7 +36,7 @@ def _table(table, places):
     return result
 
 
-def plain_instruction(name, result, *operands):
+def _plain_instruction(name, result, *operands):
     if "cvtne2ps2bf16" in name:
         high, low = operands
         return narrowed(low.shuffle(high, range(2 * low.lanes)), "bf16")
@@ -44,3 +45,9 @@ def plain_instruction(name, result, *operands):
     return (_table if "pshuf" in name or "tbl1" in name else _matrices if "smmla" in name else _dot)(
         *operands
     )
+
+
+def use_plain_instructions(monkeypatch):
+    monkeypatch.setattr(dots, "instruction", _plain_instruction)
+    # This CPU may have no register as wide as the vector.
+    monkeypatch.setattr(stream_sums, "computed_here", lambda _, vector: vector)

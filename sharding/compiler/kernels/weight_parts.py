@@ -137,9 +137,10 @@ class WeightParts:
             place[COLUMNS] = group.max(0).min(self.quantization.groups - 1).to_index()
         inside, place[part.along] = place[part.along] % part.per_word, place[part.along] // part.per_word
         at = (*leading, *(place[::-1] if part.transposed else place))
-        if count == 2 < run.lanes and isinstance(buffer := parts[role], Buffer) and buffer.element == "bf16":
-            return _halves_of(buffer.words(at, 1).elements()[0], by_lane)
-        words = cast(Buffer, parts[role]).vector(at, count // together) if count > 1 else parts[role][at]
+        buffer = parts[role]
+        if count in (2, 4) and run.every > 1 and isinstance(buffer, Buffer) and buffer.element == "bf16":
+            return _spread_bfloat16(buffer.words(at, count // 2), by_lane)
+        words = cast(Buffer, buffer).vector(at, count // together) if count > 1 else buffer[at]
         if part.bits:
             words = words.cast("extui", "i32")
             words = words + part.lacks if part.lacks else words
@@ -178,11 +179,12 @@ class WeightParts:
         return values
 
 
-def _halves_of(word: Register, by_lane: Sequence[int]) -> Register:
-    """Each lane gets one of its two bfloat16 numbers. A Zen 3 is slow to shuffle across half a vector."""
-    both = word.broadcast(len(by_lane))
-    shifts = word.code.constant([16 - 16 * it for it in by_lane], both.type)
-    return ((both << shifts) & -(2**16)).cast("bitcast", "f32")
+def _spread_bfloat16(words: Register, by_lane: Sequence[int]) -> Register:
+    """Each lane picks from a copy in its own 128 bits, since CPUs are slow to shuffle across those."""
+    whole = words.viewed(f"i{32 * words.lanes}").elements()[0]
+    halves = whole.broadcast(len(by_lane) // words.lanes).viewed("i16")
+    picks = (it for lane, own in enumerate(by_lane) for it in (halves.lanes, lane // 4 * 8 + own))
+    return halves.shuffle(halves.like(0), list(picks)).viewed("f32")
 
 
 def _shift_of(inside: Register, part: Part) -> Register:

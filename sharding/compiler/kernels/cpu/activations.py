@@ -7,7 +7,7 @@ dot, each block of x is also rounded to 16 bits, under a scale of its own and wi
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import chain
+from itertools import chain, product
 
 from sharding.compiler.kernels.buffer import Buffer
 from sharding.compiler.kernels.cpu import amx
@@ -19,7 +19,7 @@ from sharding.compiler.kernels.cpu.outliers import (
     reduced,
 )
 from sharding.compiler.kernels.cpu.packing import Packing
-from sharding.compiler.kernels.cpu.vectors import transposed
+from sharding.compiler.kernels.cpu.vectors import FOLD, folded, transposed
 from sharding.compiler.kernels.executable import Kernel
 from sharding.compiler.kernels.formula import Formula, Reader
 from sharding.compiler.kernels.interface import Kernels, Task
@@ -29,6 +29,7 @@ _LARGEST = 127 * 256 + 127  # so that both of its planes are signed bytes
 _MOST_ROW_BITS = 60 * 2**13  # of a formula, which is computed onto the stack
 _TINY = 1e-30
 _ROUNDING = 1.5 * 2**23  # adding it leaves the nearest whole number in a float's low bits
+_SUMS, _SCALES, _FIRST_STEP = range(3)  # the vectors of one row of a fold
 
 
 def _words_per_block(packing: Packing) -> int:
@@ -38,9 +39,8 @@ def _words_per_block(packing: Packing) -> int:
 @dataclass(frozen=True)
 class Activations:
     packing: Packing
-    buffers: Sequence[
-        Buffer
-    ]  # the words; for an integer dot also the scales, the lanes' sums and the outliers
+    # The words. For an integer dot also the scales, the lanes' sums, the outliers and perhaps the folds.
+    buffers: Sequence[Buffer]
     blocks: Size
     rows_ahead: int = 0  # it reads so many rows past the one that is named, which takes no further register
 
@@ -106,6 +106,44 @@ class Activations:
         return whole
 
 
+@dataclass(frozen=True)
+class FoldedActivations:
+    """A copy of x to match `folded` words. A fold is named by its first block, and has the steps of all."""
+
+    x: Activations
+
+    def _place(self, row: Register, block: Register, vector: int) -> tuple[Size, ...]:
+        ahead = self.x.rows_ahead * static(self.x.buffers[4].shape[-1])
+        return block // FOLD, row, ahead + vector * self.x.packing.lanes
+
+    def _read(self, row: Register, block: Register, vector: int) -> Register:
+        return self.x.buffers[4].vector(self._place(row, block, vector), self.x.packing.lanes)
+
+    def _vector_of(self, plane: int, step: int) -> int:
+        return _FIRST_STEP + plane * FOLD * self.x.packing.steps + step
+
+    def vector(self, row: Register, block: Register, plane: int, step: int) -> Register:
+        return self._read(row, block, self._vector_of(plane, step))
+
+    def scale(self, row: Register, block: Register) -> Register:
+        return self._read(row, block, _SCALES).viewed("f32")
+
+    def negated_sums(self, row: Register, block: Register) -> Register:
+        return self._read(row, block, _SUMS)
+
+    def write(self, row: Register, block: Register) -> None:
+        """From the blocks as they are laid out."""
+        x, packing, blocks = self.x, self.x.packing, [block + it for it in range(FOLD)]
+        first, *others = folded([x.negated_sums(row, it) for it in blocks])
+        scales = folded([x.scale(row, it).broadcast(packing.lanes).viewed("i32") for it in blocks])
+        vectors = {_SUMS: sum(others, first), _SCALES: scales[0]}
+        for plane, step in product(range(packing.dot.planes), range(packing.steps)):
+            for word, own in enumerate(folded([x.vector(row, it, plane, step) for it in blocks])):
+                vectors[self._vector_of(plane, word * packing.steps + step)] = own
+        for number, own in vectors.items():
+            x.buffers[4][self._place(row, block, number)] = own
+
+
 def _tensors_for(packing: Packing, caller: Code, rows: Size) -> list[Tensor]:
     """Those behind `Activations.buffers`. A tile of AMX reads past the last row."""
     per_chunk, padded = packing.blocks_per_chunk, rows + amx.SIDE if packing.unit.has_amx else rows
@@ -115,6 +153,9 @@ def _tensors_for(packing: Packing, caller: Code, rows: Size) -> list[Tensor]:
         results.append(caller.fresh_tensor((packing.blocks, rows), "f32"))
         results.append(caller.fresh_tensor((packing.blocks, rows, packing.lanes), "i32"))
         results.append(caller.fresh_tensor((rows, WORDS_PER_ROW), "i32"))
+    if packing.fold > 1:
+        words = (_FIRST_STEP + FOLD * packing.steps * packing.dot.planes) * packing.lanes
+        results.append(caller.fresh_tensor((packing.blocks // FOLD, rows, words), "i32"))
     return results
 
 
@@ -168,3 +209,6 @@ def _lay_out_row(
         with code.when(reduced("maxsi", magnitudes(values)).compare("sgt", threshold)):
             laid_out.outliers.take(row, packing.start_of(block), held, threshold)
         laid_out.write(row, block, held.vector((0,), packing.block))
+    if packing.fold > 1:
+        with code.each(0, packing.blocks, FOLD) as block:
+            FoldedActivations(laid_out).write(row, block)

@@ -6,10 +6,11 @@ from dataclasses import dataclass
 
 from sharding.compiler.kernels.buffer import Buffer
 from sharding.compiler.kernels.cpu.activations import Activations, lay_out
-from sharding.compiler.kernels.cpu.matmul import LOWEST_TILE, Matmul, many_rows
+from sharding.compiler.kernels.cpu.matmul import Matmul, many_rows
 from sharding.compiler.kernels.cpu.outliers import reduced
 from sharding.compiler.kernels.cpu.packing import PackedWeight, Packing, amx_packing, choose_packing
 from sharding.compiler.kernels.cpu.panel import panel_width
+from sharding.compiler.kernels.cpu.streams import LOWEST_TILE
 from sharding.compiler.kernels.cpu.tiles import Turns
 from sharding.compiler.kernels.cpu.vectors import VectorUnit
 from sharding.compiler.kernels.executable import Executables, Kernel, blocks
@@ -161,7 +162,7 @@ class MatmulLaunches:
 
         laid_out = {}
         for own, tensors in zip(layouts, lay_out(self._kernels, caller, product.x, layouts), strict=True):
-            buffers = list(map(of_any_length, tensors, ([0], [0], [0], [])))
+            buffers = list(map(of_any_length, tensors, ([0], [0], [0], [], [0])))
             laid_out[own] = Activations(own, buffers, kernel.size(sized(own.blocks)))
         parts = {role: of_any_length(part, (-2, -1)) for role, part in weight.parts.items()}
         results = [

@@ -8,14 +8,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from sharding.compiler.kernels.buffer import Buffer, rounded
 from sharding.compiler.kernels.cpu import dots
 from sharding.compiler.kernels.cpu.dots import FLOAT32, Dot
-from sharding.compiler.kernels.cpu.vectors import CACHE_LINE, VectorUnit
+from sharding.compiler.kernels.cpu.vectors import CACHE_LINE, FOLD, VectorUnit
 from sharding.compiler.kernels.weight_parts import Run, WeightParts
-from sharding.compiler.mlir import Register, static
+from sharding.compiler.mlir import Register, Size, static
 
 CHUNK_STEPS = 128  # a panel of so many takes 4 to 32 KiB, and stays in the first cache
 
@@ -31,6 +31,7 @@ class Packing:
     inputs: int
     per_word: int  # inputs
     group: int = 0  # of an integer dot: so many inputs share their scales
+    fold: int = 1  # a tile of few rows takes so many blocks at once, and scales their sums only once
 
     @property
     def steps(self) -> int:
@@ -116,7 +117,9 @@ def _with_integers(unit: VectorUnit, weight: WeightParts, inputs: int) -> Packin
         )
     fits_its_lane = per_word > dot.inputs or "zero_point" not in weight.parts
     fits = is_read and fits_its_lane and group % per_word == 0 and inputs >= unit.lanes * per_word
-    return Packing(unit, dot, inputs, per_word, group) if fits else None
+    per_lane = FOLD * per_word
+    folds = not weight.lies_by_outputs and group % per_lane == inputs % (unit.lanes * per_lane) == 0
+    return Packing(unit, dot, inputs, per_word, group, FOLD if folds else 1) if fits else None
 
 
 @dataclass(frozen=True)
@@ -136,15 +139,21 @@ class PackedWeight:
             indices, lanes, self.outputs_aligned if self.weight.lies_by_outputs else along_inputs, every
         )
 
+    def _bytes(self, numbers: int) -> int:
+        return numbers * (self.weight.part("values").bits or self.parts["values"].stored_bits) // 8
+
+    @property
+    def bytes_per_block(self) -> int:
+        return self._bytes(self.packing.block)
+
     def lines(self, numbers: int) -> range:
         """Where the cache lines of so many neighbouring weights start, in bytes."""
-        bits = self.weight.part("values").bits or self.parts["values"].stored_bits
-        return range(0, numbers * bits // 8, CACHE_LINE)
+        return range(0, self._bytes(numbers), CACHE_LINE)
 
-    def prefetch(self, output: Register, at: Register, ahead: int = 0, cache: int = 1) -> None:
+    def prefetch(self, output: Register, at: Register, ahead: Size = 0, cache: int = 1) -> None:
         """The line so many bytes after a weight."""
         (*leading, last), values = self.weight.address(self._run(output, at, 0)), self.parts["values"]
-        values.prefetch((*leading, last + ahead * 8 // values.stored_bits), cache)
+        values.prefetch((*leading, last + ahead // (values.stored_bits // 8)), cache)
 
     def at(self, output: Register, at: Register, lanes: int) -> Register:
         packing, weight, part = self.packing, self.weight, self.weight.part("values")
@@ -191,12 +200,22 @@ class PackedWeight:
 
     def scale_and_zero(self, output: Register, at: Register, lanes: int) -> tuple[Register, Register]:
         """For the lanes of `at(output, at, lanes)`, as `steps` gives them. Either may be a scalar."""
-        weight, part = self.weight, self.weight.part("values")
-        run = weight.stored(
-            self._run(output, at, lanes, 1 if weight.lies_by_outputs else self.packing.per_word)
-        )
+        every = 1 if self.weight.lies_by_outputs else self.packing.per_word
+        return self._scale_and_zero(self._run(output, at, lanes, every))
+
+    def folded_scale_and_zero(self, output: Register, block: Register) -> tuple[Register, Register]:
+        """For the lanes of the `folded` blocks from this one on."""
+        packing = self.packing
+        run = self._run(output, block * packing.block, packing.lanes, FOLD * packing.per_word)
+        run = replace(run, aligned=FOLD * packing.block)
+        order = [lane % FOLD * packing.lanes // FOLD + lane // FOLD for lane in range(packing.lanes)]
+        scale, zero = (it.shuffle(it, order) if it.lanes else it for it in self._scale_and_zero(run))
+        return scale, zero
+
+    def _scale_and_zero(self, run: Run) -> tuple[Register, Register]:
+        weight, part, run = self.weight, self.weight.part("values"), self.weight.stored(run)
         scale, zero = weight.scale(run, self.parts), weight.zero_point(run, self.parts)
-        zero = zero if isinstance(zero, Register) else at.code.constant(zero, "i32")
+        zero = zero if isinstance(zero, Register) else scale.code.constant(zero, "i32")
         if part.numbers == "e2m1":
             return scale * 0.5, zero + _E2M1_MIDDLE
         return scale, zero + ((0 if part.bits else 128) - (128 if self.packing.steps == 1 else 0))

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from sharding.compiler.mlir import Register
 
 CACHE_LINE = 64  # bytes
+FOLD = 4  # vectors that `folded` takes
 
 
 @dataclass(frozen=True)
@@ -42,10 +43,10 @@ def counting_from(first: Register, lanes: int) -> Register:
 
 
 def computed_here(unit: VectorUnit, vector: Register) -> Register:
-    """Before any later load. With sixteen registers, LLVM would take all loads first, and run out."""
-    if unit.registers > 16 or vector.lanes != unit.lanes:
+    """Before any later load. LLVM would take all loads first, and run out of registers."""
+    if unit.architecture != "x86_64" or vector.lanes != unit.lanes:
         return vector
-    nothing = f'llvm.inline_asm has_side_effects "", "=x,0,~{{memory}}" {vector.name}'
+    nothing = f'llvm.inline_asm has_side_effects "", "=v,0,~{{memory}}" {vector.name}'
     return vector.code.value(f"{nothing} : ({vector.type}) -> {vector.type}", vector.type)
 
 
@@ -87,3 +88,18 @@ def transposed(rows: Sequence[Register]) -> list[Register]:
             square[row] = first.shuffle(second, low)
             square[row + bit] = first.shuffle(second, [lane + bit for lane in low])
     return square
+
+
+def folded(vectors: Sequence[Register]) -> list[Register]:
+    """Lane 4g + i of result k is lane 4g + k of vector i. No shuffle leaves its 128 bits."""
+    (a, b, c, d), lanes = vectors, vectors[0].lanes
+
+    def interleaved(first: Register, second: Register, width: int) -> list[Register]:
+        order = [side + at + it for at in range(0, 2, width) for side in (0, lanes) for it in range(width)]
+        return [
+            first.shuffle(second, [start + it for start in range(half, lanes, FOLD) for it in order])
+            for half in (0, 2)
+        ]
+
+    pairs = zip(interleaved(a, b, 1), interleaved(c, d, 1), strict=True)
+    return [it for pair in pairs for it in interleaved(*pair, 2)]
