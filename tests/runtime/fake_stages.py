@@ -9,6 +9,7 @@ from sharding.bundle.manifest import Model
 from sharding.ir.batch import Choices
 from sharding.ir.paging import PAGE_SIZE, POOLS
 from sharding.runtime.engine.capacity import Capacity
+from sharding.runtime.engine.dropping import MARK, is_dropped
 from sharding.runtime.engine.engine import Engine
 from sharding.runtime.engine.padded import chosen_on_host
 from sharding.runtime.engine.request import Request
@@ -55,11 +56,12 @@ class FakeStages:
             np.zeros((pages, PAGE_SIZE), int),
             np.zeros((window_pages, PAGE_SIZE), int),
         )
-        self.slots = [()] * slots
+        self.slots, self._droppable = [()] * slots, []
         self.engine = Engine(self, MODEL, capacity, **options)
 
     def submit(self, function, inputs):
         future = Future()
+        self._undo_dropped()
         if function == "encode":
             self.encodings.append(future)
             return future
@@ -93,7 +95,15 @@ class FakeStages:
             np.searchsorted(step.offsets, step.wanted, "right") - 1, step.positions[step.wanted], strict=True
         )
         logits = [logits_after(seen[row][: position + 1]) for row, position in wanted]
+        self._droppable += [step] * (MARK in inputs)
         return SimpleNamespace(result=lambda: self.answer(logits, inputs))
+
+    def _undo_dropped(self):
+        """Such a step may have reached no stage, so nothing may count on what it wrote."""
+        for step in (it for it in self._droppable if is_dropped(vars(it))):
+            rows, at = np.repeat(np.arange(len(step.count)), step.count), step.positions
+            self.pages[step.page_table[rows, at // PAGE_SIZE], at % PAGE_SIZE] = -1
+        self._droppable = [it for it in self._droppable if not is_dropped(vars(it))]
 
     def _seen(self, step, row):
         """A row's tokens, on which all kinds of state must agree."""
@@ -108,7 +118,7 @@ class FakeStages:
 
     def answer(self, logits, inputs):
         self.in_flight -= 1
-        return chosen_on_host(logits, Choices.among(inputs)).named()
+        return {} if is_dropped(inputs) else chosen_on_host(logits, Choices.among(inputs)).named()
 
     def finish(self, *requests):
         for each in requests:

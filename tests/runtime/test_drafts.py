@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from sharding.runtime.engine.dropping import is_dropped
 from sharding.runtime.engine.sampling import Sampling
 from sharding.runtime.engine.sequence import Sequence
 from sharding.runtime.engine.speculation.estimates import StepCost
@@ -30,6 +31,15 @@ def test_ngram_guesses_what_followed_the_longest_match(prompt, prediction, token
     assert (guess and guess.token) == token
 
 
+def test_ngram_trusts_long_matches_in_the_prompt_and_doubts_disputed_ones():
+    def chance(prompt, generated=()):
+        return NgramDrafter().guess([Sequence(request(prompt, generated=generated), 0)])[0].chance
+
+    copied, disputed = [1, 2, 3, 4, 5, 1, 2, 3, 4], [1, 2, 3, 4, 6, 7]
+    assert chance(copied) > chance([9], copied) > chance([1, 5, 1]) > chance([1, 5, 1, 6, 1])
+    assert chance(disputed + copied) < chance(copied) / 2
+
+
 def drafts_per_token(right, rows=1, slope=0.15, **options):
     stages = FakeStages(speculation=Speculation(Oracle(right), slope=slope), **options)
     # These stages' own times say nothing.
@@ -49,6 +59,16 @@ def test_the_number_of_drafts_follows_their_acceptance_and_their_cost():
 def test_one_requests_drafts_keep_all_stages_busy():
     *_, stages = drafts_per_token(1, depth=2)
     assert np.mean([step.in_flight == 2 for step in stages.steps]) > 0.6
+
+
+def test_later_drafts_are_dropped_once_earlier_ones_fail():
+    plain, drafted = FakeStages(), FakeStages(depth=3, speculation=Speculation(Oracle(0.8), fixed=2))
+    first, second = ([it.token for it in own.finish(request([1], 100))] for own in (plain, drafted))
+    assert first == second
+    is_wrong = [list(step.tokens[:1]) != [1, *first][step.start[0] :][:1] for step in drafted.steps]
+    dropped = [is_dropped(vars(step)) for step in drafted.steps]
+    assert sum(is_wrong) > 3
+    assert all(own for own, wrong in zip(dropped, is_wrong, strict=True) if wrong)
 
 
 @pytest.mark.parametrize("slope", [0.02, 0.4])

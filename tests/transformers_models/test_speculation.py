@@ -113,30 +113,33 @@ def test_indexed_compressed_and_windowed_state_roll_back(tmp_path, model_type):
     assert drafted["tokens"] == run(bundle, prompts=prompts_of(150))["tokens"]
 
 
+def run_under_torchrun(processes, bundle, *flags):
+    launcher = ["--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={processes}", "--no-python"]
+    asked = [f"--tokens={','.join(map(str, LOOPING))}", "--max-new-tokens=40", "--ignore-eos", "--json"]
+    torchrun, program = (Path(sys.executable).with_name(it) for it in ("torchrun", "shardc"))
+    result = subprocess.run(
+        [torchrun, *launcher, program, "run", bundle, *asked, *flags], capture_output=True, text=True
+    )
+    assert result.returncode == 0, result.stderr
+    return json.loads(result.stdout)
+
+
 def test_under_torchrun():
     bundle = predicting("qwen3_next")[0]
-    launcher = [
-        Path(sys.executable).with_name("torchrun"),
-        "--standalone",
-        "--local-addr=127.0.0.1",
-        "--nproc-per-node=4",
-        "--no-python",
-    ]
-    asked = [
-        f"--tokens={','.join(map(str, LOOPING))}",
-        "--max-new-tokens=40",
-        "--ignore-eos",
-        "--draft-tokens=2",
-        "--json",
-    ]
-    result = subprocess.run(
-        [*launcher, Path(sys.executable).with_name("shardc"), "run", bundle, *asked],
-        capture_output=True,
-        text=True,
-    )
-    wanted = run(bundle, "--draft-tokens=2")
+    got, wanted = run_under_torchrun(4, bundle, "--draft-tokens=2"), run(bundle, "--draft-tokens=2")
     for field in ("tokens", "drafted_tokens", "accepted_tokens"):
-        assert json.loads(result.stdout)[field] == wanted[field], result.stderr
+        assert got[field] == wanted[field]
+
+
+@pytest.mark.parametrize(
+    ("processes", "tensor"), [(0, 2), (2, 1), pytest.param(4, 2, marks=pytest.mark.sweep)]
+)
+def test_drafts_that_enter_early_and_fail_leave_no_trace(processes, tensor):
+    bundle, sampling = exported(pipeline=2, tensor=tensor), ("--temperature=1", "--top-k=2", "--seed=1")
+    flags = (*sampling, "--speculate=ngram", "--draft-tokens=8", "--device=local-sync")
+    drafted = run_under_torchrun(processes, bundle, *flags) if processes else run(bundle, *flags)
+    assert drafted["drafted_tokens"] > drafted["accepted_tokens"] + 16
+    assert drafted["tokens"] == run(bundle, *sampling)["tokens"]
 
 
 def test_the_server_takes_a_prediction_and_counts_drafts():

@@ -23,6 +23,7 @@ from sharding.runtime.distributed.groups import Group, Message, StageGroup
 from sharding.runtime.distributed.transport import Disconnected, Transport
 from sharding.runtime.distributed.watch import Watch
 from sharding.runtime.distributed.world import LEADER
+from sharding.runtime.engine.dropping import MARK, is_dropped
 from sharding.runtime.engine.pipeline import Lane, Pipeline
 from sharding.theta import Theta
 from sharding.theta.layout import Array
@@ -90,6 +91,8 @@ class Member:
         first, last = (self._processes(manifest.stages[at]) for at in (0, -1))
 
         def send(function: str, inputs: Values) -> Values:
+            if first[1:]:  # only this process would see the mark change, and a stage's ranks must agree
+                inputs = {name: array for name, array in inputs.items() if name != MARK}
             for process in first:
                 self._calls.send(process, Message({"function": function}, inputs))
             return {}
@@ -175,11 +178,14 @@ class Member:
         passed = {spec.name for inputs in functions.values() for spec in inputs}
         passed &= {spec.name for it in later for spec in it.arguments}
         while (call := self._calls.receive(before[self._rank % len(before)])).fields != _END.fields:
-            own = rank.call(call.fields["function"], call.values, read=bool(after) or answers)
-            results = with_earlier_results(index, call.values, own)
+            results: Values = {}
+            if not is_dropped(call.values):
+                own = rank.call(call.fields["function"], call.values, read=bool(after) or answers)
+                results = with_earlier_results(index, call.values, own)
+            inputs = {name: array for name, array in call.values.items() if name in passed}
+            onward = {MARK: call.values[MARK]} if is_dropped(call.values) else {**inputs, **results}
             for process in after:
-                inputs = {name: array for name, array in call.values.items() if name in passed}
-                self._calls.send(process, Message(call.fields, {**inputs, **results}))
+                self._calls.send(process, Message(call.fields, onward))
             if answers:
                 self._results.send(LEADER, Message(values=results))
         for process in after:

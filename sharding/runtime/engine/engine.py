@@ -15,6 +15,7 @@ from sharding.runtime.device.loaded import Values
 from sharding.runtime.engine.batching import PreparedStep, Wanted
 from sharding.runtime.engine.beams import BeamSearch
 from sharding.runtime.engine.capacity import Capacity
+from sharding.runtime.engine.dropping import drop, is_dropped, new_mark
 from sharding.runtime.engine.non_finite import non_finite_error
 from sharding.runtime.engine.pipeline import Stages
 from sharding.runtime.engine.request import Event, Finish, Request
@@ -43,6 +44,8 @@ class _Submitted(NamedTuple):
     step: PreparedStep
     results: Future[Values]
     at: float
+    behind: int | None  # so many earlier steps were under way; None if one of them has a row of this one
+    mark: Values  # by which it is dropped; only a step of nothing but drafts has one
 
 
 class Engine:
@@ -138,15 +141,22 @@ class Engine:
 
     def end_step(self) -> list[Event]:
         assert self._oldest
-        ((oldest, future, submitted_at), following), self._oldest = self._oldest, None
+        ((oldest, future, submitted_at, behind, mark), following), self._oldest = self._oldest, None
         results = future.result()
         began, self._last_result_at = max(submitted_at, self._last_result_at), time.perf_counter()
         self.state.awaited()
+        if is_dropped(mark):
+            for wanted in oldest.wanted:
+                wanted.sequence.awaited -= 1
+            return []
         events = list(self._events(oldest, Outputs.among(results))) if oldest.wanted else []
+        for later in self._in_flight:
+            if later.mark and all(it.epoch != it.sequence.epoch for it in later.step.wanted):
+                drop(later.mark)
         if following:
             self._submit_what_remains(following)
         if self._speculator:
-            self._speculator.observe(oldest, results, self._last_result_at - began, len(self._in_flight))
+            self._speculator.observe(oldest, results, self._last_result_at - began, behind)
         return events
 
     def _next_spans(self) -> list[Span]:
@@ -178,7 +188,11 @@ class Engine:
 
     def _submit(self, step: PreparedStep) -> None:
         at = time.perf_counter()
-        self._in_flight.append(_Submitted(step, self._stages.submit(STEP, step.inputs()), at))
+        behind = None if any(span.sequence.awaited for span in step.spans) else len(self._in_flight)
+        is_ahead = self._speculator and all(start >= it.certain for it, start, _ in step.spans)
+        mark = new_mark() if is_ahead else {}
+        results = self._stages.submit(STEP, {**step.inputs(), **mark})
+        self._in_flight.append(_Submitted(step, results, at, behind, mark))
         self.scheduler.submitted(step.spans)
 
     def _events(self, step: PreparedStep, outputs: Outputs[Array]) -> Iterator[Event]:

@@ -17,6 +17,7 @@ from sharding.runtime.device.loaded import Values
 from sharding.runtime.device.threaded_stage import load_stage
 from sharding.runtime.device.upload import uploaded
 from sharding.runtime.device.worker import Worker
+from sharding.runtime.engine.dropping import is_dropped
 from sharding.theta import Theta
 
 # It takes a function's name, and the model's inputs with the results of the stage before.
@@ -78,6 +79,10 @@ class Pipeline:
         return done
 
 
+def _unless_dropped(stage: StageCall, function: str, values: Values) -> Values:
+    return {} if is_dropped(values) else stage(function, values)
+
+
 # It loads every replica of the model, with pools of these sizes.
 Launch = Callable[[PoolSizes], AbstractContextManager[Sequence[Pipeline]]]
 
@@ -134,7 +139,11 @@ def load_pipeline(
 
         def lanes_of(function: str) -> list[Lane]:
             calls = (
-                [loaded[at].call for at in group if manifest.stages[at].signature(function)]
+                [
+                    partial(_unless_dropped, loaded[at].call)
+                    for at in group
+                    if manifest.stages[at].signature(function)
+                ]
                 for group in groups
             )
             return [Lane(own, worker) for own, worker in zip(calls, workers, strict=True) if own]

@@ -52,10 +52,10 @@ class StepCost:
         """In units."""
         return 1 + self.slope * (tokens - 1)
 
-    def note(self, tokens: int, seconds: float, beside: int) -> None:
-        """`beside` is the number of other steps that were under way."""
-        (before, earlier, beside_before), self._last = self._last, (tokens, seconds, beside)
-        if before and before != tokens and beside == beside_before and min(seconds, earlier) > 0:
+    def note(self, tokens: int, seconds: float, behind: int) -> None:
+        """A step that went `behind` others is timed from the last result, so only its like compares."""
+        (before, earlier, behind_before), self._last = self._last, (tokens, seconds, behind)
+        if before and before != tokens and behind == behind_before and min(seconds, earlier) > 0:
             surprise = math.log(seconds / earlier * self.of(before) / self.of(tokens))
             gradient, variance = 1 / self.of(before) - 1 / self.of(tokens), self._variance + _DRIFT
             gain = variance * gradient / (variance * gradient**2 + _NOISE)

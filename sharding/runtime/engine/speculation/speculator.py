@@ -14,7 +14,7 @@ from sharding.runtime.engine.state.combined import State
 
 MOST_DRAFTS = 16  # of a row in one step, unless their number is fixed
 _LONGEST_ROW = 16  # tokens, after which a row gets drafts; recurrent state that was rolled back makes it long
-_LEAST_CHANCE_AHEAD = 0.25  # that a step for an idle stage is of use
+_LEAST_CHANCE_AHEAD = 0.15  # that a step for an idle stage is of use
 
 
 @dataclass(frozen=True)
@@ -150,10 +150,11 @@ class Speculator:
             if guess.token != token:
                 record.guesses.clear()
 
-    def observe(self, step: PreparedStep, results: Values, seconds: float, beside: int) -> None:
-        """A step whose outputs have all been noted. `beside` is the number of others under way."""
-        if all(stop - start <= _LONGEST_ROW + MOST_DRAFTS and start for _, start, stop in step.spans):
-            self.cost.note(sum(stop - start for _, start, stop in step.spans), seconds, beside)
+    def observe(self, step: PreparedStep, results: Values, seconds: float, behind: int | None) -> None:
+        """A step whose outputs have all been noted. If it queued behind its own rows, it is not timed."""
+        is_short = all(stop - start <= _LONGEST_ROW + MOST_DRAFTS and start for _, start, stop in step.spans)
+        if is_short and behind is not None:
+            self.cost.note(sum(stop - start for _, start, stop in step.spans), seconds, behind)
         self.drafter.observe(step.spans, results, self._state)
 
     def forget(self, sequence: Sequence) -> None:
