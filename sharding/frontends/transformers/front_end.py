@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import json
 from collections.abc import Iterator, Mapping
 from contextlib import nullcontext
@@ -83,12 +84,14 @@ class Transformers(FrontEnd):
     @cached_property
     def _analysis(self) -> Analysis:
         theta, cache = self.theta, CompileCache(self.use_cache)
-        key = key_of(self._identity, [(key, it.shape, it.dtype.char) for key, it in theta.stored.items()])
+        tensors = msgspec.json.encode([(key, it.shape, it.dtype.char) for key, it in theta.stored.items()])
+        key = key_of(self._identity, hashlib.sha256(tensors).hexdigest())
         if stored := cache.get(key):
             return msgspec.json.decode(stored, type=Analysis)
+        adapted = self._adapted
         from sharding.frontends.transformers.analysis.analyze import analyze
 
-        analysis = analyze(self._adapted, self.graph, self._views)
+        analysis = analyze(adapted, self.graph, self._views)
         cache.put(key, msgspec.json.encode(analysis))
         return analysis
 
@@ -101,6 +104,9 @@ class Transformers(FrontEnd):
 
     @cached_property
     def _adapted(self) -> Adapted:
+        from sharding.frontends.transformers.loading.importing import import_libraries
+
+        import_libraries()
         from sharding.frontends.transformers.adapted import adapt
 
         return adapt(self.theta, self.config, self.caching)
