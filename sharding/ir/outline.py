@@ -1,8 +1,9 @@
 """What a front end says of a model, as plain data."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Any, Literal
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, Literal, cast
 
 from sharding.config.types import Rule
 from sharding.ir.encoder import Encoder
@@ -96,6 +97,14 @@ class Outline:
             self.encoder.name: range(self.encoder.layers),
             "decoder": range(self.encoder.layers, self.layers),
         }
+
+    @cached_property
+    def aliases(self) -> list[list[Weight]]:
+        """All weights, with those together that are the same view. Two sections of one tensor are not."""
+        by_view: dict[Hashable, list[Weight]] = {}
+        for weight in self.weights:
+            by_view.setdefault(replace(cast(Any, weight.tensor), name=""), []).append(weight)
+        return list(by_view.values())
 
     def number_in_part(self, layer: int) -> int:
         """As a checkpoint's keys have it."""

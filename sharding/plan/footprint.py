@@ -3,11 +3,9 @@
 import math
 from collections import defaultdict
 from collections.abc import Collection, Hashable, Iterator, Mapping
-from dataclasses import replace
 from functools import cached_property
 from itertools import accumulate
 from operator import add
-from typing import Any, cast
 
 from sharding.config.types import STATE_BYTES
 from sharding.ir.outline import Outline, State, Weight
@@ -74,11 +72,11 @@ class Tally:
 def weight_tally(outline: Outline, layout: Layout) -> Tally:
     tally, aliases = (
         Tally(outline.layers, layout.width),
-        defaultdict[tuple[Hashable, Placement], list[Weight]](list),
+        defaultdict[tuple[int, Placement], list[Weight]](list),
     )
-    for weight in (it for it in outline.weights if it.name in layout.weights):
-        view = replace(cast(Any, weight.tensor), name="")  # two sections of one stored tensor differ
-        aliases[view, layout.weights[weight.name]].append(weight)
+    for view, alike in enumerate(outline.aliases):
+        for weight in (it for it in alike if it.name in layout.weights):
+            aliases[view, layout.weights[weight.name]].append(weight)
     known: dict[Hashable, list[int]] = {}  # the layers repeat a few forms of weight
     for (_, placement), weights in aliases.items():
         name, tensor = weights[0].name, weights[0].tensor

@@ -283,15 +283,15 @@ class Planner:
         states = (footprint.states_under(limits, snapshots) if snapshots else footprint.states).total(
             stage.layers
         )
+        splits = {it.placement for it in kinds.values() if isinstance(it.placement, Split)}
+        sizes = [tuple(it.size(device.rank) for it in splits) for device in stage.devices]
+        activations = {
+            own: activation_bytes(outline, kinds.values(), sizes.index(own), limits, stage.splits_tokens)
+            for own in set(sizes)
+        }
         devices = (
-            replace(
-                it,
-                activation_bytes=activation_bytes(
-                    outline, kinds.values(), it.rank, limits, stage.splits_tokens
-                ),
-                snapshot_bytes=states[it.rank] - it.cache_bytes,
-            )
-            for it in stage.devices
+            replace(it, activation_bytes=activations[own], snapshot_bytes=states[it.rank] - it.cache_bytes)
+            for it, own in zip(stage.devices, sizes, strict=True)
         )
         return replace(stage, devices=tuple(devices))
 

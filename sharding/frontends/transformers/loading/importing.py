@@ -1,4 +1,4 @@
-"""Imports torch and transformers without two searches of theirs, which take a sixth of that time."""
+"""Imports torch and transformers without the work that shardc does not need, a quarter of that time."""
 
 import inspect
 import sys
@@ -11,6 +11,7 @@ from unittest.mock import patch
 def import_libraries() -> None:
     _import_torch()
     _import_list_of_models()
+    _import_losses()
 
 
 def _import_torch() -> None:
@@ -35,3 +36,9 @@ def _import_list_of_models() -> None:
     names = import_utils.create_import_structure_from_path(Path(transformers.__file__).with_name("models"))
     with patch.object(import_utils, "create_import_structure_from_path", return_value=names):
         import_module("transformers.models")
+
+
+def _import_losses() -> None:
+    """Every model imports them all. Those for training object detectors would import SciPy."""
+    with patch("transformers.utils.is_scipy_available", return_value=False):
+        import_module("transformers.loss.loss_utils")
