@@ -12,8 +12,9 @@ import torch
 
 from sharding.ir.graph import Size
 from sharding.ir.source_location import SourceLocation, refusal
+from sharding.trace.replacing import replaced
 from sharding.trace.source_locations import current_location, is_model_code
-from sharding.trace.torch_private import SymbolicSizes, expression_of, replaced
+from sharding.trace.torch_private import SymbolicSizes, expression_of
 
 Point = dict[sympy.Symbol, int]
 

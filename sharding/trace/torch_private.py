@@ -23,6 +23,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._python_dispatch import _disable_current_modes as without_modes
 from torch.utils._python_dispatch import _pop_mode_temporarily as without_top_mode
 
+from sharding.trace.replacing import replaced
+
 __all__ = [
     "FakeTensor",
     "TorchDispatchMode",
@@ -58,20 +60,6 @@ def tensor_slots(module: nn.Module) -> list[dict[str, Any]]:
 def children_of(module: nn.Module) -> list[nn.Module]:
     """Unlike `children`, it lists a module as often as it stands there."""
     return [child for child in module._modules.values() if child is not None]
-
-
-@contextmanager
-def replaced(owner: object, name: str, value: object) -> Iterator[None]:
-    """Set an attribute for the length of a block."""
-    had, before = name in vars(owner), vars(owner).get(name)
-    setattr(owner, name, value)
-    try:
-        yield
-    finally:
-        if had:
-            setattr(owner, name, before)
-        else:
-            delattr(owner, name)
 
 
 @contextmanager

@@ -18,8 +18,9 @@ from sharding.trace.layer_calls import LayerCalls
 from sharding.trace.minimums import shortest
 from sharding.trace.model_code import blaming_the_model
 from sharding.trace.recorder import Recorder
+from sharding.trace.replacing import replaced
 from sharding.trace.sizes import DYNAMIC_HINT, Point, Sizes, describe
-from sharding.trace.torch_private import CALL, replaced, tracing
+from sharding.trace.torch_private import CALL, tracing
 from sharding.trace.weights import weights_replaced
 
 

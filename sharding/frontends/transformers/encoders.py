@@ -17,7 +17,8 @@ from sharding.frontends.sentence_modules import read_embedder
 from sharding.frontends.transformers.loading import PREPROCESSOR
 from sharding.frontends.transformers.loading.building import repeated_layers
 from sharding.theta import Theta
-from sharding.trace.torch_private import CALL, replaced
+from sharding.trace.replacing import replaced
+from sharding.trace.torch_private import CALL
 from sharding.trace.tracer import Traceable
 
 TEXT_DEFAULTS = {"attention_mask": 1, "token_type_ids": 0}

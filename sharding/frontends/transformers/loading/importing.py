@@ -5,7 +5,8 @@ import sys
 from importlib import import_module
 from pathlib import Path
 from types import FrameType, ModuleType
-from unittest.mock import patch
+
+from sharding.trace.replacing import replaced
 
 
 def import_libraries() -> None:
@@ -22,7 +23,7 @@ def _import_torch() -> None:
         own = sys.modules.get(item.f_globals.get("__name__", "")) if isinstance(item, FrameType) else None
         return own or search(item, file)
 
-    with patch.object(inspect, "getmodule", module_of):
+    with replaced(inspect, "getmodule", module_of):
         import_module("torch")
 
 
@@ -34,11 +35,11 @@ def _import_list_of_models() -> None:
     from transformers.utils import import_utils
 
     names = import_utils.create_import_structure_from_path(Path(transformers.__file__).with_name("models"))
-    with patch.object(import_utils, "create_import_structure_from_path", return_value=names):
+    with replaced(import_utils, "create_import_structure_from_path", lambda _: names):
         import_module("transformers.models")
 
 
 def _import_losses() -> None:
     """Every model imports them all. Those for training object detectors would import SciPy."""
-    with patch("transformers.utils.is_scipy_available", return_value=False):
+    with replaced(import_module("transformers.utils"), "is_scipy_available", lambda: False):
         import_module("transformers.loss.loss_utils")

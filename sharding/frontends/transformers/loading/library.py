@@ -27,7 +27,7 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 from transformers.models.auto import modeling_auto
 from transformers.vision_utils import _interpolation_axis_taps_weights as interpolation_taps
 
-from sharding.trace.torch_private import replaced
+from sharding.trace.replacing import replaced
 
 __all__ = ["ALL_EXPERTS_FUNCTIONS", "ROPE_INIT_FUNCTIONS", "interpolation_taps"]
 
