@@ -141,6 +141,13 @@ def test_groups_of_rows_and_chunks_keep_every_stage_busy(prompts):
     assert np.mean([step.in_flight == 3 for step in stages.steps]) > 0.85
 
 
+def test_chunks_keep_their_length_while_the_first_of_several_prompts_finish():
+    stages = FakeStages(depth=2)
+    stages.finish(*(request([n] * 128, 1) for n in range(8)))
+    stages.finish(request([9] * 128, 1))
+    assert [len(step.tokens) for step in stages.steps] == [128] * 8 + [64] * 2
+
+
 def test_a_long_prompt_holds_up_neither_a_running_row_nor_a_short_prompt():
     stages = FakeStages()
     stages.engine.add(request([1], 50))

@@ -21,6 +21,7 @@ class Scheduler:
         self.preemptions = 0
         self._state, self._capacity, self.depth, self._prompts_first = state, capacity, depth, prompts_first
         self._turns, self._chunks = count(1), 0
+        self._burst = 0  # the most tokens of the running sequences, since there was last no prompt to compute
 
     def remove(self, sequence: Sequence, *, is_spoiled: bool = False) -> None:
         if sequence.is_running:
@@ -59,6 +60,8 @@ class Scheduler:
         prompts, decoding = list[Sequence](), list[Sequence]()
         for sequence in self.running:
             (prompts if len(sequence.tokens) - sequence.computed > 1 else decoding).append(sequence)
+        # Chunks do not shrink as the first of several prompts finish, since short ones cost more a token.
+        self._burst = max(self._burst, sum(len(it.tokens) for it in self.running)) if prompts else 0
         ready = [it for it in decoding if it.computed < len(it.tokens) or it in arriving]
         # The rows go round in as many groups as the pipeline is deep, so that no stage is idle.
         most = min(-(-len(decoding) // self.depth), self._capacity.batch, self._capacity.step)
@@ -114,7 +117,7 @@ class Scheduler:
         capacity, self._chunks = self._capacity, self._chunks + 1
         if self._chunks % 2:  # so that a short prompt does not wait for all of a long one
             prompts.sort(key=lambda it: len(it.tokens) - it.computed)
-        chunk = chunk_tokens(sum(len(it.tokens) for it in self.running), self.depth, capacity.step)
+        chunk = chunk_tokens(self._burst, self.depth, capacity.step)
         tokens, outputs = min(chunk, capacity.step - len(spans)), capacity.outputs - len(spans)
         being_filled, is_first = set[bytes | None](), True
         for sequence in prompts:
