@@ -27,7 +27,7 @@ from tests.support.matmuls import (
 )
 from tests.support.plain_instructions import use_plain_instructions
 
-ROWS = (1, 3, 5, 7, 13, 40)  # a stream, small tiles of each height, and panels with a remainder
+ROWS = (1, 3, 4, 5, 6, 7, 13, 40)  # a stream, small tiles of each height, and panels with a remainder
 BFLOAT16 = [Weight("bfloat16"), Weight("bfloat16", (70, 354), True), Weight("fp8-block")]
 INTEGERS = [
     Weight("int4-asymmetric"),

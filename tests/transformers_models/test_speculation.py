@@ -3,9 +3,6 @@
 import functools
 import json
 import shutil
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -16,6 +13,7 @@ from tests.server.clients import serving
 from tests.support.bundles import export, exported, scratch_folder
 from tests.support.cli import shardc
 from tests.support.prediction import predicted_logits, prediction_layer_of, write_predicting
+from tests.support.processes import torchrun
 from tests.support.running import prompts_of
 from tests.support.stepping import largest_error
 from tests.support.sweeps import swept
@@ -114,14 +112,11 @@ def test_indexed_compressed_and_windowed_state_roll_back(tmp_path, model_type):
 
 
 def run_under_torchrun(processes, bundle, *flags):
-    launcher = ["--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={processes}", "--no-python"]
     asked = [f"--tokens={','.join(map(str, LOOPING))}", "--max-new-tokens=40", "--ignore-eos", "--json"]
-    torchrun, program = (Path(sys.executable).with_name(it) for it in ("torchrun", "shardc"))
-    result = subprocess.run(
-        [torchrun, *launcher, program, "run", bundle, *asked, *flags], capture_output=True, text=True
-    )
-    assert result.returncode == 0, result.stderr
-    return json.loads(result.stdout)
+    with torchrun(processes, "run", bundle, *asked, *flags) as launcher:
+        output, errors = launcher.communicate()
+    assert launcher.returncode == 0, errors
+    return json.loads(output)
 
 
 def test_under_torchrun():

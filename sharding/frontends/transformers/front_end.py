@@ -88,7 +88,7 @@ class Transformers(FrontEnd):
         key = key_of(self._identity, hashlib.sha256(tensors).hexdigest())
         if stored := cache.get(key):
             return msgspec.json.decode(stored, type=Analysis)
-        adapted = self._adapted
+        adapted = self._adapted  # first, since it imports the libraries the quick way
         from sharding.frontends.transformers.analysis.analyze import analyze
 
         analysis = analyze(adapted, self.graph, self._views)

@@ -27,11 +27,16 @@ class Streams:
     result: Buffer
     heights: range  # of the tiles, such as for a token and its drafts
 
+    @property
+    def _has_every_height(self) -> bool:
+        """Then no tile has rows to spare."""
+        return self.heights[0] == LOWEST_TILE
+
     def multiply(self, turns: Turns, begin: Register, end: Register) -> None:
         """The rows go in as few tiles as can be, of even heights, and what is left one by one."""
         code, count, streams = self.kernel.code, turns.count, self.words.packing.unit.streams
         tallest = self.heights[-1]
-        rest = count if self.heights[0] == LOWEST_TILE else count % tallest
+        rest = count if self._has_every_height else count % tallest
         tiled = count.where(rest.compare("uge", LOWEST_TILE), count - rest)
         tiles = code.index(blocks(tiled, tallest))
         with code.when(count.compare("ne", 0)), code.each(begin // streams, blocks(end, streams)) as first:
@@ -93,7 +98,7 @@ class Streams:
             self._write(turns.row_of(top + row)[1], self._outputs(first, 0, streams), sums)
 
     def _rows(self, turns: Turns, top: Register, height: int) -> list[Row]:
-        if turns.are_neighbours and self.heights[0] == LOWEST_TILE:  # no tile then has rows to spare
+        if turns.are_neighbours and self._has_every_height:
             first = turns.row_of(top)[0]
             return [(replace(self.x, rows_ahead=it), first) for it in range(height)]
         return [(self.x, turns.row_of((top + it).min(turns.count - 1))[0]) for it in range(height)]
