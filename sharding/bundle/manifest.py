@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from sharding.ir.encoder import Encoder
 from sharding.ir.estimate import Estimate
-from sharding.ir.functions import ENCODE, FORWARD, PADDED, slice_name
+from sharding.ir.functions import ENCODE, FORWARD, HEAD, PADDED, TRUNK, slice_name
 from sharding.theta.adapter_targets import Held
 from sharding.theta.quantizing import QuantizeRecipe
 
@@ -232,6 +232,11 @@ class Manifest:
     @property
     def devices(self) -> tuple[Device, ...]:
         return tuple(device for group in self.groups for device in group.devices)
+
+    @property
+    def shares_head(self) -> bool:
+        """Whether the last stage's `trunk` and then the first stage's `head` can stand for its `step`."""
+        return bool(self.stages[-1].signature(TRUNK) and self.stages[0].signature(HEAD))
 
     @property
     def all_files(self) -> tuple[File, ...]:

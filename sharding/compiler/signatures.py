@@ -33,6 +33,13 @@ def with_choosing(signature: Signature) -> Signature:
     )
 
 
+def shared_signatures(step: Signature, projected: Value) -> tuple[Signature, Signature]:
+    """Those of `trunk` and `head`, from the last stage's `step`."""
+    handed = spec_of("head_input", projected)
+    arguments = tuple(it for it in step.arguments if it not in CHOICES)
+    return Signature(arguments, (handed,)), Signature((handed, *CHOICES), step.results)
+
+
 def padded_signature(flat: Signature, inputs: Iterable[TensorSpec]) -> Signature:
     """That of `prefill` and `decode`. `inputs` are all that the model's `step` takes."""
     known = {spec.name: TensorSpec(spec.name, spec.dtype, spec.shape) for spec in padded_inputs(inputs)}

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from functools import cache, partial
 
 import torch
@@ -18,28 +19,30 @@ from sharding.compiler.kernels.tensor_cores.compiler import KernelCompiler
 from sharding.compiler.kernels.tensor_cores.embedding import Embedded
 from sharding.compiler.kernels.tensor_cores.tiles import FAMILIES
 from sharding.compiler.lower.module import Chain, ModuleText, Program, write_module
-from sharding.compiler.lower.step import StepProgram
+from sharding.compiler.lower.step import HeadProgram, StepProgram
 from sharding.compiler.record import RankRecord, StageRecord
 from sharding.compiler.signatures import (
     CHOICES,
     padded_inputs,
     padded_signature,
+    shared_signatures,
     spec_of,
     specs_of,
     with_choosing,
 )
 from sharding.compiler.slices import cut_into_slices, joined_signature
-from sharding.ir.functions import DRAFT, ENCODE, PADDED, STEP
+from sharding.ir.functions import DRAFT, ENCODE, HEAD, PADDED, STEP, TRUNK
 from sharding.ir.graph import ALL_GATHER, CHOOSE_TOKENS, Collective, Graph, LayerCall, ModelGraph, Value
 from sharding.ir.outline import Outline
 from sharding.ir.programs import programs
 from sharding.partition.expert_calls import ExpertCall, ExpertCalls, one_call
 from sharding.partition.partitioner import Partitioned, partition
 from sharding.partition.stages import StageGraph, cut
-from sharding.partition.step_parts import split_head
+from sharding.partition.step_parts import split_at_table, split_head
+from sharding.plan.shared_head import table_of_shared_head
 from sharding.plan.types import Plan, Stage
 from sharding.theta import Lazy
-from sharding.theta.placement import Split
+from sharding.theta.placement import Placement, Split
 from sharding.trace.ops import look_up
 
 aten = torch.ops.aten
@@ -56,6 +59,7 @@ class StageMlir:
     ) -> None:
         """`store` keeps the Triton kernels, of which `jobs` are compiled at once."""
         self._kernel_compiler = cache(partial(KernelCompiler, cache=store or CompileCache(), jobs=jobs))
+        self._plan = plan
         traces, layers = programs(model), [stage.layers for stage in plan.stages]
         self._graphs = {name: cut(trace, layers) for name, trace in traces.items()}
         self._inputs = {name: _inputs(trace, plan.outline) for name, trace in traces.items()}
@@ -91,23 +95,22 @@ class StageMlir:
                 stage, self._expert_calls[stage.index], partial(self._kernels_for, machine)
             )
         graphs = {name: graph for name, each in self._graphs.items() if (graph := each[stage.index])}
-        signatures = {name: _signature(name, graph, stage) for name, graph in graphs.items()}
-        if STEP in graphs:
-            signatures |= dict.fromkeys(PADDED, padded_signature(signatures[STEP], self._inputs[STEP]))
-        chains = []
+        signatures, chains = self._signatures(graphs, stage), []
         if slices := {name: signatures[name] for name in self._slices if name in signatures}:
             signatures[ENCODE] = joined_signature(
                 list(slices.values()), [it.name for it in self._inputs[ENCODE]]
             )
             chains.append(Chain(ENCODE, signatures[ENCODE], slices))
-        placements = {name: it.sharded.placement for name, it in stage.weights.items()} | {**stage.states}
-        sources, ranks = [], []
+        placements, sources, ranks = _placements(stage), [], []
         for rank in range(len(stage.devices)):
             cuts = {
                 name: partition(graph, placements, rank, len(stage.devices), _logits(name, graph))
                 for name, graph in graphs.items()
             }
             written = [_program(stage, name, graphs[name], own, signatures) for name, own in cuts.items()]
+            if shared := self._shared_head(stage):
+                program, function, signatures[function] = shared
+                written = list({it.name: it for it in (*written, program)}.values())
             sources.append(source := write_module(written, chains, self._kernels_for(machine)))
             held = (next(filter(None, each)) for each in zip(*(it.states for it in written), strict=True))
             caches = specs_of(dict(zip(stage.states, held, strict=True)))
@@ -129,6 +132,32 @@ class StageMlir:
         )
         return record, sources
 
+    def _shared_head(self, stage: Stage) -> tuple[Program, str, Signature] | None:
+        """The first stage's `head`, or the last stage's `step` with `trunk`; and the function that is new."""
+        plan, table = self._plan, table_of_shared_head(self._plan)
+        if not table or 0 < stage.index < len(plan.stages) - 1:
+            return None
+        last, graph = plan.stages[-1], self._graphs[STEP][-1]
+        if not graph or not plan.outline.head or plan.outline.head not in graph.weights:
+            return None
+        own = partition(graph, _placements(last), 0, 1, _logits(STEP, graph))
+        program = _program(last, STEP, graph, own, self._signatures({STEP: graph}, last))
+        step, at = program.graph, graph.program.inputs.index(graph.weights[plan.outline.head])
+        assert isinstance(step, StepProgram)
+        if not (shared := step.head and split_at_table(step.head, own.program.inputs[at])):
+            return None
+        trunk, head = shared_signatures(step.flat, shared.trunk.outputs[0])
+        if stage.index:
+            return replace(program, graph=replace(step, trunk=shared.trunk)), TRUNK, trunk
+        weights = {shared.table: (table, stage.weights[table].sharded.shards[0])}
+        return Program(HEAD, HeadProgram(shared.head, head), weights, [None] * len(stage.states)), HEAD, head
+
+    def _signatures(self, graphs: Mapping[str, StageGraph], stage: Stage) -> dict[str, Signature]:
+        signatures = {name: _signature(name, graph, stage) for name, graph in graphs.items()}
+        if STEP in graphs:
+            signatures |= dict.fromkeys(PADDED, padded_signature(signatures[STEP], self._inputs[STEP]))
+        return signatures
+
     def _kernels_for(self, machine: Machine) -> Kernels:
         if machine.is_cpu:
             return CpuKernels(vector_unit_of(machine))
@@ -144,7 +173,7 @@ def _of_expert_devices(
 ) -> tuple[StageRecord, list[ModuleText]]:
     """Their modules have a function for each call, and no state."""
     whole, width = calls.graph(), len(group.devices)
-    placements = {name: it.sharded.placement for name, it in group.weights.items()}
+    placements = _placements(group)
     routes = tuple(_route(group, number, call) for number, call in enumerate(calls.calls))
     sources = []
     for rank in range(width):
@@ -160,6 +189,10 @@ def _of_expert_devices(
     }
     ranks = tuple(RankRecord(source.digest, source.parameters, ()) for source in sources)
     return StageRecord({}, signatures, {}, (), ranks, routes), sources
+
+
+def _placements(stage: Stage) -> dict[str, Placement]:
+    return {name: it.sharded.placement for name, it in stage.weights.items()} | {**stage.states}
 
 
 def _route(group: Stage, number: int, call: ExpertCall) -> Route:
@@ -226,8 +259,10 @@ def vector_unit_of(machine: Machine) -> VectorUnit:
 
 def _collectives_of_a_call(program: Program) -> Iterator[str]:
     """Of a `step`, those of a call that keeps no whole logits."""
-    if not isinstance(step := program.graph, StepProgram):
+    if isinstance(step := program.graph, Graph):
         return _collectives(step)
+    if isinstance(step, HeadProgram):  # its stage has one rank
+        return iter(())
     graphs = [step.layers, *((step.head.logits, step.head.choosing) if step.head else ())]
     return (name for graph in graphs for name in _collectives(graph))
 

@@ -18,6 +18,7 @@ from sharding.compiler.record import StageRecord
 from sharding.export.parameters import StageParameters
 from sharding.export.prepare import Prepared
 from sharding.files import key_of
+from sharding.plan.shared_head import table_of_shared_head
 from sharding.plan.types import Stage
 from sharding.targets import LARGEST_TENSOR, check_tensor_size
 from sharding.theta import Lazy
@@ -137,6 +138,7 @@ def _stage_key(prepared: Prepared, stage: Stage, machine: Machine) -> str:
         prepared.plan.config.dtype,
         (stage.layers.start, stage.layers.stop, len(stage.devices), stage.holds_experts),
         weights,
+        stage.index in (0, len(prepared.plan.stages) - 1) and table_of_shared_head(prepared.plan),
         repr(stage.states),
         (machine.flags, machine.lanes, machine.registers, machine.triton),
     )

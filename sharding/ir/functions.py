@@ -5,6 +5,8 @@ STEP = "step"  # a decoder's, over the tokens of any rows
 PREFILL, DECODE = PADDED = "prefill", "decode"  # wrappers of `step` that take a padded rectangle
 ENCODE = "encode"  # of a text, a sound or an image
 DRAFT = "draft"  # a step of a multi-token prediction layer, on the last stage
+TRUNK = "trunk"  # the last stage's `step`, up to its projection to the vocabulary
+HEAD = "head"  # the rest of that, on the first stage
 
 
 def slice_name(number: int) -> str:

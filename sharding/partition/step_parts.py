@@ -22,33 +22,56 @@ class Head:
     keeping: Graph  # from that share and `kept` to whole logits
 
 
+@dataclass(frozen=True)
+class SharedHead:
+    """A head in two parts, of which the second needs no weight but the table."""
+
+    trunk: Graph  # from what the layers leave to what the table projects
+    head: Head  # from that on
+    table: Value
+
+
 def split_head(own: Partitioned, wanted: Value, vocabulary: int) -> tuple[Graph, Head]:
     """The layers, which run for every token, and the head. Outputs after the logits lead the layers' own."""
     further = own.program.outputs[1:]
     own = replace(own, program=replace(own.program, outputs=own.program.outputs[:1]))
-    later, head = {wanted}, []
-    for node in own.program.nodes:
+    handed, logits = _from(wanted, own.program)
+    layers = _up_to(tuple(dict.fromkeys([*further, *handed])), own.program)
+    return layers, Head(logits, _choosing(own), _keeping(own, vocabulary))
+
+
+def split_at_table(head: Head, table: Value) -> SharedHead | None:
+    """None if the logits need more than the table and one value, such as a bias."""
+    handed, logits = _from(table, head.logits)
+    if len(handed) != 1 or logits.inputs != (*handed, table):
+        return None
+    return SharedHead(_up_to(handed, head.logits), replace(head, logits=logits), table)
+
+
+def _up_to(results: tuple[Value, ...], program: Graph) -> Graph:
+    return Graph(program.inputs, needed_for(results, program.nodes), results)
+
+
+def _from(first: Value, program: Graph) -> tuple[tuple[Value, ...], Graph]:
+    """What depends on an input, as a graph, and the values that the rest of the program hands to that."""
+    later, dependent = {first}, []
+    for node in program.nodes:
         if later.intersection(node.operands):
             later.update(node.results)
-            head.append(node)
-    read = dict.fromkeys(operand for node in head for operand in node.operands if operand not in later)
-    # What depends on no token, such as a constant or a weight's transpose, is no result of the layers.
-    of_tokens = {value for value in own.program.inputs if not all(isinstance(it, int) for it in value.shape)}
+            dependent.append(node)
+    read = dict.fromkeys(operand for node in dependent for operand in node.operands if operand not in later)
+    # What depends on no token, such as a constant or a weight's transpose, is not handed but made again.
+    of_tokens = set(filter(_is_dynamic, program.inputs))
     fixed = []
-    for node in own.program.nodes:
+    for node in program.nodes:
         if of_tokens.intersection(node.operands) or any(_is_dynamic(it) for it in node.results):
             of_tokens.update(node.results)
-        else:
+        elif later.isdisjoint(node.results):
             fixed.append(node)
-    handed = tuple(it for it in read if it in of_tokens and it not in own.program.inputs)
-    nodes = needed_for(own.program.outputs, [*fixed, *head])
+    handed = tuple(it for it in read if it in of_tokens and it not in program.inputs)
+    nodes = needed_for(program.outputs, [*fixed, *dependent])
     operands = {operand for node in nodes for operand in node.operands}
-    logits = Graph(
-        (*handed, *(it for it in own.program.inputs if it in operands)), nodes, own.program.outputs
-    )
-    results = tuple(dict.fromkeys([*further, *handed]))
-    layers = Graph(own.program.inputs, needed_for(results, own.program.nodes), results)
-    return layers, Head(logits, _choosing(own), _keeping(own, vocabulary))
+    return handed, Graph((*handed, *(it for it in program.inputs if it in operands)), nodes, program.outputs)
 
 
 def _is_dynamic(value: Value) -> bool:

@@ -12,6 +12,7 @@ from sharding.ir.estimate import Estimate
 from sharding.ir.paging import PAGE_SIZE, chunk_tokens, estimated_load, is_by_tokens
 from sharding.plan.activations import local_shape
 from sharding.plan.links import Links, group_figures
+from sharding.plan.shared_head import table_of_shared_head
 from sharding.plan.traffic import Traffic, estimate_traffic
 from sharding.plan.types import Plan, Stage
 from sharding.theta.layout import Array
@@ -108,12 +109,15 @@ class _Rank:
         seconds[times.index(max(times))] = math.hypot(*times) if self._is_cpu else max(times)
         return seconds
 
+    def head(self, rows: int) -> Array:
+        return self._seconds(self.work.head_bytes, self.work.flops_per_row * rows)
+
     def call(self, rows: int, length: int, start: int) -> Array:
         work, tokens = self.work, rows * length
         touched = 1 - (1 - self._chosen / work.experts) ** tokens if work.expert_bytes else 0
         flops = (work.flops_per_token + work.expert_flops) * tokens
         seconds = self._seconds(work.dense_bytes + work.expert_bytes * touched, flops)
-        seconds += self._seconds(work.head_bytes, work.flops_per_row * rows)
+        seconds += self.head(rows)
         for window, size in work.caches.items():
             keys = min(start + (length + 1) / 2, window or math.inf)
             seconds += self._seconds(rows * keys * size, tokens * keys * work.attention_flops[window])
@@ -128,6 +132,9 @@ class _StageClock:
         self._traffic, self._width = traffic, len(stage.devices)
         self._inner, self._onward = links.among([stage]), links.among(plan.stages[stage.index :][:2])
         self._to_experts = links.among(stage.groups)
+
+    def head(self, rows: int) -> Array:
+        return self._ranks[0].head(rows)
 
     def encode(self, positions: int) -> Array:
         return np.array([0, positions * self._ranks[0].work.flops_per_source / self._ranks[0].compute, 0])
@@ -167,8 +174,12 @@ def estimate_speed(plan: Plan) -> Estimate | None:
     one, _ = through(1, 1, prompt)
     # And a batch into a group of rows for each stage.
     group = math.ceil(rows / len(clocks))
-    all_stages, slowest = through(group, 1, prompt)
-    turn = max(all_stages.sum(), slowest.sum() * math.ceil(rows / group))
+    each = [clock.call(group, 1, prompt) for clock in clocks]
+    if rows > 1 and table_of_shared_head(plan):
+        half = clocks[-1].head(group) / 2
+        each[0], each[-1] = each[0] + half, each[-1] - half
+    slowest = max(each, key=sum)
+    turn = max(np.sum(each), slowest.sum() * math.ceil(rows / group))
     first_bound, one_bound, batch_bound = (_BOUNDS[it.argmax()] for it in (first, one, slowest))
     speeds = float(first.sum()), float(1 / one.sum()), float(config.replicas * rows / turn)
     return Estimate(*speeds, first_bound, one_bound, batch_bound, prompt, config.replicas * rows)

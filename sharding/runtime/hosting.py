@@ -97,7 +97,9 @@ class Host:
                 speculation = (
                     loaded.enter_context(self._drafting.loaded(stages, capacity)) if self._drafting else None
                 )
-                engines.append(Engine(stages, model, capacity, prompts_first, speculation))
+                engines.append(
+                    Engine(stages, model, capacity, prompts_first, speculation, self.manifest.shares_head)
+                )
             yield Replicas(engines) if engines[1:] else engines[0]
 
     @contextmanager

@@ -27,7 +27,7 @@ from sharding.compiler.lower.merging import PROJECT, merge_launches
 from sharding.compiler.lower.operations import LOWERINGS, constant, shortcut
 from sharding.compiler.lower.parameter_names import loader, parameter_at
 from sharding.compiler.lower.projection import project
-from sharding.compiler.lower.step import Part, StepFunctions, StepProgram
+from sharding.compiler.lower.step import HeadProgram, Part, StepFunctions, StepProgram, define_head
 from sharding.compiler.lower.torch_dialect import lower_with_torch
 from sharding.compiler.mlir import Code, Register, Tensor, quoted
 from sharding.compiler.record import Slot
@@ -66,7 +66,7 @@ class Program:
     """A function takes its graph's inputs that are neither weights nor states, and then the states."""
 
     name: str
-    graph: Graph | StepProgram
+    graph: Graph | StepProgram | HeadProgram
     weights: Mapping[Value, tuple[str, Lazy]]
     states: Sequence[Value | None]  # all of the device's; None for one that it does not touch
 
@@ -117,6 +117,8 @@ class _Module:
                 program.name, program.graph, len(program.states), partial(self._part, program)
             )
             return functions.definitions(self._kernels)
+        if isinstance(program.graph, HeadProgram):
+            return [define_head(program.graph, len(program.states), partial(self._part, program))]
         function = Function(self._kernels)
         arguments = _take_tensors(function, _given(program, program.graph))
         arguments += _take_states(function, program.states)

@@ -1,9 +1,9 @@
-"""A decoder's public functions: `step`, and its wrappers `prefill` and `decode`.
+"""A decoder's public functions: `step`, its wrappers `prefill` and `decode`, and `trunk` and `head`.
 
 They only hand buffer views from one part of the step to the next, so each part is compiled once.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from sharding.bundle.manifest import Signature, TensorSpec
@@ -21,7 +21,7 @@ from sharding.compiler.lower.calls import (
 )
 from sharding.compiler.mlir import Code, Register, Size
 from sharding.ir.batch import CHOICE_TYPES, OUTPUT_TYPES
-from sharding.ir.functions import PADDED
+from sharding.ir.functions import HEAD, PADDED, TRUNK
 from sharding.ir.graph import Graph, Value
 from sharding.partition.step_parts import Head
 
@@ -35,6 +35,14 @@ class Part:
     arguments: Sequence[Value]
     call: Call
 
+    def of(self, code: Code, views: Mapping[Value, Register]) -> Register:
+        """Its one result."""
+        return self.call(code, [views[it] for it in self.arguments])[0]
+
+
+# It takes a name, a graph and whether the part also takes the device's states.
+DefinePart = Callable[[str, Graph, bool], Part]
+
 
 @dataclass(frozen=True)
 class StepProgram:
@@ -45,19 +53,66 @@ class StepProgram:
     arguments: Mapping[str, Value]  # the inputs of `layers` and of the head that the host gives, by name
     flat: Signature
     padded: Signature | None  # of `prefill` and `decode`, if it is what they wrap
+    trunk: Graph | None = None  # if the first stage shares the head
+
+
+@dataclass(frozen=True)
+class HeadProgram:
+    """The first stage's `head`."""
+
+    head: Head
+    signature: Signature
+
+
+class _HeadParts:
+    def __init__(self, name: str, head: Head, define_part: DefinePart) -> None:
+        self.logits, self._choosing, self.keeping = (
+            define_part(f"{name}_{part}", graph, False) for part, graph in vars(head).items()
+        )
+
+    def outputs(
+        self, code: Code, share: Register, given: Mapping[str, Register], whole: TensorSpec
+    ) -> list[Register]:
+        """From this rank's logits. `whole` describes the kept ones."""
+        kept = given["kept"]
+        chosen = self._choosing.call(code, [share, *(given[it] for it in CHOICE_TYPES if it != "kept")])
+        return chosen + _unless_empty(kept, [whole], lambda: self.keeping.call(code, [share, kept]))
+
+
+def _unless_empty(
+    view: Register, results: Sequence[TensorSpec], run: Callable[[], list[Register]]
+) -> list[Register]:
+    def nothing() -> list[Register]:
+        return [view_of(view, [0, *map(int, it.shape[1:])], it.dtype) for it in results]
+
+    return view.code.choose(dimension(view, 0).compare("ne", 0), run, nothing)
+
+
+def _begin(arguments: Iterable[TensorSpec], states: int) -> tuple[Code, dict[str, Register], list[Register]]:
+    code = Code()
+    return (
+        code,
+        {spec.name: code.fresh(VIEW) for spec in arguments},
+        [code.fresh(VIEW) for _ in range(states)],
+    )
+
+
+def define_head(program: HeadProgram, states: int, define_part: DefinePart) -> str:
+    parts, signature = _HeadParts(HEAD, program.head, define_part), program.signature
+    code, given, caches = _begin(signature.arguments, states)
+    (share,) = parts.logits.call(code, [given[signature.arguments[0].name]])
+    results = parts.outputs(code, share, given, signature.results[-1])
+    return define_entry(HEAD, [*given.values(), *caches], results, code)
 
 
 class StepFunctions:
     """Writes the functions of one rank's step."""
 
-    def __init__(
-        self, name: str, program: StepProgram, states: int, define_part: Callable[[str, Graph, bool], Part]
-    ) -> None:
-        """`define_part` takes a name, a graph and whether the part also takes the device's states."""
+    def __init__(self, name: str, program: StepProgram, states: int, define_part: DefinePart) -> None:
         self._name, self._program, self._states = name, program, states
         self._layers = define_part(f"{name}_layers", program.layers, True)
-        head = vars(program.head) if program.head else {}
-        self._head = {part: define_part(f"{name}_{part}", graph, False) for part, graph in head.items()}
+        self._head = program.head and _HeadParts(name, program.head, define_part)
+        self._trunk = program.trunk and define_part(f"{name}_trunk", program.trunk, False)
 
     def definitions(self, kernels: Kernels) -> list[str]:
         if not self._program.padded:
@@ -69,57 +124,40 @@ class StepFunctions:
             define_inner("padded", arguments, results, body),
             self._flat(),
             *(define_entry(name, arguments, results, wrapper) for name in PADDED),
+            *([self._up_to_table(self._trunk)] if self._trunk else []),
         ]
-
-    def _begin(self, signature: Signature) -> tuple[Code, dict[str, Register], list[Register]]:
-        code = Code()
-        given = {spec.name: code.fresh(VIEW) for spec in signature.arguments}
-        return code, given, [code.fresh(VIEW) for _ in range(self._states)]
 
     def _through_layers(
         self, code: Code, given: Mapping[str, Register], states: Sequence[Register]
-    ) -> tuple[list[Register], Callable[[], Register]]:
-        """Their results, and what then computes this rank's logits."""
+    ) -> tuple[list[Register], dict[Value, Register]]:
+        """Their results, and all that the head may read."""
         views = {value: given[name] for name, value in self._program.arguments.items()}
         results = self._layers.call(code, [*(views[it] for it in self._layers.arguments), *states])
-        views.update(zip(self._program.layers.outputs, results, strict=True))
-
-        def logits() -> Register:
-            part = self._head["logits"]
-            return part.call(code, [views[it] for it in part.arguments])[0]
-
-        return results, logits
+        return results, views | dict(zip(self._program.layers.outputs, results, strict=True))
 
     def _flat(self) -> str:
         signature = self._program.flat
-        code, given, states = self._begin(signature)
-        results, logits = self._through_layers(code, given, states)
-
-        def nothing(specs: Sequence[TensorSpec]) -> list[Register]:
-            return [view_of(given["wanted"], [0, *map(int, it.shape[1:])], it.dtype) for it in specs]
-
-        def unless_empty(
-            name: str, specs: Sequence[TensorSpec], run: Callable[[], list[Register]]
-        ) -> list[Register]:
-            return code.choose(dimension(given[name], 0).compare("ne", 0), run, lambda: nothing(specs))
-
-        of_head = signature.results[: len(OUTPUT_TYPES) + 1]
-
-        def head() -> list[Register]:
-            share, settings = logits(), [given[name] for name in CHOICE_TYPES if name != "kept"]
-            chosen = self._head["choosing"].call(code, [share, *settings])
-            whole = of_head[-1:]
-            return chosen + unless_empty(
-                "kept", whole, lambda: self._head["keeping"].call(code, [share, given["kept"]])
+        code, given, states = _begin(signature.arguments, self._states)
+        results, views = self._through_layers(code, given, states)
+        if head := self._head:
+            of_head = signature.results[: len(OUTPUT_TYPES) + 1]
+            outputs = _unless_empty(
+                given["wanted"],
+                of_head,
+                lambda: head.outputs(code, head.logits.of(code, views), given, of_head[-1]),
             )
-
-        if self._head:
-            results = unless_empty("wanted", of_head, head) + results[: len(signature.results) - len(of_head)]
+            results = outputs + results[: len(signature.results) - len(of_head)]
         return define_entry(self._name, [*given.values(), *states], results, code)
+
+    def _up_to_table(self, trunk: Part) -> str:
+        arguments = (it for it in self._program.flat.arguments if it.name not in CHOICE_TYPES)
+        code, given, states = _begin(arguments, self._states)
+        _, views = self._through_layers(code, given, states)
+        return define_entry(TRUNK, [*given.values(), *states], [trunk.of(code, views)], code)
 
     def _padded(self, signature: Signature) -> tuple[list[Register], list[Register], Code]:
         flat = self._program.flat
-        code, given, states = self._begin(signature)
+        code, given, states = _begin(signature.arguments, self._states)
         rectangle = next(it for it in signature.arguments if "length" in it.shape)
         batch, length = (
             dimension(given[rectangle.name], rectangle.shape.index(it)) for it in ("batch", "length")
@@ -135,9 +173,9 @@ class StepFunctions:
             for spec in flat.arguments
             if spec.name in given and spec.name not in made
         }
-        results, logits = self._through_layers(code, reshaped | made, states)
+        results, views = self._through_layers(code, reshaped | made, states)
         if self._head:
-            results = self._head["keeping"].call(code, [logits(), made["kept"]])
+            results = self._head.keeping.call(code, [self._head.logits.of(code, views), made["kept"]])
         else:
             forms = zip(results, flat.results, signature.results, strict=True)
             results = [_reshaped(*form, batch, length) for form in forms]

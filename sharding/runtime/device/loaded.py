@@ -13,6 +13,7 @@ from sharding.bundle import Bundle
 from sharding.bundle.manifest import Device, Stage
 from sharding.errors import ShardcError
 from sharding.ir.communicator import NATIVE_COLLECTIVE
+from sharding.ir.functions import STEP, TRUNK
 from sharding.ir.paging import POOLS, PoolSizes
 from sharding.runtime.device import nccl
 from sharding.runtime.device.collectives import Abandoned, Collectives, Exchange
@@ -99,7 +100,7 @@ class LoadedDevice:
             self._steps = Steps(hardware, self._invoke, self._states)
         # Set last, so freed last: a worker that let go of numpy's memory would need the interpreter's lock.
         self._parameters = index
-        for name in bundle.manifest.model.functions:
+        for name in (*bundle.manifest.model.functions, *(stage.functions or ())):
             if stage.signature(name) and name not in functions:
                 raise ShardcError(f"the module of device {device.id} has no function `{name}`")
 
@@ -157,6 +158,8 @@ class LoadedDevice:
             with self._hardware.working(f"device {self._id} failed to copy its state"):
                 self._hardware.copy_within(states, None if source == ZEROS else source, target)
             return {COPY: values[COPY]}
+        if function == TRUNK and not self._stage.signature(TRUNK):  # it differs only on the last stage
+            function = STEP
         if (signature := self._stage.signature(function)) is None:
             return {name: values[name] for name in self._handed_on[function] if name in values}
         hardware, specs = self._hardware, signature.results if read else ()

@@ -10,6 +10,7 @@ from sharding.bundle import Bundle
 from sharding.bundle.manifest import Manifest, Stage
 from sharding.bundle.replicas import replicas_of
 from sharding.bundle.weights import fetch_for
+from sharding.ir.functions import ENCODE, HEAD, TRUNK
 from sharding.ir.paging import PoolSizes
 from sharding.runtime.device.assignment import DeviceMap, bind_device
 from sharding.runtime.device.collectives import Abandoned
@@ -24,7 +25,7 @@ from sharding.runtime.distributed.transport import Disconnected, Transport
 from sharding.runtime.distributed.watch import Watch
 from sharding.runtime.distributed.world import LEADER
 from sharding.runtime.engine.dropping import MARK, is_dropped
-from sharding.runtime.engine.pipeline import Lane, Pipeline
+from sharding.runtime.engine.pipeline import Lane, Pipeline, through
 from sharding.theta import Theta
 from sharding.theta.layout import Array
 
@@ -97,13 +98,15 @@ class Member:
                 self._calls.send(process, Message({"function": function}, inputs))
             return {}
 
-        def receive(function: str, inputs: Values) -> Values:
-            return self._results.receive(last[0]).values
+        def receive(process: int, function: str, inputs: Values) -> Values:
+            return self._results.receive(process).values
 
-        lanes = [Lane([send], Worker("send")), Lane([receive], Worker("receive"))]
-        return Pipeline(
-            lanes, self._depth(manifest), [(name, lanes) for name in manifest.model.encode_slices]
-        )
+        lanes = [Lane([send], Worker("send")), Lane([partial(receive, last[0])], Worker("receive"))]
+        routes = {ENCODE: [it for name in manifest.model.encode_slices for it in through(name, lanes)]}
+        if manifest.shares_head:
+            from_first = Lane([partial(receive, first[0])], Worker("receive heads"))
+            routes[TRUNK] = [*through(TRUNK, lanes), *through(HEAD, [lanes[0], from_first])]
+        return Pipeline(lanes, self._depth(manifest), routes)
 
     def _depth(self, manifest: Manifest) -> int:
         """Stages on the same cores work in turn. Parts of a batch would each read all the weights."""
@@ -178,6 +181,9 @@ class Member:
         passed = {spec.name for inputs in functions.values() for spec in inputs}
         passed &= {spec.name for it in later for spec in it.arguments}
         while (call := self._calls.receive(before[self._rank % len(before)])).fields != _END.fields:
+            if call.fields["function"] == HEAD:
+                self._results.send(LEADER, Message(values=rank.call(HEAD, call.values)))
+                continue
             results: Values = {}
             if not is_dropped(call.values):
                 own = rank.call(call.fields["function"], call.values, read=bool(after) or answers)

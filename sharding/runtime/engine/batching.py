@@ -44,6 +44,7 @@ class PreparedStep:
                 settings.append((*(draw or GREEDY), target, request.logprobs or 0))
             offset += stop - start
         self._rows, self._choices = _rows(spans, state, indices), _choices(settings, kept)
+        self.wants_all = len(indices) == offset  # an output for every token, as when rows only decode
 
     def inputs(self) -> dict[str, Array]:
         tokens = [token for sequence, start, stop in self.spans for token in sequence.tokens[start:stop]]

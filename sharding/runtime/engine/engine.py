@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from sharding.bundle.manifest import Model
 from sharding.ir.batch import NON_FINITE, Outputs
-from sharding.ir.functions import STEP
+from sharding.ir.functions import STEP, TRUNK
 from sharding.runtime.device.loaded import Values
 from sharding.runtime.engine.batching import PreparedStep, Wanted
 from sharding.runtime.engine.beams import BeamSearch
@@ -46,6 +46,7 @@ class _Submitted(NamedTuple):
     at: float
     behind: int | None  # so many earlier steps were under way; None if one of them has a row of this one
     mark: Values  # by which it is dropped; only a step of nothing but drafts has one
+    function: str
 
 
 class Engine:
@@ -58,6 +59,7 @@ class Engine:
         capacity: Capacity,
         prompts_first: bool = False,
         speculation: Speculation | None = None,
+        shares_head: bool = False,
     ) -> None:
         self.state, self.totals = State(capacity, stages.submit), Totals()
         self.scheduler = Scheduler(self.state, capacity, stages.depth, prompts_first)
@@ -67,6 +69,7 @@ class Engine:
         self._in_flight: deque[_Submitted] = deque()
         self._oldest: tuple[_Submitted, PreparedStep | None] | None = None  # with the step that is to follow
         self._speculator = speculation and Speculator(speculation, self.state, capacity)
+        self._shares_head = shares_head and not speculation  # a draft's verdict must not wait in a queue
         self._last_result_at = 0.0
         self._arrivals = count()
 
@@ -128,7 +131,7 @@ class Engine:
         if self._oldest:
             return self._oldest[0].results
         encoding = self.state.awaited()
-        while len(self._in_flight) < self._stages.depth and (spans := self._next_spans()):
+        while len(self._in_flight) < self._most_in_flight() and (spans := self._next_spans()):
             self._submit(PreparedStep(spans, self.state))
         if not self._in_flight:
             encoding = encoding or self.state.awaited()
@@ -141,7 +144,7 @@ class Engine:
 
     def end_step(self) -> list[Event]:
         assert self._oldest
-        ((oldest, future, submitted_at, behind, mark), following), self._oldest = self._oldest, None
+        ((oldest, future, submitted_at, behind, mark, _), following), self._oldest = self._oldest, None
         results = future.result()
         began, self._last_result_at = max(submitted_at, self._last_result_at), time.perf_counter()
         self.state.awaited()
@@ -159,6 +162,11 @@ class Engine:
             self._speculator.observe(oldest, results, self._last_result_at - began, behind)
         return events
 
+    def _most_in_flight(self) -> int:
+        """A spare chunk lets a stage go on while the next is late. It would delay any row that decodes."""
+        depth, running = self._stages.depth, self.scheduler.running
+        return depth + (depth > 1 and all(len(it.tokens) <= len(it.request.prompt) for it in running))
+
     def _next_spans(self) -> list[Span]:
         spans = self.scheduler.next_spans()
         if not self._speculator:
@@ -169,7 +177,7 @@ class Engine:
 
     def _prepare_after(self, oldest: PreparedStep) -> PreparedStep | None:
         """Only between short steps: before a long one, a request that has just come should get its turn."""
-        if len(oldest.wanted) != sum(span.stop - span.start for span in oldest.spans):
+        if not oldest.wants_all:
             return None
         if self._searches or self._speculator:  # which beams or drafts go on is not known yet
             return None
@@ -191,9 +199,15 @@ class Engine:
         behind = None if any(span.sequence.awaited for span in step.spans) else len(self._in_flight)
         is_ahead = self._speculator and all(start >= it.certain for it, start, _ in step.spans)
         mark = new_mark() if is_ahead else {}
-        results = self._stages.submit(STEP, {**step.inputs(), **mark})
-        self._in_flight.append(_Submitted(step, results, at, behind, mark))
+        function = self._function_for(step)
+        results = self._stages.submit(function, {**step.inputs(), **mark})
+        self._in_flight.append(_Submitted(step, results, at, behind, mark, function))
         self.scheduler.submitted(step.spans)
+
+    def _function_for(self, step: PreparedStep) -> str:
+        """Of steps that follow one another through the stages, every second leaves its head to the first."""
+        follows_a_head = self._in_flight and self._in_flight[-1].function == STEP
+        return TRUNK if self._shares_head and step.wants_all and follows_a_head else STEP
 
     def _events(self, step: PreparedStep, outputs: Outputs[Array]) -> Iterator[Event]:
         for index, (wanted, token) in enumerate(zip(step.wanted, outputs.next_tokens.tolist(), strict=True)):

@@ -9,7 +9,7 @@ from typing import Protocol
 
 from sharding.bundle import Bundle
 from sharding.bundle.replicas import replicas_of
-from sharding.ir.functions import DRAFT, ENCODE, FORWARD, PREFILL
+from sharding.ir.functions import DRAFT, ENCODE, FORWARD, HEAD, PREFILL, TRUNK
 from sharding.ir.paging import PoolSizes
 from sharding.runtime.device.assignment import DeviceMap, bind_all
 from sharding.runtime.device.hal import DeviceBinding
@@ -41,28 +41,29 @@ class Lane:
     worker: Worker
 
 
+Route = Sequence[tuple[str, Lane]]  # each lane with the function that it calls
+
+
+def through(function: str, lanes: Sequence[Lane]) -> Route:
+    return [(function, lane) for lane in lanes]
+
+
 @dataclass(frozen=True)
 class Pipeline:
     """Steps reach every stage in the order given, so each finds the state as the last one left it."""
 
     lanes: Sequence[Lane]
     depth: int  # so many calls keep every stage's hardware busy
-    slices: Sequence[tuple[str, Sequence[Lane]]] = ()  # the functions that make up `encode`, with their lanes
-    drafting: Sequence[Lane] = ()  # a shorter way to the stage that has `draft`
+    routes: Mapping[str, Route]  # of the functions that do not simply go through all lanes
 
     def submit(self, function: str, inputs: Values) -> Future[Values]:
-        calls = (
-            self.slices
-            if function == ENCODE
-            else [(function, (function == DRAFT and self.drafting) or self.lanes)]
-        )
         done: Future[Values] = Future()
 
-        def enqueue(route: Sequence[tuple[str, Lane]], handed: Values) -> None:
+        def enqueue(route: Route, handed: Values) -> None:
             """A call joins a lane's queue only when it can run there, so it holds up no other."""
             route[0][1].worker.submit(partial(run, route, handed))
 
-        def run(route: Sequence[tuple[str, Lane]], handed: Values) -> None:
+        def run(route: Route, handed: Values) -> None:
             (name, lane), *later = route
             try:
                 for stage in lane.stages:
@@ -75,7 +76,7 @@ class Pipeline:
             else:
                 done.set_result(handed)
 
-        enqueue([(name, lane) for name, lanes in calls for lane in lanes], {})
+        enqueue(self.routes.get(function) or through(function, self.lanes), {})
         return done
 
 
@@ -149,5 +150,10 @@ def load_pipeline(
             return [Lane(own, worker) for own, worker in zip(calls, workers, strict=True) if own]
 
         lanes = lanes_of(PREFILL if manifest.model.kind == "decoder" else FORWARD)
-        slices = [(name, lanes_of(name)) for name in manifest.model.encode_slices]
-        yield Pipeline(lanes, len(lanes), slices, lanes_of(DRAFT))
+        routes = {
+            ENCODE: [it for name in manifest.model.encode_slices for it in through(name, lanes_of(name))],
+            DRAFT: through(DRAFT, lanes_of(DRAFT)),
+        }
+        if manifest.shares_head:
+            routes[TRUNK] = [*through(TRUNK, lanes), *through(HEAD, lanes_of(HEAD))]
+        yield Pipeline(lanes, len(lanes), routes)
