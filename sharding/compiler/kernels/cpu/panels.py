@@ -3,9 +3,13 @@
 So the panel stays in the first cache, and x's chunk and the workgroup's sums in the second.
 """
 
+from dataclasses import replace
+from functools import partial
+
 from sharding.compiler.kernels.buffer import Buffer
 from sharding.compiler.kernels.cpu.panel import Corner
 from sharding.compiler.kernels.cpu.tiles import Chunk, FloatTile, Tile, Turns
+from sharding.compiler.kernels.executable import blocks
 from sharding.compiler.mlir import Register
 
 _FEW_ROWS = 3  # up to so many are not worth a tile of vectors
@@ -49,15 +53,23 @@ def _as_it_lies(tile: Tile, turns: Turns, chunk: Chunk, output: Register, follow
 
 
 def _transposed(tile: Tile, turns: Turns, chunk: Chunk, output: Register, following: Corner) -> None:
-    """The next panel is fetched a share at a time, during the packing or the tiles, whichever is longer."""
+    """The next panel is fetched during the packing or the tiles, whichever is longer.
+
+    That goes a few lines at each block, since a core stalls once it waits for more than a dozen.
+    """
     panel, count, height = tile.panel, turns.count, tile.height
     code, width, is_short = panel.kernel.code, panel.width, count.compare("ule", _FEW_TILES * height)
+    own = chunk.end - chunk.begin
     with code.each(chunk.begin, chunk.end) as block:
         with code.when(is_short):
-            shares = ((it - chunk.begin) * width // (chunk.end - chunk.begin) for it in (block, block + 1))
-            panel.prefetch(following, *shares)
+            panel.prefetch(following, *((it - chunk.begin) * width // own for it in (block, block + 1)))
         panel.pack_transposed(output, block, chunk.begin, tile.arrange)
+    visits = code.index(blocks(count, height)) * own
+    pace = count.like(0).where(is_short, (visits + (width - 1)) // visits)
+
+    def fetch(tiles_before: Register, block: Register) -> None:
+        start = (tiles_before * own + block - chunk.begin) * pace
+        panel.prefetch(following, start, (start + pace).min(width))
+
     with code.each(0, count, height) as turn:
-        with code.when(is_short.compare("eq", 0)):
-            panel.prefetch(following, turn * width // count, ((turn + height) * width // count).min(width))
-        tile.add(turns, turn, height, chunk)
+        tile.add(turns, turn, height, replace(chunk, before_block=partial(fetch, turn // height)))

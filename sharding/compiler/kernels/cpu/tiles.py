@@ -1,8 +1,8 @@
 """Tiles: how some rows of x meet a panel, on each kind of unit."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 
 from sharding.compiler.kernels.buffer import Buffer
@@ -29,6 +29,13 @@ class Chunk:
     nominal: Register
     begin: Register
     end: Register
+    before_block: Callable[[Register], None] = lambda block: None  # what a tile does besides its products
+
+    @contextmanager
+    def each_block(self) -> Iterator[Register]:
+        with self.begin.code.each(self.begin, self.end) as block:
+            self.before_block(block)
+            yield block
 
 
 @dataclass(frozen=True)
@@ -73,6 +80,7 @@ class FloatTile(Tile):
         packing = self.x.packing
 
         def add_block(block: Register, sums: list[Register]) -> list[Register]:
+            chunk.before_block(block)
             return self._add_words(rows, block, chunk, packing.repeated_words(block), packing.lanes, sums)
 
         sums = [self.partial.vector(place, self.panel.lanes) for place in places]
@@ -111,7 +119,7 @@ class IntegerTile(FloatTile):
         panel, packing = self.panel, self.x.packing
         code, together = panel.kernel.code, packing.group // packing.per_word
         with (
-            code.each(chunk.begin, chunk.end) as block,
+            chunk.each_block() as block,
             code.each(packing.repeated_words(block), packing.lanes, together) as first,
         ):
             zeros = [code.constant(0, f"vector<{panel.lanes}xi32>")] * (len(places) * self.registers_per_sum)
@@ -192,7 +200,7 @@ class AmxTile(Tile):
         left = self._left(turns, first, last, chunk)
         for number, _ in enumerate(panel.columns):
             amx.zero(code, number)
-        with code.each(chunk.begin, chunk.end) as block:
+        with chunk.each_block() as block:
             amx.load(4, *left(block))
             for number, column in enumerate(panel.columns):
                 # Registers are not renamed, so a load would wait for the last product that reads its own.
