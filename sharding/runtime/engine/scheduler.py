@@ -10,6 +10,8 @@ from sharding.runtime.engine.capacity import Capacity
 from sharding.runtime.engine.sequence import Sequence, Span
 from sharding.runtime.engine.state.combined import State
 
+_SLACK_PARTS = 8  # a chunk grows by up to such a part to end a prompt, whose rest would cost a whole step
+
 
 class Scheduler:
     """Admits sequences in their order of arrival. When state runs out, the latest is preempted."""
@@ -119,6 +121,7 @@ class Scheduler:
             prompts.sort(key=lambda it: len(it.tokens) - it.computed)
         chunk = chunk_tokens(self._burst, self.depth, capacity.step)
         tokens, outputs = min(chunk, capacity.step - len(spans)), capacity.outputs - len(spans)
+        slack = min(chunk // _SLACK_PARTS, capacity.step - len(spans) - tokens)
         being_filled, is_first = set[bytes | None](), True
         for sequence in prompts:
             if tokens <= 0 or outputs <= 0 or len(spans) == capacity.batch:
@@ -131,11 +134,10 @@ class Scheduler:
             start, key = sequence.computed, sequence.next_key()
             if key and key in being_filled:  # it can share that page after this step
                 continue
-            stop = self._state.limit(
-                sequence, min(len(sequence.tokens), start + tokens, sequence.wanted + outputs)
-            )
+            end = len(sequence.tokens) if len(sequence.tokens) <= start + tokens + slack else start + tokens
+            stop = self._state.limit(sequence, min(end, sequence.wanted + outputs))
             # A chunk that cannot be cut may be longer than the step, beside no other chunk.
-            if stop > start and (is_first or stop - start <= tokens) and self._reserve(sequence, stop):
+            if stop > start and (is_first or stop <= end) and self._reserve(sequence, stop):
                 spans.append(Span(sequence, start, stop))
                 tokens, outputs, is_first = (
                     tokens - (stop - start),
