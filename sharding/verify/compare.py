@@ -5,11 +5,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from sharding.bundle import Bundle
+from sharding.bundle.manifest import Manifest
 from sharding.bundle.progress import observe
 from sharding.bundle.reference import carried_reference, other_weights
 from sharding.bundle.weights import weights_identity
 from sharding.errors import CheckError, InputError, ShardcError
 from sharding.frontends.fit import open_weights
+from sharding.ir.functions import HEAD, STEP, TRUNK
 from sharding.runtime.device.assignment import DeviceMap, bind_device, parse_device_map
 from sharding.runtime.device.loaded import Values
 from sharding.runtime.device.threaded_stage import load_stage
@@ -18,7 +20,7 @@ from sharding.runtime.distributed.world import current_world
 from sharding.runtime.hosting import Host, Setup, host_job
 from sharding.runtime.tensor_files import read_inputs
 from sharding.theta import Theta
-from sharding.verify.expectation import Cost, Expectation
+from sharding.verify.expectation import Call, Cost, Expectation
 from sharding.verify.recording import check_record_path, read_record, write_record
 
 MODELS = ("torch", "transformers")
@@ -162,14 +164,28 @@ def _stage_by_stage(
 ) -> Iterator[Sequence[Values]]:
     """Each stage's results for every call. Only one stage is loaded at a time."""
     handed: Sequence[Values] = [{} for _ in expectation.calls]
-    for index in range(len(bundle.manifest.stages)):
+    calls, stages = _as_run(bundle.manifest, expectation.calls), len(bundle.manifest.stages)
+    for index in range(stages):
         report(f"running stage {index}{' on its packed weights' if bundle.packed else ''}")
         with load_stage(bundle, index, theta, device_map, expectation.pools) as loaded:
             handed = [
                 loaded.call(it.function, {**it.inputs, **before})
-                for it, before in zip(expectation.calls, handed, strict=True)
+                for it, before in zip(calls, handed, strict=True)
             ]
+        if index + 1 == stages and bundle.manifest.shares_head:
+            with load_stage(bundle, 0, theta, device_map, expectation.pools) as first:
+                handed = [
+                    first.call(HEAD, {**it.inputs, **own}) if it.function == TRUNK else own
+                    for it, own in zip(calls, handed, strict=True)
+                ]
         yield handed
+
+
+def _as_run(manifest: Manifest, calls: Sequence[Call]) -> list[Call]:
+    """Where the first stage shares the head, it gets that of every second step, as from the engine."""
+    heads = [at for at, it in enumerate(calls) if it.function == STEP and it.inputs["wanted"].size]
+    shared = heads[1::2] if manifest.shares_head else []
+    return [replace(it, function=TRUNK) if at in shared else it for at, it in enumerate(calls)]
 
 
 def _over_hosts(host: Host, setup: Setup, asked: Asked, recorded: Callable[[], Path] | None) -> Verdict:
@@ -177,7 +193,8 @@ def _over_hosts(host: Host, setup: Setup, asked: Asked, recorded: Callable[[], P
         expectation = _expectation(setup, asked, recorded, None, report)
     _note_other_weights(setup, expectation, host.files.theta)
     with host.launch(expectation.pools, keeps_state=True) as pipeline:
-        answers = [pipeline.submit(it.function, {**it.inputs, **ASKING}).result() for it in expectation.calls]
+        calls = _as_run(host.manifest, expectation.calls)
+        answers = [pipeline.submit(it.function, {**it.inputs, **ASKING}).result() for it in calls]
 
     def of_stage(index: int, function: str, answer: Values) -> Values:
         signature = host.manifest.stages[index].signature(function)

@@ -57,6 +57,7 @@ class FakeStages:
             np.zeros((window_pages, PAGE_SIZE), int),
         )
         self.slots, self._droppable = [()] * slots, []
+        self._writers = np.full_like(self.pages, -1)  # the number of the step that last wrote each place
         self.engine = Engine(self, MODEL, capacity, **options)
 
     def submit(self, function, inputs):
@@ -68,10 +69,15 @@ class FakeStages:
         if function == "copy":
             pool, source, target = inputs["copy"]
             getattr(self, POOLS[pool])[target] = getattr(self, POOLS[pool])[source]
+            if POOLS[pool] == "pages":
+                self._writers[target] = self._writers[source]
             future.set_result({})
             return future
         self.in_flight += 1
-        step, capacity = SimpleNamespace(in_flight=self.in_flight, **inputs), self.capacity
+        step, capacity = (
+            SimpleNamespace(number=len(self.steps), in_flight=self.in_flight, **inputs),
+            self.capacity,
+        )
         self.steps.append(step)
         assert 0 <= step.page_table.min() <= step.page_table.max() < capacity.pages
         assert len(step.count) <= capacity.batch
@@ -86,6 +92,7 @@ class FakeStages:
             )
             assert list(at) == list(range(step.start[row], step.start[row] + step.count[row]))
             self.pages[step.page_table[row, at // PAGE_SIZE], at % PAGE_SIZE] = held
+            self._writers[step.page_table[row, at // PAGE_SIZE], at % PAGE_SIZE] = step.number
             if capacity.window:
                 self.window_pages[step.window_table[row, at // PAGE_SIZE], at % PAGE_SIZE] = held + 1000 * at
             if capacity.has_slots:
@@ -99,10 +106,9 @@ class FakeStages:
         return SimpleNamespace(result=lambda: self.answer(logits, inputs))
 
     def _undo_dropped(self):
-        """Such a step may have reached no stage, so nothing may count on what it wrote."""
+        """Such a step may have reached no stage, so nothing may count on what it was the last to write."""
         for step in (it for it in self._droppable if is_dropped(vars(it))):
-            rows, at = np.repeat(np.arange(len(step.count)), step.count), step.positions
-            self.pages[step.page_table[rows, at // PAGE_SIZE], at % PAGE_SIZE] = -1
+            self.pages[self._writers == step.number] = -1
         self._droppable = [it for it in self._droppable if not is_dropped(vars(it))]
 
     def _seen(self, step, row):

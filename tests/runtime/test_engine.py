@@ -138,7 +138,7 @@ def test_sequences_that_join_leave_share_fork_and_wait_go_on_as_they_would_alone
 def test_groups_of_rows_and_chunks_keep_every_stage_busy(prompts):
     stages = FakeStages(depth=3, prompts_first=True)
     stages.finish(*(request(prompt, 40 if prompts[1:] else 1) for prompt in prompts))
-    assert np.mean([step.in_flight == 3 for step in stages.steps]) > 0.85
+    assert np.mean([step.in_flight >= 3 for step in stages.steps]) > 0.85
 
 
 def test_chunks_keep_their_length_while_the_first_of_several_prompts_finish():
@@ -146,6 +146,24 @@ def test_chunks_keep_their_length_while_the_first_of_several_prompts_finish():
     stages.finish(*(request([n] * 128, 1) for n in range(8)))
     stages.finish(request([9] * 128, 1))
     assert [len(step.tokens) for step in stages.steps] == [128] * 8 + [64] * 2
+
+
+def test_a_chunk_grows_to_end_a_prompt_but_not_past_the_step():
+    stages, tight = FakeStages(depth=2), FakeStages(replace(ROOMY, step=128), depth=2)
+    for each in (stages, tight):
+        each.finish(*(request([n] * 131, 1) for n in range(8)))
+    assert [len(step.tokens) for step in stages.steps] == [131] * 8
+    assert [len(step.tokens) for step in tight.steps] == [128] * 8 + [24]
+
+
+@pytest.mark.parametrize(("depth", "is_decoding", "most"), [(1, False, 1), (2, False, 3), (2, True, 2)])
+def test_a_pipeline_has_a_spare_chunk_in_flight_unless_a_row_decodes(depth, is_decoding, most):
+    stages = FakeStages(depth=depth)
+    if is_decoding:
+        stages.engine.add(request([1], 50))
+        stages.engine.step()
+    stages.finish(request([2] * 1500, 1))
+    assert max(step.in_flight for step in stages.steps) == most
 
 
 def test_a_long_prompt_holds_up_neither_a_running_row_nor_a_short_prompt():

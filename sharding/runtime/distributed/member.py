@@ -181,8 +181,9 @@ class Member:
         passed = {spec.name for inputs in functions.values() for spec in inputs}
         passed &= {spec.name for it in later for spec in it.arguments}
         while (call := self._calls.receive(before[self._rank % len(before)])).fields != _END.fields:
-            if call.fields["function"] == HEAD:
-                self._results.send(LEADER, Message(values=rank.call(HEAD, call.values)))
+            if call.fields["function"] == HEAD:  # it finishes the last stage's step
+                ending = with_earlier_results(len(stages) - 1, call.values, rank.call(HEAD, call.values))
+                self._results.send(LEADER, Message(values=ending))
                 continue
             results: Values = {}
             if not is_dropped(call.values):
