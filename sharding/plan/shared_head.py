@@ -3,12 +3,14 @@
 from sharding.plan.types import Plan, Stage
 
 _LEAST_SHARE = 0.1  # of the last stage's layers; a smaller head is not worth compiling twice
+# Calls that alternate are recorded anew, and recording a layer takes as long as reading a few megabytes.
+_LEAST_BYTES_A_LAYER = 8e6
 
 
 def table_of_shared_head(plan: Plan) -> str | None:
     """The name of the head's weight on the first stage, if half of the head there evens the stages out.
 
-    Only CPUs share. A card would record each of its alternating calls anew, which takes longer than a head.
+    Only CPUs share. On a card, recording a call anew takes longer than a head.
     """
     outline, first, last = plan.outline, plan.stages[0], plan.stages[-1]
     if first is last or not outline.head or not _are_like_cpus(first, last):
@@ -17,7 +19,10 @@ def table_of_shared_head(plan: Plan) -> str | None:
         return None
     head = next(it for it in outline.weights if it.name == outline.head)
     size, (before, after) = head.tensor.nbytes, (_bytes_of_a_token(plan, it) for it in (first, last))
-    if size < _LEAST_SHARE * after or before - after >= size / 2:
+    if (
+        size < max(_LEAST_SHARE * after, _LEAST_BYTES_A_LAYER * len(last.layers))
+        or before - after >= size / 2
+    ):
         return None
     tied = next(group for group in outline.aliases if any(it is head for it in group))
     return next((it.name for it in tied if it.name in first.weights), None)

@@ -10,16 +10,17 @@ from safetensors.torch import load_file
 
 import sharding
 from sharding.bundle import open_bundle
+from sharding.plan import shared_head
 from sharding.plan.estimates import estimate_speed
-from sharding.plan.shared_head import table_of_shared_head
 from sharding.runtime.device.loaded import LoadedDevice
 from tests.support.bundles import export, scratch_folder
 from tests.support.checkpoints import reference_logits, write_checkpoint
 from tests.support.cli import shardc
 from tests.support.forked import run_forked
-from tests.support.plans import plan_of, write_smollm2_shape
+from tests.support.plans import SMOLLM2, plan_of
 from tests.support.processes import PATIENCE, mpiexec
 from tests.support.running import assert_close
+from tests.support.sparse import write_sparse_llama
 from tests.support.tiny_models import write_tiny
 
 PROMPTS = [list(range(3 + n, 3 + 9 * n)) for n in range(1, 5)]
@@ -30,13 +31,32 @@ ASKED = [
 ]
 
 
+LLAMA_1B = {
+    "num_hidden_layers": 16,
+    "hidden_size": 2048,
+    "intermediate_size": 8192,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "tie_word_embeddings": True,
+}
+
+
+def export_sharing(folder, **config):
+    """Although a tiny model's head is too small to gain from that."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(shared_head, "_LEAST_BYTES_A_LAYER", 0)
+        bundle = export(folder, "checkpoint", **config)
+    assert open_bundle(bundle).manifest.shares_head
+    return bundle
+
+
 @pytest.fixture(scope="module")
 def bundle():
     """Its logits are capped after the projection, and a stage lies between the two that share."""
     folder = scratch_folder()
     write_checkpoint(folder / "checkpoint", "gemma2", tokenizer=True)
     stages = [{"layers": layers, "devices": [at]} for at, layers in enumerate((0, "1-2", 3))]
-    return export(folder, "checkpoint", stages=stages)
+    return export_sharing(folder, stages=stages)
 
 
 @pytest.fixture
@@ -118,8 +138,7 @@ def test_verify_sees_a_fault_in_the_first_stages_head(bundle, monkeypatch):
 )
 def test_a_hybrid_model_gives_the_same_bits_on_both_stages(tmp_path, settings):
     write_tiny(tmp_path / "checkpoint", "lfm2")
-    bundle = export(tmp_path, "checkpoint", parallel={"pipeline": 2}, **settings)
-    assert open_bundle(bundle).manifest.shares_head
+    bundle = export_sharing(tmp_path, parallel={"pipeline": 2}, **settings)
     assert shardc("verify", bundle).exit_code == 0
     plain = shutil.copytree(bundle, tmp_path / "plain")
     manifest = json.loads((plain / "manifest.json").read_text())
@@ -130,8 +149,18 @@ def test_a_hybrid_model_gives_the_same_bits_on_both_stages(tmp_path, settings):
     assert torch.equal(*(load_file(it.with_suffix(".found"))["logits"] for it in (bundle, plain)))
 
 
+@pytest.mark.sweep
+@pytest.mark.parametrize("family", ["qwen3", "gpt2", "gemma2"])
+def test_through_transformers(tmp_path, family, calls):
+    write_checkpoint(tmp_path / "checkpoint", family, vocab_size=256)
+    bundle = export_sharing(tmp_path, parallel={"pipeline": 2}, implementation="transformers")
+    assert shardc("run", bundle, *ASKED, "--outputs", tmp_path / "found").exit_code == 0
+    assert calls()["head"]
+    assert_as_transformers(bundle, tmp_path / "found")
+
+
 def cut_after(layer, first="", last=""):
-    stages = f"layers: 0-{layer}, devices: [0]{first}", f"layers: {layer + 1}-29, devices: [1]{last}"
+    stages = f"layers: 0-{layer}, devices: [0]{first}", f"layers: {layer + 1}-15, devices: [1]{last}"
     return "stages:" + "".join(f"\n- {{{it}}}" for it in stages)
 
 
@@ -140,26 +169,34 @@ def cut_after(layer, first="", last=""):
     [
         ("parallel: {pipeline: 2}", {}, True),
         ("parallel: {pipeline: 2}", {"tie_word_embeddings": False}, False),
-        ("parallel: {pipeline: 2}", {"vocab_size": 4096}, False),
+        ("parallel: {pipeline: 2}", {"intermediate_size": 65536}, False),
+        ("parallel: {pipeline: 2}", SMOLLM2, False),
         ("parallel: {pipeline: 2}\ntarget: h100", {}, False),
-        ("parallel: {pipeline: 2, tensor: 3}", {}, False),
+        ("parallel: {pipeline: 2, tensor: 2}", {}, False),
         ("", {}, False),
-        (cut_after(15), {}, True),
-        (cut_after(18), {}, False),
-        (cut_after(14, last=", target: 'cpu:haswell'"), {}, False),
-        (cut_after(14, first=", hardware: {bandwidth: 5GB/s}"), {}, False),
+        (cut_after(8), {}, True),
+        (cut_after(9), {}, False),
+        (cut_after(7, last=", target: 'cpu:haswell'"), {}, False),
+        (cut_after(7, first=", hardware: {bandwidth: 5GB/s}"), {}, False),
     ],
 )
 def test_it_is_shared_only_where_that_evens_like_cpus_out(tmp_path, text, model, shares):
     assert (
-        bool(table_of_shared_head(plan_of(write_smollm2_shape(tmp_path / "model", **model), text))) == shares
+        bool(
+            shared_head.table_of_shared_head(
+                plan_of(write_sparse_llama(tmp_path / "model", **LLAMA_1B | model), text)
+            )
+        )
+        == shares
     )
 
 
 def test_the_estimate_of_a_batch_counts_half_a_head_on_each_stage(tmp_path):
     text = "parallel: {pipeline: 2}\nhardware: {bandwidth: 1GB/s, compute: 1TFLOP/s}\nlimits: {batch: 2}"
     tied, untied = (
-        estimate_speed(plan_of(write_smollm2_shape(tmp_path / str(it), tie_word_embeddings=it), text))
+        estimate_speed(
+            plan_of(write_sparse_llama(tmp_path / str(it), **LLAMA_1B | {"tie_word_embeddings": it}), text)
+        )
         for it in (True, False)
     )
     assert tied.batch_tokens_per_second / tied.decode_tokens_per_second == pytest.approx(2, rel=0.01)
