@@ -10,7 +10,7 @@ from sharding.bundle import Bundle
 from sharding.bundle.manifest import Manifest, Stage
 from sharding.bundle.replicas import replicas_of
 from sharding.bundle.weights import fetch_for
-from sharding.ir.functions import ENCODE, HEAD, TRUNK
+from sharding.ir.functions import HEAD
 from sharding.ir.paging import PoolSizes
 from sharding.runtime.device.assignment import DeviceMap, bind_device
 from sharding.runtime.device.collectives import Abandoned
@@ -25,7 +25,7 @@ from sharding.runtime.distributed.transport import Disconnected, Transport
 from sharding.runtime.distributed.watch import Watch
 from sharding.runtime.distributed.world import LEADER
 from sharding.runtime.engine.dropping import MARK, is_dropped
-from sharding.runtime.engine.pipeline import Lane, Pipeline, through
+from sharding.runtime.engine.pipeline import Lane, Pipeline, routes_of
 from sharding.theta import Theta
 from sharding.theta.layout import Array
 
@@ -102,11 +102,13 @@ class Member:
             return self._results.receive(process).values
 
         lanes = [Lane([send], Worker("send")), Lane([partial(receive, last[0])], Worker("receive"))]
-        routes = {ENCODE: [it for name in manifest.model.encode_slices for it in through(name, lanes)]}
-        if manifest.shares_head:
-            from_first = Lane([partial(receive, first[0])], Worker("receive heads"))
-            routes[TRUNK] = [*through(TRUNK, lanes), *through(HEAD, [lanes[0], from_first])]
-        return Pipeline(lanes, self._depth(manifest), routes)
+
+        def lanes_of(function: str) -> list[Lane]:
+            if function == HEAD:
+                return [lanes[0], Lane([partial(receive, first[0])], Worker("receive heads"))]
+            return lanes
+
+        return Pipeline(lanes, self._depth(manifest), routes_of(manifest, lanes_of))
 
     def _depth(self, manifest: Manifest) -> int:
         """Stages on the same cores work in turn. Parts of a batch would each read all the weights."""

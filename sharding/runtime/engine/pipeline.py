@@ -8,8 +8,9 @@ from functools import partial
 from typing import Protocol
 
 from sharding.bundle import Bundle
+from sharding.bundle.manifest import Manifest
 from sharding.bundle.replicas import replicas_of
-from sharding.ir.functions import DRAFT, ENCODE, FORWARD, HEAD, PREFILL, TRUNK
+from sharding.ir.functions import DRAFT, ENCODE, FORWARD, HEAD, PREFILL, STEP, TRUNK
 from sharding.ir.paging import PoolSizes
 from sharding.runtime.device.assignment import DeviceMap, bind_all
 from sharding.runtime.device.hal import DeviceBinding
@@ -44,8 +45,19 @@ class Lane:
 Route = Sequence[tuple[str, Lane]]  # each lane with the function that it calls
 
 
-def through(function: str, lanes: Sequence[Lane]) -> Route:
+def _through(function: str, lanes: Sequence[Lane]) -> Route:
     return [(function, lane) for lane in lanes]
+
+
+def routes_of(manifest: Manifest, lanes_of: Callable[[str], Sequence[Lane]]) -> dict[str, Route]:
+    """`lanes_of` gives the lanes by which a call reaches the stages that have a function."""
+    routes: dict[str, Route] = {
+        ENCODE: [it for name in manifest.model.encode_slices for it in _through(name, lanes_of(name))],
+        DRAFT: _through(DRAFT, lanes_of(DRAFT)),
+    }
+    if manifest.shares_head:
+        routes[TRUNK] = [*_through(TRUNK, lanes_of(STEP)), *_through(HEAD, lanes_of(HEAD))]
+    return routes
 
 
 @dataclass(frozen=True)
@@ -76,7 +88,7 @@ class Pipeline:
             else:
                 done.set_result(handed)
 
-        enqueue(self.routes.get(function) or through(function, self.lanes), {})
+        enqueue(self.routes.get(function) or _through(function, self.lanes), {})
         return done
 
 
@@ -150,10 +162,4 @@ def load_pipeline(
             return [Lane(own, worker) for own, worker in zip(calls, workers, strict=True) if own]
 
         lanes = lanes_of(PREFILL if manifest.model.kind == "decoder" else FORWARD)
-        routes = {
-            ENCODE: [it for name in manifest.model.encode_slices for it in through(name, lanes_of(name))],
-            DRAFT: through(DRAFT, lanes_of(DRAFT)),
-        }
-        if manifest.shares_head:
-            routes[TRUNK] = [*through(TRUNK, lanes), *through(HEAD, lanes_of(HEAD))]
-        yield Pipeline(lanes, len(lanes), routes)
+        yield Pipeline(lanes, len(lanes), routes_of(manifest, lanes_of))
