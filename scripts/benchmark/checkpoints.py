@@ -11,18 +11,11 @@ from huggingface_hub.utils import disable_progress_bars
 from safetensors.numpy import load_file, save_file
 
 from sharding import load_theta
-from tests.support.sparse import write_sparse_checkpoint, write_sparse_fp8, write_sparse_llama
+from tests.support.sparse import LLAMA_1B, write_sparse_checkpoint, write_sparse_fp8, write_sparse_llama
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _TOKENIZER = ("tokenizer.json", "tokenizer_config.json")
 INT4_GROUP = 32  # as in llama.cpp's Q4_0
-_LLAMA_1B = {
-    "hidden_size": 2048,
-    "intermediate_size": 8192,
-    "num_attention_heads": 32,
-    "head_dim": 64,
-    "tie_word_embeddings": True,
-}
 _SMALL = {"hidden_size": 512, "intermediate_size": 1536, "num_hidden_layers": 8, "vocab_size": 49152}
 _SMALL |= {"num_attention_heads": 8, "num_key_value_heads": 2, "head_dim": 64, "tie_word_embeddings": True}
 _DELTA_RULE = {
@@ -64,7 +57,7 @@ def with_depth(checkpoint: Path, layers: int, folder: Path) -> Path:
 
 def llama_1b(folder: Path) -> Path:
     """Llama 3.2 1B's shape, with random weights."""
-    return filled(write_sparse_llama(folder / "sparse", layers=16, **_LLAMA_1B), folder)
+    return filled(write_sparse_llama(folder / "sparse", layers=16, **LLAMA_1B), folder)
 
 
 def filled(checkpoint: Path, folder: Path) -> Path:

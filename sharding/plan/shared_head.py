@@ -10,7 +10,7 @@ _LEAST_BYTES_A_LAYER = 8e6
 def table_of_shared_head(plan: Plan) -> str | None:
     """The name of the head's weight on the first stage, if half of the head there evens the stages out.
 
-    Only CPUs share. On a card, recording a call anew takes longer than a head.
+    Only CPUs share. A card's head is quick, and it would have to record its alternating calls anew.
     """
     outline, first, last = plan.outline, plan.stages[0], plan.stages[-1]
     if first is last or not outline.head or not _are_like_cpus(first, last):

@@ -20,7 +20,7 @@ from tests.support.forked import run_forked
 from tests.support.plans import SMOLLM2, plan_of
 from tests.support.processes import PATIENCE, mpiexec
 from tests.support.running import assert_close
-from tests.support.sparse import write_sparse_llama
+from tests.support.sparse import LLAMA_1B, write_sparse_llama
 from tests.support.tiny_models import write_tiny
 
 PROMPTS = [list(range(3 + n, 3 + 9 * n)) for n in range(1, 5)]
@@ -29,16 +29,6 @@ ASKED = [
     *(f"--tokens={','.join(map(str, it))}" for it in PROMPTS),
     *("--max-new-tokens", NEW, "--ignore-eos", "--device", "local-sync"),
 ]
-
-
-LLAMA_1B = {
-    "num_hidden_layers": 16,
-    "hidden_size": 2048,
-    "intermediate_size": 8192,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-    "tie_word_embeddings": True,
-}
 
 
 def export_sharing(folder, **config):
@@ -159,6 +149,10 @@ def test_through_transformers(tmp_path, family, calls):
     assert_as_transformers(bundle, tmp_path / "found")
 
 
+def plan_of_1b(folder, text, **settings):
+    return plan_of(write_sparse_llama(folder, **LLAMA_1B | {"num_hidden_layers": 16} | settings), text)
+
+
 def cut_after(layer, first="", last=""):
     stages = f"layers: 0-{layer}, devices: [0]{first}", f"layers: {layer + 1}-15, devices: [1]{last}"
     return "stages:" + "".join(f"\n- {{{it}}}" for it in stages)
@@ -181,23 +175,13 @@ def cut_after(layer, first="", last=""):
     ],
 )
 def test_it_is_shared_only_where_that_evens_like_cpus_out(tmp_path, text, model, shares):
-    assert (
-        bool(
-            shared_head.table_of_shared_head(
-                plan_of(write_sparse_llama(tmp_path / "model", **LLAMA_1B | model), text)
-            )
-        )
-        == shares
-    )
+    assert bool(shared_head.table_of_shared_head(plan_of_1b(tmp_path / "model", text, **model))) == shares
 
 
 def test_the_estimate_of_a_batch_counts_half_a_head_on_each_stage(tmp_path):
     text = "parallel: {pipeline: 2}\nhardware: {bandwidth: 1GB/s, compute: 1TFLOP/s}\nlimits: {batch: 2}"
     tied, untied = (
-        estimate_speed(
-            plan_of(write_sparse_llama(tmp_path / str(it), **LLAMA_1B | {"tie_word_embeddings": it}), text)
-        )
-        for it in (True, False)
+        estimate_speed(plan_of_1b(tmp_path / str(it), text, tie_word_embeddings=it)) for it in (True, False)
     )
     assert tied.batch_tokens_per_second / tied.decode_tokens_per_second == pytest.approx(2, rel=0.01)
     assert untied.batch_tokens_per_second / untied.decode_tokens_per_second < 1.75

@@ -138,7 +138,7 @@ def test_sequences_that_join_leave_share_fork_and_wait_go_on_as_they_would_alone
 def test_groups_of_rows_and_chunks_keep_every_stage_busy(prompts):
     stages = FakeStages(depth=3, prompts_first=True)
     stages.finish(*(request(prompt, 40 if prompts[1:] else 1) for prompt in prompts))
-    assert np.mean([step.in_flight >= 3 for step in stages.steps]) > 0.85
+    assert np.mean([step.in_flight in (3, 4) for step in stages.steps]) > 0.85
 
 
 def test_chunks_keep_their_length_while_the_first_of_several_prompts_finish():

@@ -5,6 +5,13 @@ import math
 from pathlib import Path
 
 _BYTES = {"F8_E4M3": 1, "BF16": 2, "F32": 4, "I64": 8}
+LLAMA_1B = {  # what Llama 3.2 1B, which has 16 layers, changes of the "8B"
+    "hidden_size": 2048,
+    "intermediate_size": 8192,
+    "num_attention_heads": 32,
+    "head_dim": 64,
+    "tie_word_embeddings": True,
+}
 _SIZES = ("num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads")
 PRESETS = {
     "8B": dict(zip(_SIZES, (32, 4096, 14336, 32), strict=True)),
